@@ -1,0 +1,62 @@
+"""Sharded equals dense, and no rank holds more than its shard.
+
+The public names are resolved on first use, so that the checkpoint commands run without Paddle.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import DTensorError, SetupError
+
+_HOMES = {
+    "build_distributed_state_dict": "tensor.dist_attr",
+    "build_distributed_tensor": "tensor.dist_attr",
+    "dtensor_from_callback": "tensor.creation",
+    "dtensor_from_fn": "tensor.creation",
+    "dtensor_from_local": "tensor.boundary",
+    "dtensor_to_local": "tensor.boundary",
+    "full_tensor": "tensor.resharding",
+    "get_tensor": "tensor.handle",
+    "install": "patches",
+    "local_map": "tensor.mapping",
+    "materialize": "tensor.models",
+    "reshard": "tensor.resharding",
+    "set_value": "tensor.values",
+    "shard_parameters": "tensor.models",
+    "shard_tensor": "tensor.sharding",
+    "uninstall": "patches",
+    "visualize": "tensor.visualization",
+}
+_MODULES = {
+    "checkpoint": "checkpoint",
+    "collectives": "collectives",
+    "static": "static",
+    "testing": "testing",
+}
+
+__all__ = ["DTensorError"]
+__all__ += [*_HOMES, *_MODULES]
+
+if TYPE_CHECKING:
+    pass
+
+
+def __getattr__(name: str) -> Any:
+    home = _HOMES.get(name) or _MODULES.get(name)
+    if home is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f".{home}", __name__)
+    except ModuleNotFoundError as error:
+        if error.name != "paddle":
+            raise
+        raise SetupError(
+            f"{name} needs PaddlePaddle, which is not installed. Install paddlepaddle for CPUs or "
+            "paddlepaddle-gpu for GPUs; this package's [cpu] and [gpu] extras do that."
+        ) from error
+    value = globals()[name] = getattr(module, name) if name in _HOMES else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,37 @@
+"""Every error that the package raises."""
+
+
+class DTensorError(Exception):
+    """Base of every error that the package raises."""
+
+
+class ArgumentError(DTensorError, ValueError):
+    """An argument has a value that the function cannot take."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError, AssertionError):
+    """An argument has the wrong type. Stock Paddle raises any of the three bases for this."""
+
+
+class LayoutError(ArgumentError, AssertionError):
+    """Shapes, dtypes, meshes or placements do not fit together. Stock Paddle raises either base."""
+
+
+class UnsupportedError(DTensorError, NotImplementedError):
+    """The request is sound, but the installed Paddle or this package cannot carry it out exactly."""
+
+
+class GradientError(DTensorError, RuntimeError):
+    """A gradient cannot be computed exactly."""
+
+
+class CommunicationError(DTensorError, RuntimeError):
+    """Another rank is absent, dead, late or in a different call."""
+
+
+class SetupError(DTensorError, RuntimeError):
+    """Paddle, a compiler or the native module is missing or unfit."""
+
+
+class CheckpointError(DTensorError, ValueError):
+    """A checkpoint is missing, damaged, cannot be written, or does not fit its targets."""
