@@ -1,0 +1,66 @@
+"""Joining a job from a process that Paddle's launcher did not start."""
+
+import contextlib
+import os
+import socket
+import time
+import warnings
+
+import paddle
+import paddle.distributed as dist
+
+
+def gpu_count() -> int:
+    return int(paddle.device.cuda.device_count()) if paddle.is_compiled_with_cuda() else 0
+
+
+def can_fork_ranks() -> bool:
+    """Neither CUDA nor a store survives a fork. Counting GPUs is enough to start CUDA."""
+    return gpu_count() == 0 and dist.collective._default_store is None
+
+
+def join_job() -> None:
+    """`init_parallel_env` by the environment, without the waits that make up most of its time."""
+    paddle.disable_static()
+    _forget_groups()
+    if int(os.environ["PADDLE_TRAINERS_NUM"]) > 1:
+        host, port = os.environ["PADDLE_MASTER"].split(":")
+        address = (host, int(port))
+        if int(os.environ["PADDLE_TRAINER_ID"]) > 0:
+            _wait_for_listener(address)
+        paddle.base.core.create_or_get_global_tcp_store()
+        _send_without_delay(address)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Currently not a parallel execution environment")
+        dist.init_parallel_env()
+
+
+def _forget_groups() -> None:
+    """Drops the one-rank groups that Paddle made on demand in the process we were forked from."""
+    dist.collective._group_map.clear()
+    dist.collective._group_map_by_name.clear()
+    dist.collective._group_map_backend.clear()
+    dist.communication.group._GroupManager.group_map_by_id.clear()
+    static_groups = dist.auto_parallel.static.process_group
+    static_groups.clear_all_process_groups()
+
+
+def _wait_for_listener(address: tuple[str, int]) -> None:
+    """Paddle's client sleeps for seconds when its first attempt comes before rank 0 listens."""
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex(address) == 0:
+                return
+        time.sleep(0.002)
+
+
+def _send_without_delay(address: tuple[str, int]) -> None:
+    """The store's client sends a request in pieces, so Nagle's algorithm holds each for 40 ms."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            connection = socket.socket(fileno=descriptor)
+            try:
+                if connection.getpeername() == address:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            finally:
+                connection.detach()
