@@ -1,0 +1,81 @@
+"""What an opened checkpoint holds, whatever its format."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import CheckpointError
+from .limits import brief
+from .tensor import StoredTensor
+
+_MAX_KEYS_TO_SEARCH = 20_000
+
+
+def flat_key(path: Iterable[object]) -> str:
+    """The key of a nested entry: its dict keys and list positions, joined by dots."""
+    return ".".join(map(str, path))
+
+
+def near_keys(key: str, keys: Iterable[str]) -> list[str]:
+    """Up to three of `keys` that a user may have meant."""
+    candidates = list(itertools.islice(keys, _MAX_KEYS_TO_SEARCH))
+    nested = [other for other in candidates if other.endswith(f".{key}") or key.endswith(f".{other}")]
+    return nested[:3] or difflib.get_close_matches(key, candidates)
+
+
+class MissingKeyError(CheckpointError, KeyError):
+    """The checkpoint has no such tensor."""
+
+    def __str__(self) -> str:
+        path, key, keys = self.args  # The search waits until somebody reads the message.
+        near = near_keys(key, keys) if isinstance(key, str) else []
+        advice = f"Near names: {', '.join(map(brief, near))}." if near else "List its keys with .keys()."
+        return f"{path} has no tensor {key!r}. {advice}"
+
+    def __repr__(self) -> str:
+        return f"MissingKeyError({str(self)!r})"
+
+
+class Checkpoint(Mapping[str, StoredTensor]):
+    """The tensors of a checkpoint by flat key.
+
+    `plain_values` holds what is not a tensor, by flat key too: a dict is always taken apart, and a list only
+    if it holds a tensor. `parameter_names` maps a key to Paddle's internal name, where the file records it.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        format: str,
+        tensors: Mapping[str, StoredTensor],
+        plain_values: Mapping[str, Any] | None = None,
+        parameter_names: Mapping[str, str] | None = None,
+    ) -> None:
+        self.path = path
+        self.format = format
+        self.plain_values = plain_values or {}
+        self.parameter_names = parameter_names or {}
+        self._tensors = tensors
+
+    def __getitem__(self, key: str) -> StoredTensor:
+        if key not in self._tensors:
+            raise MissingKeyError(self.path, key, list(self._tensors))
+        return self._tensors[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._tensors.get(key, default)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.path!r}, format={self.format!r}, {len(self)} tensors)"
