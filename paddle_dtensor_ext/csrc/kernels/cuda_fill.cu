@@ -1,0 +1,91 @@
+// Compiled with --fmad=false, so that only the explicit multiply-adds are fused.
+#include "cuda_fill.h"
+
+#include <cuda_runtime.h>
+
+#include <string>
+
+#include "slots.h"
+
+namespace dtx::kernels {
+namespace {
+
+constexpr int kThreadsPerBlock = 256;
+constexpr uint64_t kMaxBlocks = 1 << 16;  // Fills any GPU; beyond that, threads loop.
+
+template <class Element, class Formula>
+__global__ void __launch_bounds__(kThreadsPerBlock)
+    fill_kernel(const Formula formula, const Runs runs, uint64_t key, const uint64_t* key_on_device,
+                uint64_t per_run, Element* out) {
+  if (key_on_device) key = *key_on_device;
+  const uint64_t slots = per_run * runs.count, threads = uint64_t{gridDim.x} * kThreadsPerBlock;
+  for (uint64_t slot = uint64_t{blockIdx.x} * kThreadsPerBlock + threadIdx.x; slot < slots;
+       slot += threads) {
+    fill_slot(formula, runs, key, per_run, slot, out);
+  }
+}
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string("a CUDA fill failed: ") + cudaGetErrorString(status));
+  }
+}
+
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    check(cudaSetDevice(device));
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
+struct Launch {
+  const Runs& runs;
+  uint64_t key;
+  const uint64_t* key_on_device;
+  void* out;
+  cudaStream_t stream;
+
+  template <class Real, class Element>
+  void operator()(RunningSum<Real>, Element) const {
+    require(false, "a running sum is a fill for the CPU only");
+  }
+
+  template <class Formula, class Element>
+  void operator()(Formula formula, Element) const {
+    if (!runs.elements()) return;
+    const uint64_t per_run = slots_per_run<Formula>(runs);
+    const uint64_t blocks = (per_run * runs.count + kThreadsPerBlock - 1) / kThreadsPerBlock;
+    fill_kernel<<<unsigned(smaller(blocks, kMaxBlocks)), kThreadsPerBlock, 0, stream>>>(
+        formula, runs, key, key_on_device, per_run, static_cast<Element*>(out));
+    check(cudaGetLastError());
+  }
+};
+
+}  // namespace
+
+bool cuda_fill_runs_on(int device) {
+  try {
+    const DeviceGuard guard(device);
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, fill_kernel<float, Uniform<float>>));
+    return true;
+  } catch (const std::runtime_error&) {
+    cudaGetLastError();  // Clears it, so that no later launch reports it.
+    return false;
+  }
+}
+
+void cuda_fill(const Request& request, const Runs& runs, uint64_t key,
+               const uint64_t* key_on_device, void* out, int device, void* stream) {
+  const DeviceGuard guard(device);
+  visit(request, Launch{runs, key, key_on_device, out, static_cast<cudaStream_t>(stream)});
+}
+
+}  // namespace dtx::kernels
