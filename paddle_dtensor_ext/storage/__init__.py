@@ -1,8 +1,18 @@
 """Checkpoint files and the lazy tensors in them. Nothing here imports Paddle or communicates."""
 
 from .contents import Checkpoint, flat_key, near_keys
+from .exporting import export
 from .opening import open_checkpoint
 from .pieces import concat
 from .tensor import StoredTensor, can_cast
 
-__all__ = ["Checkpoint", "StoredTensor", "can_cast", "concat", "flat_key", "near_keys", "open_checkpoint"]
+__all__ = [
+    "Checkpoint",
+    "StoredTensor",
+    "can_cast",
+    "concat",
+    "export",
+    "flat_key",
+    "near_keys",
+    "open_checkpoint",
+]

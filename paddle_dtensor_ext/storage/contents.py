@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import CheckpointError
@@ -44,6 +44,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     `plain_values` holds what is not a tensor, by flat key too: a dict is always taken apart, and a list only
     if it holds a tensor. `parameter_names` maps a key to Paddle's internal name, where the file records it.
+    `skipped` gives the kind of each entry that is neither, such as a pickled object. `hashed` tells whether
+    reads can be verified.
     """
 
     def __init__(
@@ -53,11 +55,15 @@ class Checkpoint(Mapping[str, StoredTensor]):
         tensors: Mapping[str, StoredTensor],
         plain_values: Mapping[str, Any] | None = None,
         parameter_names: Mapping[str, str] | None = None,
+        skipped: Mapping[str, str] | None = None,
+        hashed: bool = False,
     ) -> None:
         self.path = path
         self.format = format
         self.plain_values = plain_values or {}
-        self.parameter_names = parameter_names or {}
+        self.parameter_names = {} if parameter_names is None else parameter_names
+        self.skipped = skipped or {}
+        self.hashed = hashed
         self._tensors = tensors
 
     def __getitem__(self, key: str) -> StoredTensor:
@@ -79,3 +85,22 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r}, format={self.format!r}, {len(self)} tensors)"
+
+
+def merged(path: str, parts: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
+    """One checkpoint out of several files, each with a prefix for its keys."""
+    if len(parts) == 1 and not parts[0][0]:
+        return parts[0][1]
+    owners: dict[str, str] = {}
+    tables: tuple[dict[str, Any], ...] = ({}, {}, {}, {})
+    for prefix, part in parts:
+        for key in (*part, *part.plain_values):
+            if (owner := owners.setdefault(prefix + key, part.path)) != part.path:
+                raise CheckpointError(f"{owner} and {part.path} both hold {brief(key)}. Open one of them.")
+        for table, entries in zip(
+            tables, (part, part.plain_values, part.parameter_names, part.skipped), strict=True
+        ):
+            table.update((prefix + key, value) for key, value in entries.items())
+    tensors, values, names, skipped = tables
+    formats = " + ".join(dict.fromkeys(part.format for _, part in parts))
+    return Checkpoint(path, formats, tensors, values, names, skipped)

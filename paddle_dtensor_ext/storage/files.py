@@ -26,6 +26,10 @@ class FileError(CheckpointError):
     """A fault that already names its file."""
 
 
+class MissingCheckpointError(FileError):
+    """Nothing is at the path that the caller gave, as opposed to a checkpoint that lacks a file."""
+
+
 def damaged(path: PathLike, cause: object) -> FileError:
     return FileError(
         f"{os.fspath(path)} is damaged: {cause}. Copy or download it again, or use another save."
@@ -91,8 +95,9 @@ class DataFile:
 
     def check(self) -> None:
         """Raise unless the file can be opened, has the right size, and is the one seen before."""
+        descriptor = self._descriptor or self._descriptor_for_reading()
         try:
-            self._compare(os.fstat(self._descriptor_for_reading().number))
+            self._compare(os.fstat(descriptor.number))
         except OSError as error:
             raise unreadable(self.path, error) from error
 

@@ -1,34 +1,144 @@
 """Tell what a path holds, and open it."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import ArgumentTypeError
-from .contents import Checkpoint
-from .files import DataFile, FileError, PathLike
-from .hub import open_index, open_safetensors
+from . import distcp, hub, static_parallel
+from .contents import Checkpoint, merged
+from .files import DataFile, FileError, MissingCheckpointError, PathLike, unreadable
+from .pdparams import flatten_pickle
 from .safetensors import PIECE_FILE_PREFIX, is_safetensors
+from .unpickling import is_pickle, unpickle
 
 # Asked first, with any file or folder; each returns None for what is not its own.
 _OWN_FORMATS: tuple[Callable[[Path], Checkpoint | None], ...] = ()
 
+_HEAD_BYTES = 1024
+_FLEET_NAME = re.compile(
+    r".*\.(tp|pp)[0-9]+.*\.(pdparams|pdopt|safetensors)|mp_[0-9]+_sharding_[0-9]+_pp_[0-9]+"
+)
+_TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46")
+
 
 def open_checkpoint(path: PathLike) -> Checkpoint:
-    """Open a checkpoint file or folder as a mapping from keys to lazy stored tensors."""
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"checkpoint.open takes a path, not {type(path).__name__}.")
-    path = Path(path)
+    """Open a checkpoint file or folder, of any known format, as a mapping from keys to lazy stored tensors.
+
+    Reads headers only, and does not communicate. A stored tensor has `.shape`, `.dtype` and `.numpy()`;
+    slices, `.T`, `.transpose` and `.reshape` give views that read nothing until they are loaded.
+
+    >>> dtx.checkpoint.export({"qkv": np.arange(12).reshape(2, 6)}, "model.safetensors")
+    >>> dtx.checkpoint.open("model.safetensors")["qkv"][:, 2:4].T.numpy().tolist()
+    [[2, 8], [3, 9]]
+    """
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ArgumentTypeError(f"checkpoint.open takes the path of a file or a folder, not {path!r:.80}.")
+    path = Path(os.fsdecode(path))
     for reader in _OWN_FORMATS:
         if (found := reader(path)) is not None:
             return found
-    if path.is_dir():
-        if any(path.glob(f"{PIECE_FILE_PREFIX}*")):
-            raise FileError(
-                f"{path} holds a save that never finished: it has no manifest. Use an earlier one."
-            )
-        files = sorted(path.glob("*.index.json")) or sorted(path.glob("*.safetensors"))
-        if len(files) != 1:
-            raise FileError(f"{path} holds {len(files)} checkpoints. Give the path of one file.")
-        path = files[0]
-    return open_safetensors(path) if is_safetensors(DataFile(path).read(0, 64)) else open_index(path)
+    if os.path.isdir(path):
+        return _open_folder(path)
+    return _open_file(path) if os.path.lexists(path) else _open_prefix(path)
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def _open_file(path: Path) -> Checkpoint:
+    # One rank's file stands for its whole checkpoint: alone, its pieces would pass for tensors.
+    if match := distcp.DATA_NAME.fullmatch(path.name):
+        metadata = path.with_name(f"{match[1]}.metadata")
+        if match[2] == "distcp" or os.path.exists(metadata):
+            return distcp.open_distcp(metadata)
+    match = static_parallel.RANK_FILE.fullmatch(path.name)
+    if match and os.path.exists(path.with_suffix(".pdattr")):
+        return static_parallel.open_static(path.parent, match[1], _names_in(path.parent))
+    file = DataFile(path)
+    head = file.read(0, _HEAD_BYTES)
+    if is_safetensors(head):
+        return hub.open_safetensors(file)
+    if head.startswith(_TORCH_STARTS):
+        raise FileError(
+            f"{path} is a zip archive or PyTorch's format. Unpack it, or use its safetensors form."
+        )
+    if is_pickle(head):
+        root, opcodes = unpickle(file)
+        return (
+            distcp.open_distcp(path, root)
+            if distcp.is_metadata(root)
+            else flatten_pickle(file, root, opcodes)
+        )
+    if hub.is_json(head):
+        return hub.open_index(path)
+    file.refuse_pointer()
+    cause = f"starts with {bytes(head[:16])!r}" if head else "is empty"
+    raise FileError(
+        f"{path} {cause}, so it is not safetensors, an index or a pickle from paddle.save. If it should be, "
+        "it is damaged: copy or download it again."
+    )
+
+
+def _open_prefix(path: Path) -> Checkpoint:
+    """Paddle's own loaders take the common start of a checkpoint's file names."""
+    names = _names_in(path.parent) if os.path.isdir(path.parent) else []
+    if path.name in static_parallel.static_prefixes(names):
+        return static_parallel.open_static(path.parent, path.name, names)
+    files = [
+        path.with_name(name) for name in (f"{path.name}.pdparams", f"{path.name}.pdopt") if name in names
+    ]
+    if not files:
+        raise MissingCheckpointError(str(unreadable(path, FileNotFoundError())))
+    return merged(str(path), [("", _open_file(file)) for file in files])
+
+
+def _open_folder(folder: Path) -> Checkpoint:
+    names = _names_in(folder)
+    if any(name.startswith(PIECE_FILE_PREFIX) for name in names):
+        raise FileError(f"{folder} holds a save that never finished: it has no manifest. Use an earlier one.")
+    if metadata := distcp.newest_metadata(folder, names):
+        return distcp.open_distcp(metadata)
+    if families := hub.families(folder, names):
+        return merged(str(folder), [(prefix, _open_file(path)) for prefix, path in families])
+    if prefixes := static_parallel.static_prefixes(names):
+        return static_parallel.open_static(folder, _only(folder, prefixes), names)
+    if shards := [name for name in names if _FLEET_NAME.fullmatch(name)]:
+        raise FileError(
+            f"{folder} holds Fleet shards ({_listing(shards)}), which do not record how they were split. "
+            "Open each one, and join their tensors with checkpoint.concat(tensors, axis)."
+        )
+    visible = [name for name in names if not name.startswith(".")]
+    if indexes := [name for name in visible if name.endswith(".index.json")]:
+        return _open_file(folder / _only(folder, indexes))
+    weights = [name for name in visible if name.endswith((".safetensors", ".pdparams"))]
+    optimizers = [name for name in visible if name.endswith(".pdopt")]
+    if len(weights) == len(optimizers) == 1:
+        return merged(str(folder), [("", _open_file(folder / name)) for name in weights + optimizers])
+    candidates = weights + optimizers or [name for name in visible if _holds_tensors(folder / name)]
+    if not candidates:
+        found = f"holds no checkpoint, only {_listing(names)}" if names else "is empty"
+        raise FileError(f"{folder} {found}. Give the path of one checkpoint.")
+    return _open_file(folder / _only(folder, candidates))
+
+
+def _holds_tensors(path: Path) -> bool:
+    if not os.path.isfile(path):
+        return False
+    head = DataFile(path).read(0, _HEAD_BYTES)
+    return is_safetensors(head) or is_pickle(head)
+
+
+def _only(folder: Path, names: list[str]) -> str:
+    if len(names) > 1:
+        raise FileError(f"{folder} holds several checkpoints ({_listing(names)}). Give the path of one.")
+    return names[0]
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -86,6 +86,10 @@ class PiecedTensor(StoredTensor):
         self.tiling = tiling
         self._piece = piece
 
+    def storage_order(self) -> Shape:
+        first = next((number for number, box in enumerate(self.tiling.boxes) if box.size), None)
+        return super().storage_order() if first is None else self._piece(first).storage_order()
+
     def _read(self, box: Box, out: np.ndarray, verify: bool) -> None:
         overlaps = self.tiling.overlaps(box)
         for number, in_piece, in_box in overlaps:

@@ -120,6 +120,10 @@ class StoredTensor(abc.ABC):
         self._check_box(box)
         return set(self._files(box)) if box.size else set()
 
+    def storage_order(self) -> Shape:
+        """The dims from the slowest to the fastest in the file. A hint for reading in parts."""
+        return tuple(range(self.ndim))
+
     def __repr__(self) -> str:
         return f"StoredTensor(shape={list(self.shape)}, dtype={self.dtype.name})"
 
@@ -169,6 +173,9 @@ class _Transposed(StoredTensor):
         self._base = base
         self._inverse = tuple(map(order.index, range(len(order))))
 
+    def storage_order(self) -> Shape:
+        return tuple(self._inverse[dim] for dim in self._base.storage_order())
+
     def _in_base(self, box: Box) -> Box:
         return Box(*(tuple(corner[dim] for dim in self._inverse) for corner in box))
 
@@ -188,6 +195,9 @@ class _Sliced(StoredTensor):
         super().__init__(tuple(map(len, selection)), base.dtype)
         self._base = base
         self._selection = selection
+
+    def storage_order(self) -> Shape:
+        return self._base.storage_order()
 
     def _cover(self, box: Box) -> Box:
         ends = [
@@ -221,6 +231,16 @@ class _Reshaped(StoredTensor):
         super().__init__(shape, base.dtype)
         self._base: StoredTensor = base._base if isinstance(base, _Reshaped) else base
         self._groups = reshape_groups(shape, self._base.shape) if self.size else []
+
+    def storage_order(self) -> Shape:
+        order = [
+            dim
+            for base_dim in self._base.storage_order()
+            for group, base_group in self._groups
+            if base_dim == base_group.stop - 1
+            for dim in range(self.ndim)[group]
+        ]
+        return (*dict.fromkeys([*order, *range(self.ndim)]),)
 
     def _cover(self, box: Box) -> Box:
         """The smallest box around `box` that is one row-major run in every group."""
