@@ -23,16 +23,20 @@ def join_job() -> None:
     """`init_parallel_env` by the environment, without the waits that make up most of its time."""
     paddle.disable_static()
     _forget_groups()
-    if int(os.environ["PADDLE_TRAINERS_NUM"]) > 1:
-        host, port = os.environ["PADDLE_MASTER"].split(":")
-        address = (host, int(port))
-        if int(os.environ["PADDLE_TRAINER_ID"]) > 0:
-            _wait_for_listener(address)
-        paddle.base.core.create_or_get_global_tcp_store()
-        _send_without_delay(address)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Currently not a parallel execution environment")
-        dist.init_parallel_env()
+    if int(os.environ["PADDLE_TRAINERS_NUM"]) == 1:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Currently not a parallel execution environment")
+            dist.init_parallel_env()
+        return
+    host, port = os.environ["PADDLE_MASTER"].split(":")
+    address = (host, int(port))
+    if int(os.environ["PADDLE_TRAINER_ID"]) > 0:
+        _wait_for_listener(address)
+    paddle.base.core.create_or_get_global_tcp_store()
+    _set_no_delay(address, True)
+    dist.init_parallel_env()
+    # Every gloo group reuses the keys of the first, and only the delay hides that race from new_group.
+    _set_no_delay(address, False)
 
 
 def _forget_groups() -> None:
@@ -54,13 +58,13 @@ def _wait_for_listener(address: tuple[str, int]) -> None:
         time.sleep(0.002)
 
 
-def _send_without_delay(address: tuple[str, int]) -> None:
+def _set_no_delay(address: tuple[str, int], enabled: bool) -> None:
     """The store's client sends a request in pieces, so Nagle's algorithm holds each for 40 ms."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             connection = socket.socket(fileno=descriptor)
             try:
                 if connection.getpeername() == address:
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, enabled)
             finally:
                 connection.detach()

@@ -31,6 +31,7 @@ def run_ranks(
     device: str | None = None,
     fresh: bool = False,
     may_die: Collection[int] = (),
+    echo: bool = True,
 ) -> list[Any]:
     """Runs `target` on `ranks` new processes of this machine, and returns one result per rank.
 
@@ -40,7 +41,7 @@ def run_ranks(
     its result is then None) or passes `timeout` seconds. No process outlives the call.
 
     `device` is "cpu", "gpu", or by default GPUs where there is one for each rank. CPU ranks are forks of
-    the caller, unless `fresh` asks for new interpreters.
+    the caller, unless `fresh` asks for new interpreters. With `echo`, the ranks' output is printed at the end.
 
     >>> dtx.testing.run_ranks(lambda: dist.get_rank() * 10, ranks=2)
     [0, 10]
@@ -68,7 +69,8 @@ def run_ranks(
             failure = find_failure(job, may_die, None if finished else timeout)
         finally:
             job.end()
-            _replay_output(job)
+            if echo:
+                _replay_output(job)
         if failure:
             raise failure
         return _results(job)
