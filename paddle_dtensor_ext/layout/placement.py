@@ -65,7 +65,8 @@ def normalize(placements: Sequence[Placement], mesh: Mesh, ndim: int) -> Placeme
     if len(placements) > len(mesh.shape):
         raise LayoutError(
             f"{list(placements)} has {len(placements)} placements, but {mesh} has {len(mesh.shape)} "
-            f"{'axis' if len(mesh.shape) == 1 else 'axes'}. Give one placement per mesh axis, not per tensor dim."
+            f"{'axis' if len(mesh.shape) == 1 else 'axes'}. "
+            "Give one placement per mesh axis, not per tensor dim."
         )
     result = [*placements, *[REPLICATE] * (len(mesh.shape) - len(placements))]
     for axis, placement in enumerate(result):

@@ -1,0 +1,159 @@
+// Wrapping a local tensor as a DistTensor and unwrapping it, without a copy.
+#include <optional>
+
+#include "bindings/common.h"
+
+namespace dtx {
+namespace {
+
+namespace pd = phi::distributed;
+
+// runtime/tensors.py writes and reads the same codes.
+enum PlacementKind : int64_t { kReplicate, kShard, kPartial, kStridedShard };
+// The kind; the dim or the reduction; the order among the axes that split one dim.
+using PlacementCode = std::tuple<int64_t, int64_t, int64_t>;
+
+std::shared_ptr<pd::Placement> Decode(const PlacementCode& code) {
+  const auto& [kind, value, order] = code;
+  if (kind == kPartial) return std::make_shared<pd::Partial>(static_cast<phi::ReduceType>(value));
+  if (kind != kShard) return std::make_shared<pd::Replicate>();
+#if DTX_PADDLE_VERSION >= 30200
+  if (order != 0) return std::make_shared<pd::CoShard>(value, order);
+#endif
+  return std::make_shared<pd::Shard>(static_cast<int>(value));
+}
+
+PlacementCode Encode(const pd::Placement& placement) {
+  if (placement.is_partial()) {
+    const auto reduction = static_cast<const pd::Partial&>(placement).get_reduce_type();
+    return {kPartial, static_cast<int64_t>(reduction), 0};
+  }
+  if (!placement.is_shard()) return {kReplicate, 0, 0};
+  const auto& shard = static_cast<const pd::Shard&>(placement);
+#if DTX_PADDLE_VERSION >= 30200
+  if (shard.get_split_factor() != 1) return {kStridedShard, shard.get_dim(), 0};
+  return {kShard, shard.get_dim(), shard.get_co_shard_order()};
+#else
+  return {kShard, shard.get_dim(), 0};
+#endif
+}
+
+// A layout in Paddle's terms, with this rank's local shape. Python checks it and caches it.
+class Spec {
+ public:
+  Spec(const Sizes& shape, const Sizes& mesh_shape, const Sizes& ranks,
+       const std::vector<std::string>& names, const std::vector<PlacementCode>& codes,
+       const std::optional<Sizes>& local_shape)
+      : dims_(ToDims(shape)), mesh_(mesh_shape, ranks, names) {
+    std::vector<bool> split(shape.size());
+    for (const PlacementCode& code : codes) {
+      placements_.push_back(Decode(code));
+      if (std::get<0>(code) != kShard) continue;
+      nested_ = nested_ || split.at(std::get<1>(code));
+      split.at(std::get<1>(code)) = true;
+    }
+    attr_ = pd::ToTensorDistAttr(mesh_, placements_, dims_);
+    if (local_shape) local_dims_ = ToDims(*local_shape);
+  }
+
+  // None unless `local` is a contiguous dense tensor with data, of this rank's shape.
+  py::object Wrap(py::handle local) const {
+    const DenseTensor* dense = DenseOrNull(local);
+    if (!dense || !Fits(*dense) || !dense->meta().is_contiguous()) return py::none();
+    return ToPython(Make(*dense));
+  }
+
+  // None unless the DistTensor's shard has data, of this rank's shape.
+  py::object Unwrap(py::handle dist) const {
+    const DenseTensor& value = Dist(dist).value();
+    if (!Fits(value)) return py::none();
+    auto local = std::make_shared<DenseTensor>();
+    *local = value;
+    return ToPython(std::move(local));
+  }
+
+  // A DistTensor with no data, in the two forms that Paddle's own code expects.
+  py::object Hollow(int dtype, const Device& device) const {
+    const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), local_dims_.value_or(dims_));
+    std::shared_ptr<phi::Allocation> holder;
+    if (!local_dims_) holder = std::make_shared<phi::Allocation>(nullptr, 0, ToPlace(device));
+    return ToPython(Make(DenseTensor(holder, meta)));
+  }
+
+ private:
+  bool Fits(const DenseTensor& local) const {
+    return local_dims_ && HasData(local) && local.dims() == *local_dims_;
+  }
+
+  // Assigning a DenseTensor shares its storage and its inplace version counter.
+  std::shared_ptr<DistTensor> Make(const DenseTensor& local) const {
+    std::shared_ptr<DistTensor> dist;
+#if DTX_PADDLE_VERSION >= 30200
+    // The cheaper constructor would respell [Shard(0), Shard(0)] with shard orders.
+    if (nested_) {
+      dist = std::make_shared<DistTensor>(std::make_shared<DenseTensor>(local), dims_, mesh_,
+                                          placements_);
+    }
+#endif
+    if (!dist) dist = std::make_shared<DistTensor>(dims_, attr_);
+    *dist->unsafe_mutable_value() = local;
+    return dist;
+  }
+
+  phi::DDim dims_;
+  pd::ProcessMesh mesh_;
+  pd::Placements placements_;
+  pd::TensorDistAttr attr_;
+  bool nested_ = false;
+  std::optional<phi::DDim> local_dims_;  // none on a rank outside the mesh
+};
+
+std::vector<PlacementCode> CodesOf(const DistTensor& dist) {
+  // Stock code leaves placement lists that are longer or shorter than the mesh.
+  std::vector<PlacementCode> codes(dist.process_mesh().ndim(), {kReplicate, 0, 0});
+  const size_t count = std::min(codes.size(), dist.placements().size());
+  for (size_t axis = 0; axis < count; ++axis) codes[axis] = Encode(*dist.placements()[axis]);
+  return codes;
+}
+
+py::tuple Describe(py::handle object) {
+  const DistTensor& dist = Dist(object);
+  const pd::ProcessMesh& mesh = dist.process_mesh();
+  return py::make_tuple(ToTuple(dist.dims()), mesh.shape(), mesh.process_ids(), mesh.dim_names(),
+                        CodesOf(dist));
+}
+
+// Bytes that are equal when two DistTensors' descriptions are; None for any other object.
+py::object LayoutKey(py::handle object) {
+  const DistTensor* dist = DistOrNull(object);
+  if (!dist) return py::none();
+  std::string key;
+  key.reserve(256);
+  const auto append = [&key](const auto* items, int64_t count) {
+    key.append(reinterpret_cast<const char*>(&count), sizeof(count));
+    key.append(reinterpret_cast<const char*>(items), count * sizeof(*items));
+  };
+  const pd::ProcessMesh& mesh = dist->process_mesh();
+  append(dist->dims().Get(), std::max(dist->dims().size(), 0));
+  append(mesh.shape().data(), mesh.shape().size());
+  append(mesh.process_ids().data(), mesh.process_ids().size());
+  for (const std::string& name : mesh.dim_names()) append(name.data(), name.size());
+  const std::vector<PlacementCode> codes = CodesOf(*dist);
+  append(codes.data(), codes.size());
+  return py::bytes(key);
+}
+
+}  // namespace
+
+void BindDistTensor(py::module_& module) {
+  py::class_<Spec>(module, "Spec", py::module_local())
+      .def(py::init<const Sizes&, const Sizes&, const Sizes&, const std::vector<std::string>&,
+                    const std::vector<PlacementCode>&, const std::optional<Sizes>&>())
+      .def("wrap", &Spec::Wrap)
+      .def("unwrap", &Spec::Unwrap)
+      .def("hollow", &Spec::Hollow);
+  module.def("describe", &Describe);
+  module.def("layout_key", &LayoutKey);
+}
+
+}  // namespace dtx

@@ -1,0 +1,82 @@
+// The handle that get_tensor returns: it points one DistTensor at another's storage.
+#include "bindings/common.h"
+
+namespace dtx {
+namespace {
+
+// Returns whether a recorded graph may hold `target`; it then keeps its own version counter, which
+// that graph watches. Otherwise it takes the source's, so that a write to either is seen by both.
+bool Alias(py::handle target, const DenseTensor& source) {
+  DenseTensor& value = Local(target);
+  if (&value == &source) return false;
+  const bool recorded = TensorOrNull(target)->impl().use_count() > 1;
+  DenseTensor replacement;
+  replacement = source;
+  if (recorded) replacement.ShareInplaceVersionCounterWith(value);
+  value = replacement;
+  return recorded;
+}
+
+class Handle {
+ public:
+  explicit Handle(py::object tensor) : tensor_(std::move(tensor)) { Dist(tensor_); }
+
+  const py::object& tensor() const { return tensor_; }
+
+  int64_t Numel() const {
+    const DenseTensor& value = Dist(tensor_).value();
+    return HasData(value) ? value.numel() : 0;
+  }
+
+  void Set(py::handle other) {
+    const py::object source = SourceOf("set", other);
+    Checks().attr("check_same_layout")(tensor_, source);
+    if (Alias(tensor_, Dist(source).value())) TensorOrNull(tensor_)->bump_inplace_version();
+    Checks().attr("cancel_initializer")(tensor_);
+  }
+
+  void ShareDataWith(py::handle other) {
+    const py::object source = SourceOf("_share_data_with", other);
+    const DistTensor& from = Dist(source);
+    DistTensor& to = Dist(tensor_);
+    if (&to == &from) return;
+    to.unsafe_set_dims(from.dims());
+    to.unsafe_set_dist_attr(from.dist_attr());
+    Alias(tensor_, from.value());
+    Checks().attr("cancel_initializer")(tensor_);
+  }
+
+ private:
+  // Layouts are compared and put into words in one place, which is Python.
+  static py::module_ Checks() { return py::module_::import("paddle_dtensor_ext.runtime.tensors"); }
+
+  static py::object SourceOf(const std::string& method, py::handle other) {
+    if (!py::isinstance<Handle>(other)) {
+      Raise("ArgumentTypeError", method + ": the source is a " + Py_TYPE(other.ptr())->tp_name +
+                                     ", not a handle. Pass get_tensor(source), or copy values in "
+                                     "with set_value.");
+    }
+    py::object source = other.cast<const Handle&>().tensor_;
+    Checks().attr("check_has_data")(source, method);
+    return source;
+  }
+
+  // The Python object, not its impl: that keeps it alive, and follows it if its impl is replaced.
+  py::object tensor_;
+};
+
+}  // namespace
+
+void BindHandle(py::module_& module) {
+  py::class_<Handle>(module, "DistTensorHandle", py::module_local())
+      .def(py::init<py::object>())
+      .def_property_readonly("tensor", &Handle::tensor)
+      .def("numel", &Handle::Numel, "The number of elements that this rank holds.")
+      .def("set", &Handle::Set, py::arg("source"),
+           "Alias the source's storage. Shape, dtype, mesh and placements must be equal already.")
+      .def("_share_data_with", &Handle::ShareDataWith, py::arg("source"),
+           "Alias the source's storage, and adopt its shape, dtype, mesh and placements.");
+  module.def("set_local", [](py::handle target, py::handle local) { Alias(target, Local(local)); });
+}
+
+}  // namespace dtx

@@ -1,0 +1,128 @@
+// Allocating local tensors and reaching their bytes. None of it depends on Paddle's current mode.
+#include <sys/mman.h>
+
+#include "bindings/common.h"
+#include "paddle/phi/common/memory_utils.h"
+
+namespace dtx {
+namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+// Page faults are most of the cost of filling fresh memory, and huge pages need 512 times fewer.
+void AskForHugePages(void* data, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t start = (address + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t stop = (address + bytes) & ~(kHugePage - 1);
+  if (stop > start) madvise(reinterpret_cast<void*>(start), stop - start, MADV_HUGEPAGE);
+#endif
+}
+
+bool IsHost(const phi::Place& place) {
+  return place.GetType() == phi::AllocationType::CPU ||
+         place.GetType() == phi::AllocationType::GPUPINNED;
+}
+
+py::object Allocate(const Sizes& shape, int dtype, const Device& device) {
+  const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), ToDims(shape));
+  size_t bytes = phi::SizeOf(meta.dtype);
+  for (int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
+      Raise("LayoutError", "no tensor can have the shape [" + meta.dims.to_str() + "]. Check it.");
+    }
+  }
+  // Paddle takes a null pointer for "not initialized", so an empty tensor gets a byte too.
+  const phi::Place place = ToPlace(device);
+  auto holder = phi::memory_utils::AllocShared(place, std::max<size_t>(bytes, 1));
+  if (place.GetType() == phi::AllocationType::CPU) AskForHugePages(holder->ptr(), bytes);
+  return ToPython(std::make_shared<DenseTensor>(holder, meta));
+}
+
+DenseTensor& WithData(py::handle tensor) {
+  DenseTensor& local = Local(tensor);
+  if (!HasData(local)) Raise("ArgumentError", "the tensor has no data. Give it a value first.");
+  return local;
+}
+
+// The bytes from a tensor's first element to the end of its allocation, which this keeps alive.
+struct Bytes {
+  explicit Bytes(const DenseTensor& tensor)
+      : holder(tensor.Holder()), offset(std::min(tensor.meta().offset, holder->size())) {}
+
+  char* data() const { return static_cast<char*>(holder->ptr()) + offset; }
+  size_t size() const { return holder->size() - offset; }
+
+  void CheckRange(size_t start, size_t count) const {
+    if (start > size() || count > size() - start) throw py::index_error("past the tensor's end");
+  }
+
+  std::shared_ptr<phi::Allocation> holder;
+  size_t offset;
+};
+
+// The buffer, shape and strides in elements from which NumPy makes a view.
+py::tuple HostBuffer(py::handle tensor) {
+  const DenseTensor& local = WithData(tensor);
+  if (!IsHost(local.place())) throw py::value_error("device memory is not a host buffer");
+  py::object strides = py::none();
+  if (!local.meta().is_contiguous()) strides = ToTuple(local.strides());
+  return py::make_tuple(Bytes(local), ToTuple(local.dims()), strides);
+}
+
+// A contiguous tensor over part of another's bytes.
+py::object Reinterpret(py::handle tensor, size_t start, const Sizes& shape, int dtype) {
+  const Bytes bytes(WithData(tensor));
+  phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), ToDims(shape));
+  bytes.CheckRange(start, common::product(meta.dims) * phi::SizeOf(meta.dtype));
+  meta.offset = bytes.offset + start;
+  return ToPython(std::make_shared<DenseTensor>(bytes.holder, meta));
+}
+
+// The same storage and version counter under a new Python object, outside any graph.
+py::object Detached(py::handle tensor) {
+  auto alias = std::make_shared<DenseTensor>();
+  *alias = Local(tensor);
+  return ToPython(std::move(alias));
+}
+
+bool SharesMemory(py::handle first, py::handle second) {
+  const auto &a = Local(first).Holder(), &b = Local(second).Holder();
+  if (!a || !b) return false;
+  const auto a_start = reinterpret_cast<uintptr_t>(a->ptr());
+  const auto b_start = reinterpret_cast<uintptr_t>(b->ptr());
+  return a_start < b_start + b->size() && b_start < a_start + a->size();
+}
+
+py::object DeviceOf(py::handle tensor) {
+  const auto& holder = Local(tensor).Holder();
+  if (!holder || holder->place().GetType() == phi::AllocationType::UNDEFINED) return py::none();
+  const phi::Place& place = holder->place();
+  return py::make_tuple(static_cast<int>(place.GetType()), static_cast<int>(place.GetDeviceId()),
+                        place.GetDeviceType());
+}
+
+}  // namespace
+
+void BindMemory(py::module_& module) {
+  py::class_<Bytes>(module, "Bytes", py::module_local(), py::buffer_protocol())
+      .def_buffer([](Bytes& bytes) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()), bytes.size());
+      });
+  module.def("allocate", &Allocate);
+  module.def("host_buffer", &HostBuffer);
+  module.def("reinterpret", &Reinterpret);
+  module.def("detached", &Detached);
+  module.def("shares_memory", &SharesMemory);
+  module.def("device_of", &DeviceOf);
+  module.def("dtype_of", [](py::handle tensor) { return static_cast<int>(Local(tensor).dtype()); });
+  module.def("local_shape", [](py::handle tensor) { return ToTuple(Local(tensor).dims()); });
+  module.def("has_data", [](py::handle tensor) { return HasData(Local(tensor)); });
+  module.def("is_dense", [](py::handle object) { return DenseOrNull(object) != nullptr; });
+  module.def("is_contiguous",
+             [](py::handle tensor) { return Local(tensor).meta().is_contiguous(); });
+  module.def("bump_version",
+             [](py::handle tensor) { Local(tensor).InplaceVersionCounter().Bump(); });
+}
+
+}  // namespace dtx

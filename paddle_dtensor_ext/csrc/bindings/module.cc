@@ -1,0 +1,8 @@
+#include "bindings/common.h"
+
+PYBIND11_MODULE(dtx_native, module) {
+  dtx::BindDistTensor(module);
+  dtx::BindGloo(module);
+  dtx::BindHandle(module);
+  dtx::BindMemory(module);
+}

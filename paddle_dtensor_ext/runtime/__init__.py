@@ -1,0 +1,1 @@
+"""All that depends on the Paddle build: versions, the native module, memory and communication."""

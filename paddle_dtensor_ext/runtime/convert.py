@@ -1,0 +1,167 @@
+"""Paddle's meshes, placements and dtypes, checked and turned into ours, and back."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle.base import core
+
+from .. import dtypes
+from ..errors import ArgumentTypeError, UnsupportedError
+from ..layout import REPLICATE, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
+from . import version
+
+# In the order of Paddle's ReduceType.
+REDUCTIONS = ("sum", "max", "min", "prod", "avg", "any", "all")
+
+DTYPE_CODES: dict[np.dtype, int] = {
+    dtype: int(getattr(core.DataType, name.upper()))
+    for name, dtype in dtypes.BY_NAME.items()
+    if hasattr(core.DataType, name.upper())
+}
+DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
+# Paddle has a second enum of types, which spells these differently.
+_LEGACY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"} | {
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
+
+_shared_mesh = functools.lru_cache(maxsize=256)(Mesh)
+_shard = functools.cache(Shard)
+_PARTIALS = tuple(map(Partial, REDUCTIONS))
+
+
+def as_mesh(mesh: Any) -> Mesh:
+    """A copy, since the mesh that a tensor hands out dies with that tensor."""
+    if isinstance(mesh, Mesh):
+        return mesh
+    if not isinstance(mesh, core.ProcessMesh):
+        raise ArgumentTypeError(
+            f"the mesh is a {type(mesh).__name__}. Pass a paddle.distributed.ProcessMesh, "
+            "such as ProcessMesh([0, 1], dim_names=['x'])."
+        )
+    return mesh_of(mesh.shape, mesh.process_ids, mesh.dim_names)
+
+
+def mesh_of(shape: Sequence[int], ranks: Sequence[int], names: Sequence[str]) -> Mesh:
+    return _shared_mesh(tuple(shape), tuple(ranks), tuple(names))
+
+
+def as_placement(placement: Any) -> Placement:
+    if isinstance(placement, core.Replicate):
+        return REPLICATE
+    if isinstance(placement, core.Shard):
+        if not version.HAS_NESTED_SHARDS:
+            return _shard(placement.get_dim())
+        if placement.get_split_factor() != 1:
+            raise split_factor_error()
+        return _shard(placement.get_dim(), placement.get_co_shard_order())
+    if isinstance(placement, core.Partial):
+        return _PARTIALS[int(placement.reduce_type())]
+    if isinstance(placement, Placement):
+        return placement
+    raise ArgumentTypeError(
+        f"{placement!r} is not a placement. Use paddle.distributed's Shard(dim), Replicate() or Partial()."
+    )
+
+
+def split_factor_error() -> UnsupportedError:
+    return UnsupportedError(
+        "a Shard with a split_factor gives a rank several boxes, which is not supported. "
+        "Reshape so that the factor is a dim of its own, and shard the dim after it."
+    )
+
+
+def is_placement(value: Any) -> bool:
+    return isinstance(value, core.Placement | Placement)
+
+
+def as_placements(placements: Any) -> Placements:
+    if not isinstance(placements, list | tuple):
+        raise ArgumentTypeError(
+            f"the placements are {placements!r}. Pass a list with one per mesh axis, such as [Shard(0)]."
+        )
+    return tuple(map(as_placement, placements))
+
+
+def as_shape(shape: Any) -> Shape:
+    try:
+        return tuple(map(operator.index, shape.tolist() if isinstance(shape, paddle.Tensor) else shape))
+    except TypeError:
+        raise ArgumentTypeError(f"the shape is {shape!r}. Pass a list of integers.") from None
+
+
+def as_layout(shape: Any, mesh: Any, placements: Any) -> Layout:
+    """The layout that the installed Paddle means by these arguments, each in its terms or in ours."""
+    return layout_from(as_shape(shape), as_mesh(mesh), as_placements(placements))
+
+
+@functools.lru_cache(maxsize=4096)
+def layout_from(shape: Shape, mesh: Mesh, placements: Placements) -> Layout:
+    layout = Layout.of(shape, mesh, placements, version.SPLIT_RULE)
+    if not version.HAS_NESTED_SHARDS and any(len(axes) > 1 for axes in layout.dim_axes):
+        raise UnsupportedError(
+            f"{list(placements)} splits one dim over several mesh axes, which Paddle {version.NAME} cannot "
+            "represent. Use Paddle 3.2 or newer, or a mesh with those axes merged."
+        )
+    return layout
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """The type that Paddle means by `dtype`. As a string or a NumPy type, uint16 is its word for bfloat16."""
+    if isinstance(dtype, core.DataType | core.VarDesc.VarType):
+        name = dtype.name.lower()
+        name = _LEGACY_NAMES.get(name, name)
+    else:
+        try:
+            name = dtype if isinstance(dtype, str) and dtype in dtypes.BY_NAME else np.dtype(dtype).name
+        except TypeError:
+            name = ""
+        name = "bfloat16" if name == "uint16" else name
+    if dtype is None or name not in dtypes.BY_NAME or dtypes.BY_NAME[name] not in DTYPE_CODES:
+        raise ArgumentTypeError(
+            f"Paddle {version.NAME} has no tensors of dtype {dtype!r}. Use a numeric type, such as 'float32'."
+        )
+    return dtypes.BY_NAME[name]
+
+
+def as_array(value: Any) -> np.ndarray:
+    """`value` as an array of one of our dtypes; an array is not copied."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"the value is not a rectangular array of numbers: {error}") from None
+    if array.dtype.name not in dtypes.BY_NAME:
+        raise ArgumentTypeError(
+            f"the value is a {type(value).__name__} of dtype {array.dtype}. "
+            "Pass a tensor, a numeric NumPy array, or nested lists of numbers."
+        )
+    return array.view(dtypes.BFLOAT16) if array.dtype == np.uint16 else array
+
+
+def to_paddle_dtype(dtype: np.dtype) -> Any:
+    return getattr(paddle, dtype.name)
+
+
+@functools.lru_cache(maxsize=256)
+def to_paddle_mesh(mesh: Mesh) -> Any:
+    return dist.ProcessMesh(np.array(mesh.ranks).reshape(mesh.shape), list(mesh.names))
+
+
+def to_paddle_placements(placements: Sequence[Placement]) -> list[Any]:
+    def convert(placement: Placement) -> Any:
+        if isinstance(placement, Partial):
+            return dist.Partial(core.ReduceType(REDUCTIONS.index(placement.op)))
+        if not isinstance(placement, Shard):
+            return dist.Replicate()
+        return (
+            dist.Shard(placement.dim, shard_order=placement.order)
+            if placement.order
+            else dist.Shard(placement.dim)
+        )
+
+    return list(map(convert, placements))

@@ -1,0 +1,59 @@
+"""Where a tensor's memory is, as a plain value that crosses into the native module."""
+
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.base import core
+
+from ..errors import ArgumentError
+from . import native
+
+# Paddle's AllocationType.
+_CPU, _GPU, _PINNED, _XPU = 1, 2, 3, 4
+
+
+class Device(NamedTuple):
+    kind: int
+    number: int = 0
+    custom_name: str = ""
+
+    @property
+    def is_host(self) -> bool:
+        return self.kind in (_CPU, _PINNED)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind == _GPU
+
+
+HOST = Device(_CPU)
+
+
+def current() -> Device:
+    return as_device(None)
+
+
+def as_device(place: Any) -> Device:
+    """The device that a Paddle place or its name means; None means the current one."""
+    if place is None:
+        place = paddle.framework._current_expected_place()
+    if isinstance(place, core.CPUPlace):
+        return HOST
+    try:
+        generic = core.Place()
+        generic.set_place(paddle.framework._get_paddle_place(place))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"the place {place!r} cannot be used: {error}. Pass one such as 'cpu'.") from None
+    if generic.is_custom_place():
+        return Device(generic._type(), generic.custom_device_id(), generic.custom_device_type())
+    if generic.is_gpu_place():
+        return Device(_GPU, generic.gpu_device_id())
+    if generic.is_xpu_place():
+        return Device(_XPU, generic.xpu_device_id())
+    return Device(_PINNED) if generic.is_cuda_pinned_place() else HOST
+
+
+def device_of(tensor: paddle.Tensor) -> Device:
+    """The device of a dense tensor or a DistTensor; the current one while it has no memory."""
+    found = native.load().device_of(tensor)
+    return current() if found is None else Device(*found)

@@ -1,0 +1,35 @@
+"""Loading the native module, and calling its custom ops."""
+
+import functools
+import importlib.util
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from ..errors import SetupError
+from . import build
+
+
+@functools.cache
+def load() -> Any:
+    """The native module, built first if the cache lacks it."""
+    path = build.ensure_built()
+    spec = importlib.util.spec_from_file_location(build.MODULE_NAME, path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise SetupError(
+            f"the native module does not load: {error}. Delete {path}, so that it is built again."
+        ) from error
+    core.load_op_meta_info_and_register_op(str(path))
+    return module
+
+
+def run_op(name: str, *args: Any) -> list[Any]:
+    """The outputs of one of our custom ops, given its inputs and then its attributes."""
+    load()
+    run = getattr(paddle._C_ops, "_run_custom_op", None) or core.eager._run_custom_op
+    return run(name, *args)

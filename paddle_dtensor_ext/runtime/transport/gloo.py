@@ -1,0 +1,206 @@
+"""Host memory over gloo.
+
+Paddle's gloo groups have no all-to-all or reduce-scatter, mishandle several dtypes and empty tensors, and connect
+only when all their members call. So data travels as bytes, in bounded chunks, over a group per pair of
+ranks, and NumPy does the arithmetic. Only what gloo gets right goes to its own collectives.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ... import dtypes
+from ...layout import Box, Move, SplitRule
+from .. import devices, memory, native, world
+from .base import Ranks, Transport
+from .groups import failures_explained, group_of
+
+# Small enough to stay in the cache between packing and sending.
+_CHUNK_BYTES = 1 << 20
+_BYTE = np.dtype(np.uint8)
+_SUMMED_BY_GLOO = tuple(map(np.dtype, ("float32", "float64", "int32", "int64")))
+_COMBINE: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "avg": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+
+
+class GlooTransport(Transport):
+    def move(
+        self,
+        source: paddle.Tensor,
+        sends: Sequence[Move],
+        target: paddle.Tensor,
+        receives: Sequence[Move],
+        ranks: Ranks,
+    ) -> None:
+        rank, outgoing, incoming = world.rank(), dict(sends), dict(receives)
+        peers = _in_pair_order({*outgoing, *incoming})
+        if peers:
+            world.require_running(peers)
+        if rank in incoming:
+            memory.copy_box(target, incoming[rank], source, outgoing[rank])
+        sender, receiver = _Endpoint(source), _Endpoint(target)
+        for peer in peers:
+            link = _Link(peer)
+            for sent, received in itertools.zip_longest(
+                sender.chunks(outgoing.get(peer)), receiver.chunks(incoming.get(peer))
+            ):
+                link.swap(sent and sender.packed(sent), received and receiver.landing(received))
+                if received:
+                    receiver.unpack(received)
+
+    def all_reduce(self, local: paddle.Tensor, ranks: Ranks, op: str) -> paddle.Tensor:
+        dtype, size = memory.dtype_of(local), Box.whole(memory.shape_of(local)).size
+        result = memory.copy_of(local)
+        if len(ranks) == 1 or not size:
+            return result
+        if op == "sum" and dtype in _SUMMED_BY_GLOO:
+            members = sorted(ranks)
+            group = _group(members)
+            with failures_explained(members):
+                group.sum_in_place(result)
+            return result
+        flat = memory.reinterpret(result, 0, [size], dtype)
+        sizes = SplitRule.BALANCED.sizes(size, [len(ranks)])
+        piece = self.reduce_scatter(flat, ranks, op, 0, sizes)
+        own = Box.whole(memory.shape_of(piece))
+        receives = list(map(Move, ranks, Box.whole([size]).split(0, sizes)))
+        self.move(piece, [Move(rank, own) for rank in ranks], flat, receives, ranks)
+        return result
+
+    def reduce_scatter(
+        self, local: paddle.Tensor, ranks: Ranks, op: str, dim: int, sizes: Sequence[int]
+    ) -> paddle.Tensor:
+        world.require_running(ranks)
+        pieces = dict(zip(ranks, Box.whole(memory.shape_of(local)).split(dim, sizes), strict=True))
+        own = pieces[world.rank()]
+        result = memory.allocate_like(local, own.shape)
+        sender, out, dtype = _Endpoint(local), memory.host_array(result), memory.dtype_of(local)
+        links = [_Link(peer) for peer in _in_pair_order(ranks)]
+        chunks = [sender.chunks(own), *(sender.chunks(pieces[link.peer]) for link in links)]
+        arrivals = _Endpoint(result)
+        # One chunk of every piece per round, so that the wide accumulator stays small.
+        for kept, *outgoing in itertools.zip_longest(*chunks):
+            total = sender.array[kept.view_index].astype(_accumulator_dtype(dtype, op)) if kept else None
+            for link, sent in zip(links, outgoing, strict=True):
+                link.swap(sent and sender.packed(sent), kept and arrivals.staging(kept))
+                if total is not None:
+                    _COMBINE[op](
+                        total, arrivals.staged_array(kept).astype(total.dtype, copy=False), out=total
+                    )
+            if total is not None:
+                value = _mean(total, len(ranks)) if op == "avg" else total
+                np.copyto(out[kept.relative_to(own).view_index], value, casting="unsafe")
+        return result
+
+    def share_integers(self, values: Sequence[int], ranks: Ranks) -> list[list[int]]:
+        if len(ranks) == 1:
+            return [list(values)]
+        members, int64 = sorted(ranks), np.dtype(np.int64)
+        own = memory.allocate([len(values)], int64, devices.HOST)
+        table = memory.allocate([len(members), len(values)], int64, devices.HOST)
+        memory.host_array(own)[:] = values
+        group = _group(members)
+        with failures_explained(members):
+            group.all_gather(table, own)
+        rows = dict(zip(members, memory.host_array(table).tolist(), strict=True))
+        return [rows[rank] for rank in ranks]
+
+
+class _Link:
+    """The connection to one peer."""
+
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+        self._is_first = world.rank() < peer
+
+    def swap(self, outgoing: paddle.Tensor | None, incoming: paddle.Tensor | None) -> None:
+        if outgoing is None and incoming is None:
+            return
+        pair = sorted((world.rank(), self.peer))
+        group = _group(pair)
+        steps = [(group.send, outgoing), (group.receive, incoming)]
+        with failures_explained(pair):
+            # A send blocks until it is received, so the two ends take turns.
+            for step, data in steps if self._is_first else reversed(steps):
+                if data is not None:
+                    step(data, int(self._is_first))
+
+
+class _Endpoint:
+    """A tensor whose boxes travel as bytes: in place where they are contiguous, else through one buffer."""
+
+    def __init__(self, tensor: paddle.Tensor) -> None:
+        self._tensor = tensor
+        self._buffer: paddle.Tensor | None = None
+        self._array: np.ndarray | None = None
+
+    @property
+    def array(self) -> np.ndarray:
+        # On demand, since a rank that only sends or only receives has no data at the other end.
+        if self._array is None:
+            self._array = memory.host_array(self._tensor)
+        return self._array
+
+    def chunks(self, box: Box | None) -> Iterable[Box]:
+        return box.chunks(_CHUNK_BYTES // self.array.itemsize) if box else ()
+
+    def packed(self, box: Box) -> paddle.Tensor:
+        view = self.array[box.view_index]
+        if not view.flags.c_contiguous:
+            np.copyto(self.staged_array(box), view)
+        return self.landing(box)
+
+    def landing(self, box: Box) -> paddle.Tensor:
+        view = self.array[box.view_index]
+        if not view.flags.c_contiguous:
+            return self.staging(box)
+        start = sum(index * stride for index, stride in zip(box.start, self.array.strides, strict=True))
+        return memory.reinterpret(self._tensor, start, [view.nbytes], _BYTE)
+
+    def unpack(self, box: Box) -> None:
+        view = self.array[box.view_index]
+        if not view.flags.c_contiguous:
+            np.copyto(view, self.staged_array(box))
+
+    def staging(self, box: Box) -> paddle.Tensor:
+        if self._buffer is None:
+            self._buffer = memory.allocate([min(self.array.nbytes, _CHUNK_BYTES)], _BYTE, devices.HOST)
+        return memory.reinterpret(self._buffer, 0, [box.size * self.array.itemsize], _BYTE)
+
+    def staged_array(self, box: Box) -> np.ndarray:
+        return memory.host_array(self.staging(box)).view(self.array.dtype).reshape(box.shape)
+
+
+def _group(members: Ranks) -> Any:
+    group = group_of(
+        "gloo", members, lambda _, index, size, key: native.load().GlooGroup(index, size, str(key))
+    )
+    group.set_timeout(world.timeout())
+    return group
+
+
+def _in_pair_order(ranks: Iterable[int]) -> list[int]:
+    """The peers, in an order that both ends of each pair agree on; so no ranks wait in a circle."""
+    rank = world.rank()
+    return sorted((peer for peer in ranks if peer != rank), key=lambda peer: peer ^ rank)
+
+
+def _accumulator_dtype(dtype: np.dtype, op: str) -> np.dtype:
+    if dtypes.is_narrow_float(dtype):
+        return np.dtype(np.float32)
+    return np.dtype(np.int64) if op == "avg" and dtype.kind in "biu" and dtype.itemsize < 8 else dtype
+
+
+def _mean(total: np.ndarray, count: int) -> np.ndarray:
+    """Integers are rounded toward zero, as NCCL rounds them."""
+    return np.sign(total) * (np.abs(total) // count) if total.dtype.kind in "iu" else total / count

@@ -1,0 +1,22 @@
+"""Which Paddle is installed, and what it can do."""
+
+import re
+
+import paddle
+
+from ..layout import SplitRule
+
+NAME: str = paddle.version.full_version
+COMMIT: str = paddle.version.commit
+CUDA: str = paddle.version.cuda() if paddle.is_compiled_with_cuda() else ""
+
+_numbers = tuple(int(number) for number in re.findall(r"\d+", NAME)[:3])
+# A build from Paddle's development branch calls itself 0.0.0, and is newer than any release.
+NUMBERS = _numbers if len(_numbers) == 3 and any(_numbers) else (99, 0, 0)
+
+SPLIT_RULE = SplitRule.CEIL if NUMBERS >= (3, 0, 0) else SplitRule.BALANCED
+HAS_NESTED_SHARDS = NUMBERS >= (3, 2, 0)
+
+
+def describe() -> str:
+    return f"Paddle {NAME} ({f'CUDA {CUDA}' if CUDA else 'CPU'}, commit {COMMIT[:10]})"
