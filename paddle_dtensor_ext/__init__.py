@@ -15,7 +15,7 @@ _HOMES = {
     "dtensor_from_fn": "tensor.creation",
     "dtensor_from_local": "tensor.boundary",
     "dtensor_to_local": "tensor.boundary",
-    "full_tensor": "tensor.resharding",
+    "full_tensor": "tensor.boundary",
     "get_tensor": "tensor.handle",
     "install": "patches",
     "local_map": "tensor.mapping",

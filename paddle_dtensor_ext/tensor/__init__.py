@@ -1,0 +1,1 @@
+"""The public tensor functions, in dygraph mode."""

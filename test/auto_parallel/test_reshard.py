@@ -1,0 +1,146 @@
+import random
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sampling import draw_mesh, draw_placements, spread, value_of
+from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.runtime import convert, memory, tensors
+from paddle_dtensor_ext.runtime.transport import gloo
+from paddle_dtensor_ext.testing import run_ranks
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("seed", range(2))
+def test_any_two_layouts_give_the_same_value_and_gradient(seed, monkeypatch):
+    monkeypatch.setattr(gloo, "_CHUNK_BYTES", 64)
+
+    def worker():
+        draw, rank = random.Random(seed), dist.get_rank()
+        for case in range(120):
+            numbers = np.random.default_rng(case)
+            shape = [draw.choice([0, 1, 2, 3, 5, 6, 7, 9]) for _ in range(draw.randint(0, 3))]
+            values, weights = (numbers.integers(-9, 9, shape).astype("float64") for _ in range(2))
+            mesh = draw_mesh(draw)
+            other = draw.choice([mesh, mesh, draw_mesh(draw)])
+            before, after, arriving = (draw_placements(draw, on, len(shape)) for on in (mesh, other, other))
+            label = f"{shape} from {before} on {mesh} to {after} on {other}"
+
+            source = spread(values, mesh, before, numbers)
+            source.stop_gradient = False
+            result = dtx.reshard(source, other, after)
+            assert tensors.layout_of(result).matches(convert.as_layout(shape, other, after)), label
+            assert_allclose(value_of(result), values, atol=1e-9, err_msg=label)
+
+            backward_from(result, spread(weights, other, arriving, numbers))
+            assert tensors.layout_of(source.grad).matches(tensors.layout_of(source).reduced), label
+            assert memory.has_data(source.grad) == (rank in mesh.process_ids), label
+            assert_allclose(value_of(source.grad), weights, atol=1e-9, err_msg=label)
+
+    run_ranks(worker, 4)
+
+
+def backward_from(tensor, gradient):
+    """Like `tensor.backward(gradient)`, which Paddle cannot run on a CPU rank outside the mesh."""
+
+    class Seed(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda ctx, _: paddle.zeros([]))
+        backward = staticmethod(lambda ctx, _: gradient)
+
+    Seed.apply(tensor).backward()
+
+
+@pytest.mark.core
+def test_reshards_that_stock_lacks_on_a_cpu():
+    def worker():
+        rank, mesh, values = dist.get_rank(), mesh_of(), np.arange(15).reshape(5, 3)
+        columns = dtx.reshard(sharded(values, mesh, S(0)), mesh, [S(1)])
+        assert_array_equal(local(columns), values[:, :2] if rank == 0 else values[:, 2:])
+        addends = dtx.dtensor_from_local(dense(values * (rank + 1), "float16"), mesh, [P()])
+        assert_array_equal(
+            local(dtx.reshard(addends, mesh, [S(0)])), 3 * (values[:3] if rank == 0 else values[3:])
+        )
+        assert_array_equal(local(dtx.reshard(addends, mesh, [R()])), 3 * values)
+        largest = dtx.reshard(sharded([-3, 3], mesh, R()), mesh, [P("max")])
+        return placements_of(largest), whole(largest).tolist()
+
+    assert run_ranks(worker) == [("[Partial(max)]", [-3, 3])] * 2
+
+
+def test_every_reduction_and_half_types_in_float32():
+    def worker():
+        mesh, addends = mesh_of(), np.array([[2, -1, 0], [3, -4, 0], [1, 5, 7]], "float32")
+        oracles = {
+            "max": np.max,
+            "min": np.min,
+            "prod": np.prod,
+            "avg": np.mean,
+            "any": np.any,
+            "all": np.all,
+        }
+        for op, oracle in oracles.items():
+            tensor = dtx.dtensor_from_local(dense(addends[dist.get_rank()]), mesh, [P(op)])
+            assert_allclose(whole(tensor), oracle(addends, 0))
+            assert_allclose(whole(dtx.reshard(tensor, mesh, [S(0)])), oracle(addends, 0))
+        # Added one at a time in bfloat16, the ones would vanish beside 256.
+        piece = dense([[256] * 3, [1] * 3, [1] * 3][dist.get_rank()], dtypes.BFLOAT16)
+        return whole(dtx.dtensor_from_local(piece, mesh, [P()])).astype("float32").tolist()
+
+    assert run_ranks(worker, 3) == [[258] * 3] * 3
+
+
+def test_a_placeholder_learns_its_shape_and_dtype_from_the_other_mesh():
+    def worker():
+        first, second = mesh_of(ranks=[0, 1]), mesh_of(ranks=[2])
+        piece = dense(np.full((2, 3), dist.get_rank()), "float64", grad=True)
+        result = dtx.reshard(dtx.dtensor_from_local(piece, first, [S(1)]), second, [R()])
+        backward_from(result, sharded(np.arange(12).reshape(2, 6), second, R(), dtype="float64"))
+        return list(result.shape), local(result if dist.get_rank() == 2 else piece.grad)[0].tolist()
+
+    assert run_ranks(worker, 3) == [([2, 6], [0, 1, 2]), ([2, 6], [3, 4, 5]), ([2, 6], [0, 0, 0, 1, 1, 1])]
+
+
+def test_only_the_missing_boxes_travel_and_memory_stays_near_the_shard(monkeypatch):
+    sent, swap = [], gloo._Link.swap
+
+    def counting_swap(link, outgoing, incoming):
+        sent.append(0 if outgoing is None else outgoing.shape[0])
+        swap(link, outgoing, incoming)
+
+    monkeypatch.setattr(gloo._Link, "swap", counting_swap)
+
+    def worker():
+        line, grid = mesh_of(), mesh_of(2, 2)
+        cases = [
+            (line, [S(0)], line, [S(1)], 12),
+            (line, [R()], line, [S(1)], 0),
+            (line, [S(0)], line, [P()], 0),
+            (line, [P()], line, [S(1)], 48),
+            (line, [S(0)], mesh_of(ranks=[3, 2, 1, 0]), [S(0)], 16),
+            (grid, [S(0), S(1)], grid, [S(1), S(0)], 16 * (dist.get_rank() in (1, 2))),
+            (grid, [P(), S(0)], grid, [R(), S(1)], 16),
+        ]
+        values = np.ones((4096, 4096), "float32")
+        for mesh, before, other, after, mebibytes in cases:
+            dtx.reshard(dtx.shard_tensor(values[:8, :8], mesh, before), other, after)
+            source = dtx.shard_tensor(values, mesh, before)
+            sent.clear()
+            with peak_memory() as peak:
+                result = dtx.reshard(source, other, after)
+            shards = [4 * dtx.get_tensor(tensor).numel() for tensor in (source, result)]
+            assert sum(sent) == mebibytes * MIB, (before, after)
+            assert peak.bytes - shards[1] < 2 * max(shards), (before, after)
+            assert P() in before or peak.bytes - shards[1] < 8 * MIB, (before, after)
+
+    run_ranks(worker, 4)
+
+
+def test_full_tensor_is_a_copy_even_of_a_replica():
+    tensor = sharded([1, 2], mesh_of(2), R())
+    dtx.full_tensor(tensor).zero_()
+    assert local(tensor).tolist() == [1, 2]
