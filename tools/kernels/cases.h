@@ -51,6 +51,9 @@ inline std::vector<Case> all_cases() {
       add("far tail", Kind::kTruncatedNormal, {real(0), real(1), real(-9), real(-6)});
       add("arange", Kind::kArange, {real(0.5), real(0.1)});
     }
+    if (type.type == Type::kFloat32) {
+      add("single linspace", Kind::kSingleLinspace, {real(-3), real(5), real(0.001), 8001});
+    }
     add("linspace", Kind::kLinspace, {real(-3), real(5), real(0x1p-60), INT64_MAX});
   }
   for (int size : {1, 2, 4, 8, 16}) {

@@ -22,6 +22,7 @@ enum class Kind {
   kArange,           // number start, step
   kRunningSum,       // real start, step
   kLinspace,         // real start, stop, step; integer count
+  kSingleLinspace,   // the same, computed in float
   kLogspace,         // the same, and real base
 };
 
@@ -128,7 +129,7 @@ void visit_numbers(const Request& request, Visitor& visitor) {
   const int64_t* integers = request.parameters;
   const double a = request.real(0), b = request.real(1), c = request.real(2), d = request.real(3);
   const auto visit = [&](auto formula) { visitor(formula, Element{}); };
-  const Linspace spaced{a, b, c, uint64_t(integers[3])};
+  const Linspace<double> spaced{a, b, c, uint64_t(integers[3])};
   if (kind == Kind::kLinspace) return visit(spaced);
   if (kind == Kind::kLogspace) return visit(Logspace{spaced, request.real(4)});
   if constexpr (std::is_integral_v<Element>) {
@@ -139,6 +140,11 @@ void visit_numbers(const Request& request, Visitor& visitor) {
     if (kind == Kind::kNormal) return visit(Normal<Number>{Number(a), Number(b)});
     if (kind == Kind::kTruncatedNormal) return visit(truncated_normal_of<Element>(a, b, c, d));
     if (kind == Kind::kArange) return visit(Arange<Number>{Number(a), Number(b)});
+    if constexpr (std::is_same_v<Element, float>) {
+      if (kind == Kind::kSingleLinspace) {
+        return visit(Linspace<float>{float(a), float(b), float(c), spaced.count});
+      }
+    }
     if constexpr (!kIsHalf<Element>) {
       if (kind == Kind::kRunningSum) {
         require(isfinite(Number(a)) && isfinite(Number(b)), "a range needs finite numbers");

@@ -72,22 +72,23 @@ struct RunningSum {
 };
 
 // Counts from the nearer end, so that both ends are exact.
+template <class Real>
 struct Linspace {
-  using Value = double;
-  double start, stop, step;
+  using Value = Real;
+  Real start, stop, step;
   uint64_t count;
 
-  DTX_INLINE double at(uint64_t index) const {
+  DTX_INLINE Real at(uint64_t index) const {
     if (count == 1) return start;
-    return index < count / 2 ? start + step * double(int64_t(index))
-                             : stop - step * double(int64_t(count - 1 - index));
+    return index < count / 2 ? start + step * Real(int64_t(index))
+                             : stop - step * Real(int64_t(count - 1 - index));
   }
 };
 
 // The one fill whose last bit depends on the math library, as the dense result's does.
 struct Logspace {
   using Value = double;
-  Linspace exponents;
+  Linspace<double> exponents;
   double base;
 
   DTX_INLINE double at(uint64_t index) const { return pow(base, exponents.at(index)); }

@@ -1,0 +1,194 @@
+import numpy as np
+import paddle
+import pytest
+from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.runtime import convert, fills, memory, version, world
+from paddle_dtensor_ext.testing import run_ranks
+
+VALUES = np.arange(35, dtype="float32").reshape(5, 7)
+
+
+def draw_several(mesh, placements):
+    """Only the mesh's lowest rank has the seed that counts."""
+    paddle.seed(11 if world.rank() == min(mesh.process_ids) else 100 + world.rank())
+    calls = [(paddle.rand, [5, 7]), (paddle.randn, [9, 6], "bfloat16"), (paddle.randint, 0, 99, [3, 3])]
+    return [whole(dtx.dtensor_from_fn(fn, mesh, placements, *args)).tobytes() for fn, *args in calls]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_one_seed_gives_the_same_bits_on_any_mesh_however_the_other_ranks_were_seeded(ranks):
+    expected = draw_several(mesh_of(1), [R()])
+
+    def check():
+        targets = [(mesh_of(), [placement]) for placement in (R(), S(0), S(1), P())]
+        targets.append((mesh_of(ranks=list(range(ranks))[::-1]), [S(0)]))
+        if ranks == 4:
+            targets += [(mesh_of(2, 2), pair) for pair in ([S(1), S(0)], [R(), S(1)], [P(), S(0)])]
+            targets += [(mesh_of(2, 2), [S(0), S(0)])] * version.HAS_NESTED_SHARDS
+        for mesh, placements in targets:
+            assert draw_several(mesh, placements) == expected, placements
+
+    run_ranks(check, ranks)
+
+
+def test_a_rank_outside_the_mesh_gets_no_data_and_its_generator_stays_in_step():
+    def check():
+        paddle.seed(3)
+        staged = dtx.dtensor_from_fn(paddle.rand, mesh_of(ranks=[2, 1]), [S(0)], [4, 2], "float64")
+        assert (list(staged.shape), staged.dtype) == ([4, 2], paddle.float64)
+        assert memory.has_data(staged) == (world.rank() > 0)
+        return fills.draw_key()
+
+    assert len(set(run_ranks(check, 3))) == 1
+
+
+def test_a_rank_outside_the_mesh_waits_for_nobody():
+    def check():
+        if world.rank() == 0:
+            mesh = mesh_of(ranks=[1, 2])
+            made = [
+                dtx.dtensor_from_fn(paddle.rand, mesh, [R()], [4]),
+                dtx.dtensor_from_fn(lambda: paddle.rand([4]), mesh, [R()]),
+                dtx.dtensor_from_callback(lambda _: pytest.fail("called"), [4], mesh, [R()], dtype="int32"),
+            ]
+            assert [(list(t.shape), memory.has_data(t)) for t in made] == [([4], False)] * 3
+            assert made[2].dtype == paddle.int32
+
+    run_ranks(check, 3, env={"PADDLE_DTENSOR_TIMEOUT": "5"})
+
+
+def test_keys_for_tensors_on_several_meshes_come_from_each_meshs_lowest_rank():
+    def check():
+        paddle.seed(world.rank())
+        own = [fills.draw_key() for _ in range(3)]
+        paddle.seed(world.rank())
+        meshes = [convert.as_mesh(mesh_of(ranks=ranks)) for ranks in ([0, 1], [2, 1], [0, 1])]
+        return own, fills.draw_keys(meshes, "a test")
+
+    (own0, keys0), (own1, keys1), (own2, keys2) = run_ranks(check, 3)
+    assert (keys0, keys1, keys2) == (own0, [own0[0], own1[1], own0[2]], [own2[0], own1[1], own2[2]])
+
+
+def test_partial_results_have_the_right_global_value():
+    def check():
+        for op in ("sum", "avg", "max", "min", "prod"):
+            for made in [
+                dtx.dtensor_from_fn(paddle.arange, mesh_of(), [P(op)], -3.0, 3),
+                dtx.dtensor_from_fn(np.arange, mesh_of(), [P(op)], -3.0, 3),
+                dtx.dtensor_from_callback(lambda box: np.arange(-3.0, 3)[box], [6], mesh_of(), [P(op)]),
+            ]:
+                assert placements_of(made) == f"[Partial({op})]"
+                assert whole(made).tolist() == [-3, -2, -1, 0, 1, 2]
+
+    run_ranks(check, 2)
+
+
+def test_each_rank_builds_its_shard_alone():
+    def check():
+        rows = local(dtx.dtensor_from_fn(paddle.eye, mesh_of(), [S(0)], 3)).tolist()
+        assert rows == [[[1, 0, 0], [0, 1, 0]], [[0, 0, 1]]][world.rank()]
+        with peak_memory() as peak:
+            ones = dtx.dtensor_from_fn(paddle.ones, mesh_of(), [S(0)], [8192, 8192])
+        assert peak.bytes <= (128 + 16) * MIB
+        assert float((ones + ones).sum()) == 2 * 8192**2
+
+    run_ranks(check, 2)
+
+
+def test_ranks_that_ask_for_different_random_tensors_all_raise():
+    def check():
+        with pytest.raises(dtx.DTensorError, match=r"different calls.*\[4\].*\[5\]"):
+            dtx.dtensor_from_fn(paddle.rand, mesh_of(), [R()], [4 + world.rank()])
+        assert whole(dtx.dtensor_from_fn(paddle.rand, mesh_of(), [S(0)], [4])).shape == (4,)
+
+    run_ranks(check, 2)
+
+
+def test_any_other_callable_gives_the_lowest_ranks_result():
+    def check():
+        paddle.seed(0)
+        expected = paddle.randperm(9).tolist()
+        for mesh in (mesh_of(), mesh_of(ranks=[2, 0, 1])):
+            for placement in (R(), S(0), P()):
+                paddle.seed(world.rank())
+                assert whole(dtx.dtensor_from_fn(paddle.randperm, mesh, [placement], 9)).tolist() == expected
+        from_array = dtx.dtensor_from_fn(lambda: VALUES + world.rank(), mesh_of(), [S(1)])
+        np.testing.assert_array_equal(whole(from_array), VALUES)
+        resharded = dtx.dtensor_from_fn(lambda: from_array, mesh_of(), [S(0)])
+        assert placements_of(resharded) == "[Shard(0)]"
+        np.testing.assert_array_equal(whole(resharded), VALUES)
+
+        own = paddle.full([2], world.rank() + 1.0)
+        copied = dtx.dtensor_from_fn(lambda: own, mesh_of(), [R()])
+        assert not memory.shares_memory(copied, own)
+        assert (local(copied).tolist(), own.tolist()) == ([1, 1], [world.rank() + 1] * 2)
+
+        parameter = dtx.dtensor_from_fn(paddle.create_parameter, mesh_of(), [R()], [3], "float32")
+        assert parameter.trainable and parameter.name.endswith(".dist")
+        return local(parameter).tolist()
+
+    first, *others = run_ranks(check, 3)
+    assert others == [first, first]
+
+
+def test_faults_of_another_callable_are_raised_on_every_rank():
+    def check():
+        with pytest.raises(dtx.DTensorError, match=r"shape \[2\] on rank 0, but .*\[3\] on rank 1"):
+            dtx.dtensor_from_fn(np.ones, mesh_of(), [S(0)], 2 + world.rank())
+        with pytest.raises(dtx.DTensorError, match="ZeroDivisionError.*rank 1"):
+            dtx.dtensor_from_fn(lambda: np.ones(2) * (1 / (1 - world.rank())), mesh_of(), [S(0)])
+        weight = paddle.to_tensor([1.0 + world.rank()], stop_gradient=False)
+        with pytest.raises(dtx.DTensorError, match="no gradient can flow"):
+            dtx.dtensor_from_fn(lambda: weight * 2, mesh_of(), [R()])
+
+    run_ranks(check, 2)
+
+
+@pytest.mark.core
+def test_a_callback_is_asked_once_for_this_ranks_box_and_its_result_is_copied():
+    def check():
+        asked, source = [], VALUES.copy()
+
+        def read(slices):
+            asked.append(slices)
+            return source[slices]
+
+        made = dtx.dtensor_from_callback(read, [5, 7], mesh_of(2, 2), [S(1), S(0)])
+        source[:] = 0
+        assert asked == [
+            ([slice(0, 3), slice(3, 5)][world.rank() % 2], [slice(0, 4), slice(4, 7)][world.rank() // 2])
+        ]
+        np.testing.assert_array_equal(whole(made), VALUES)
+        # The last rank's box is empty.
+        made = dtx.dtensor_from_callback(lambda box: np.arange(3)[box], [3], mesh_of(), [S(0)])
+        assert whole(made).tolist() == [0, 1, 2]
+        halves = paddle.to_tensor(VALUES.T).astype("bfloat16").t()
+        made = dtx.dtensor_from_callback(lambda box: halves[box], [5, 7], mesh_of(), [S(1)], dtype="bfloat16")
+        np.testing.assert_array_equal(whole(made).astype("float32"), VALUES)
+        assert local(dtx.dtensor_from_callback(lambda box: np.array(2.5)[box], [], mesh_of(), [])) == 2.5
+
+    run_ranks(check, 4)
+
+
+def test_a_callbacks_wrong_shape_dtype_or_error_is_raised_on_every_rank(monkeypatch):
+    def check():
+        rank = world.rank()
+        for callback, options, message in [
+            (lambda _: VALUES[:3], {}, r"shape \[3, 7\] for the box \[3:5, 0:7\].*rank 1"),
+            (lambda box: VALUES[box].astype(["float32", "int32"][rank]), {}, "float32 on rank 0, but int32"),
+            (lambda box: VALUES[box], {"dtype": "float64"}, "returned float32, but dtype is float64"),
+            (lambda box: {0: VALUES}[rank][box], {}, "KeyError.*rank 1"),
+            (lambda _: None, {}, "NoneType"),
+            (lambda _: dtx.shard_tensor(VALUES, mesh_of(), []), {}, "returned a DistTensor"),
+            (VALUES, {}, "Pass a function"),
+        ]:
+            with pytest.raises(dtx.DTensorError, match=f"^dtensor_from_callback: .*{message}"):
+                dtx.dtensor_from_callback(callback, [5, 7], mesh_of(), [S(0)], **options)
+        monkeypatch.setenv("PADDLE_DTENSOR_CHECK", "1")
+        with pytest.raises(dtx.DTensorError, match="differs between rank 0 and rank 1"):
+            dtx.dtensor_from_callback(lambda _: VALUES + rank, [5, 7], mesh_of(), [R()])
+
+    run_ranks(check, 2)
