@@ -1,0 +1,38 @@
+"""Load any checkpoint onto any mesh, and save so that a crash loses nothing.
+
+`open`, `concat` and `export` work without Paddle; the other names import it on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ..errors import SetupError
+from ..storage import concat, export
+from ..storage import open_checkpoint as open
+from .marks import per_rank
+
+if TYPE_CHECKING:
+    from .loading import load
+
+__all__ = ["concat", "export", "load", "open", "per_rank"]
+
+_HOMES = {"load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f".{_HOMES[name]}", __name__)
+    except ModuleNotFoundError as error:
+        if error.name != "paddle":
+            raise
+        raise SetupError(
+            f"checkpoint.{name} needs PaddlePaddle, which is not installed. Install paddlepaddle for CPUs or "
+            "paddlepaddle-gpu for GPUs; this package's [cpu] and [gpu] extras do that."
+        ) from error
+    return getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,136 @@
+"""A nested state, taken apart into tensors and plain values by flat key. Load and save share this walk."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from ..errors import ArgumentError, ArgumentTypeError
+from ..runtime import world
+from ..storage import flat_key
+from ..storage.limits import MAX_NESTING
+from .marks import PerRank, rank_step
+from .source import Source
+
+Path = tuple[Any, ...]
+Assign = Callable[[Any], object]
+
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+
+
+class Kind(NamedTuple):
+    """One sort of stateful object. `collect(entries, path, object, assign)` adds its state to `entries`.
+
+    `assign` replaces the object in its container, and is None where that cannot be done.
+    """
+
+    matches: Callable[[Any], bool]
+    collect: Callable[[Entries, Path, Any, Assign | None], None]
+
+
+class Value(NamedTuple):
+    path: Path
+    value: Any
+    assign: Assign | None
+
+
+class Entries:
+    """`source` is what a load will read, and None in a save. Collecting changes nothing in the state."""
+
+    def __init__(self, state: Any, kinds: tuple[Kind, ...], source: Source | None = None) -> None:
+        self.source = source
+        self.tensors: dict[str, paddle.Tensor | np.ndarray] = {}
+        self.values: dict[str, Value] = {}
+        # The keys that are this rank's alone.
+        self.own: set[str] = set()
+        # Run when the walk is over, by a kind that must know the rest of the state.
+        self.after_walk: list[Callable[[], object]] = []
+        # Run when every tensor and value has been loaded.
+        self.after_load: list[Callable[[], object]] = []
+        self._kinds = kinds
+        if isinstance(state, (*_SCALARS, paddle.Tensor, np.ndarray)):
+            raise ArgumentTypeError(
+                f"the state is a {type(state).__name__}, which has no key. Pass a dict such as "
+                "{'model': layer, 'step': 0} first, and the path second."
+            )
+        self.add((), state, None)
+        for collect in self.after_walk:
+            collect()
+
+    def add(self, path: Path, item: Any, assign: Assign | None) -> None:
+        """Add a tensor, a plain value, a container or a stateful object."""
+        if isinstance(item, paddle.Tensor | np.ndarray):
+            self.add_tensor(flat_key(path), item)
+        elif len(path) > MAX_NESTING:
+            raise ArgumentError(
+                f"the state at {flat_key(path[:8])!r} is nested over {MAX_NESTING} deep, or holds itself. Flatten it."
+            )
+        elif isinstance(item, PerRank):
+            self._add_own(path, item)
+        elif kind := next((kind for kind in self._kinds if kind.matches(item)), None):
+            kind.collect(self, path, item, assign)
+        elif isinstance(item, Mapping) and (item or not path):
+            put = item.__setitem__ if isinstance(item, MutableMapping) else None
+            for name, value in item.items():
+                self.add((*path, name), value, put and functools.partial(put, name))
+        elif isinstance(item, list | tuple) and not (path and _is_plain(item, len(path))):
+            self._add_sequence(path, item, assign)
+        elif _is_plain(item, len(path)):
+            self.add_value(path, item, assign)
+        else:
+            raise ArgumentTypeError(
+                f"the state holds a {type(item).__name__} at {flat_key(path)!r}. Use tensors, arrays, numbers, "
+                "strings, dicts, lists, or an object with state_dict and set_state_dict."
+            )
+
+    def add_tensor(self, key: str, tensor: paddle.Tensor | np.ndarray) -> None:
+        self._claim(key)
+        self.tensors[key] = tensor
+
+    def add_value(self, path: Path, value: Any, assign: Assign | None) -> None:
+        key = flat_key(path)
+        self._claim(key)
+        self.values[key] = Value(path, value, assign)
+
+    def _claim(self, key: str) -> None:
+        if key in self.tensors or key in self.values:
+            raise ArgumentError(f"the state has two entries whose key is {key!r} once flat. Rename one.")
+
+    def _add_sequence(self, path: Path, sequence: list[Any] | tuple[Any, ...], assign: Assign | None) -> None:
+        items = sequence if isinstance(sequence, list) else list(sequence)
+
+        def replace(position: int, value: Any) -> None:
+            items[position] = value
+            if assign is not None and items is not sequence:
+                assign(getattr(sequence, "_make", tuple)(items))
+
+        writable = items is sequence or assign is not None
+        for position, item in enumerate(sequence):
+            self.add((*path, position), item, functools.partial(replace, position) if writable else None)
+
+    def _add_own(self, path: Path, mark: PerRank) -> None:
+        step = rank_step(world.rank(), world.size())
+        self.add((*path, step), mark.value, functools.partial(setattr, mark, "value"))
+        start = flat_key((*path, step))
+
+        def claim() -> None:
+            keys = (*self.tensors, *self.values)
+            self.own.update(key for key in keys if key == start or key.startswith(f"{start}."))
+
+        self.after_walk.append(claim)
+
+
+def _is_plain(item: Any, depth: int) -> bool:
+    if isinstance(item, _SCALARS):
+        return True
+    if depth > MAX_NESTING or hasattr(item, "state_dict"):
+        return False
+    if isinstance(item, Mapping):
+        return all(_is_plain(part, depth + 1) for pair in item.items() for part in pair)
+    return isinstance(item, list | tuple | set | frozenset) and all(
+        _is_plain(part, depth + 1) for part in item
+    )

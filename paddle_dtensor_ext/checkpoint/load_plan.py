@@ -1,0 +1,182 @@
+"""One rank's part of a load: which box of which stored tensor fills which target, and what does not fit."""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import CheckpointError
+from ..layout import Box, Shape
+from ..runtime import memory, tensors, world
+from ..storage import StoredTensor, can_cast, near_keys
+from ..storage.files import DataFile
+from ..storage.progress import progress
+from .entries import Entries, Value
+from .marks import RANK_STEP
+from .source import Source
+
+# Searching for near names takes far longer than anything else in a failing load.
+_MISSING_KEYS_WITH_ADVICE = 20
+_COMPARED_BYTES = 4 << 20
+
+
+class _Read(NamedTuple):
+    target: Any
+    stored: StoredTensor
+    # None on a rank outside the mesh.
+    box: Box | None
+    # What this rank holds instead of the value, on a Partial axis.
+    identity: int | None
+
+
+class LoadPlan:
+    """Making a plan reads no more than headers, and changes nothing."""
+
+    def __init__(self, entries: Entries, source: Source) -> None:
+        self.source = source
+        self.problems: list[str] = []
+        self.missing: list[str] = []
+        self.used: set[str] = set()
+        self._entries = entries
+        self._reads: list[_Read] = []
+        self._assignments: list[tuple[Any, Any]] = []
+        self._files: set[DataFile] = set()
+        self._rank = world.rank()
+        names_by_target: dict[int, list[str]] = {}
+        for key, target in entries.tensors.items():
+            names_by_target.setdefault(id(target), []).append(key)
+        for names in names_by_target.values():
+            self._plan_tensor(names, entries.tensors[names[0]])
+        for key, entry in entries.values.items():
+            self._plan_value(key, entry)
+        for file in sorted(self._files, key=lambda file: file.path):
+            try:
+                file.check()
+            except CheckpointError as error:
+                self.problems.append(str(error))
+
+    def run(self, verify: bool) -> None:
+        sizes = [read.box.size * read.stored.dtype.itemsize if read.box else 0 for read in self._reads]
+        with progress("load", sum(sizes)) as advance:
+            for read, size in zip(self._reads, sizes, strict=True):
+                _fill(read, verify)
+                if not self._rank:
+                    advance(size)
+        for assign, value in self._assignments:
+            assign(copy.deepcopy(value))
+        for finish in self._entries.after_load:
+            finish()
+
+    def explain_missing(self) -> list[str]:
+        spare = [key for key in self.source.keys if key not in self.used] if self.missing else []
+        return [
+            f"{key!r} is missing." + (self._advice(key, spare) if number < _MISSING_KEYS_WITH_ADVICE else "")
+            for number, key in enumerate(self.missing)
+        ]
+
+    def _advice(self, key: str, spare: list[str]) -> str:
+        if key in self.source.skipped:
+            return f" It is stored as a pickled {self.source.skipped[key]}, which is never run."
+        if mark := RANK_STEP.search(key):
+            others = self.source.under(key[: mark.start()] + "rank")
+            counts = {match[1] for other in others if (match := RANK_STEP.search(other))} - {mark[1]}
+            if counts:
+                return f" It is per_rank, and was saved by {min(counts)} ranks."
+        near = near_keys(key, spare)
+        return f" Near names: {', '.join(map(repr, near))}." if near else ""
+
+    def _plan_tensor(self, names: list[str], target: Any) -> None:
+        """`names` are all the keys of one target; any of them may be the stored one."""
+        found = [key for key in names if key in self.source]
+        if not found:
+            self.missing += names
+            return
+        self.used.update(found)
+        identity = None
+        if isinstance(target, np.ndarray):
+            shape, dtype, box = target.shape, target.dtype, Box.whole(target.shape)
+            if not target.flags.writeable:
+                self.problems.append(f"{names[0]!r} is a read-only array. Pass a copy.")
+        elif held := tensors.holding_or_none(target):
+            shape, dtype = held.layout.shape, memory.dtype_of(target)
+            if held.box is None:
+                if held.is_placeholder or all(self._fits(key, shape, dtype) for key in found):
+                    self._reads.append(_Read(target, self.source.tensors[found[0]], None, None))
+                return
+            box, identity = held.box, held.layout.identity_held_by(self._rank)
+        elif tensors.is_dense(target):
+            shape, dtype = memory.shape_of(target), memory.dtype_of(target)
+            box = Box.whole(shape)
+        else:
+            self.problems.append(f"{names[0]!r} is {tensors.describe(target)}. Use a dense one.")
+            return
+        if not all(self._fits(key, shape, dtype) for key in found):
+            return
+        stored = self.source.tensors[found[0]]
+        for other in found[1:]:
+            if _differ(stored, self.source.tensors[other], box, dtype):
+                self.problems.append(
+                    f"{found[0]!r} and {other!r} are one tensor in the state, but are stored with different "
+                    "values. Untie them, or leave one out of the source."
+                )
+        if identity is None:
+            self._files |= stored.files(box)
+        self._reads.append(_Read(target, stored, box, identity))
+
+    def _fits(self, key: str, shape: Shape, dtype: np.dtype) -> bool:
+        stored = self.source.tensors.get(key)
+        if stored is None:
+            kind = type(self.source.values[key]).__name__
+            self.problems.append(f"{key!r} is a tensor, but a plain {kind} is stored.")
+            return False
+        count = len(self.problems)
+        if stored.shape != shape:
+            hint = " Its transpose would fit." if stored.shape[::-1] == shape else ""
+            self.problems.append(
+                f"{key!r} has shape {list(shape)}, but {list(stored.shape)} is stored.{hint}"
+            )
+        if not can_cast(stored.dtype, dtype):
+            self.problems.append(f"{key!r} is {dtype}, but {stored.dtype} is stored. Only floats are cast.")
+        return len(self.problems) == count
+
+    def _plan_value(self, key: str, entry: Value) -> None:
+        if key not in self.source:
+            self.missing.append(key)
+            return
+        self.used.add(key)
+        if key in self.source.tensors:
+            self.problems.append(
+                f"{key!r} is a plain {type(entry.value).__name__}, but a tensor of shape "
+                f"{list(self.source.tensors[key].shape)} is stored. Put a tensor or an array there."
+            )
+        elif entry.assign is None:
+            self.problems.append(f"{key!r} lies in a container that cannot be changed. Use a dict or a list.")
+        else:
+            self._assignments.append((entry.assign, self.source.values[key]))
+
+
+def _fill(read: _Read, verify: bool) -> None:
+    target, stored, box, identity = read
+    if box is None:
+        tensors.writable_local(target)
+    elif isinstance(target, np.ndarray):
+        stored.read_into(box, target, verify)
+    elif identity is not None:
+        memory.fill(tensors.writable_local(target), identity)
+    else:
+        memory.write(
+            tensors.writable_local(target),
+            lambda part, out: stored.read_into(part.placed_in(box), out, verify),
+        )
+
+
+def _differ(first: StoredTensor, second: StoredTensor, box: Box, dtype: np.dtype) -> bool:
+    if first is second:
+        return False
+    for part in box.chunks(_COMPARED_BYTES // dtype.itemsize):
+        values = np.empty((2, *part.shape), dtype)
+        first.read_into(part, values[0, ...])
+        second.read_into(part, values[1, ...])
+        if values[0].tobytes() != values[1].tobytes():
+            return True
+    return False

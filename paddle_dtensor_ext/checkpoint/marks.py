@@ -1,0 +1,29 @@
+"""State that differs between ranks."""
+
+import dataclasses
+import re
+from typing import Any
+
+# The step in a key under which one rank's state is stored. Another number of ranks looks for other keys.
+RANK_STEP = re.compile(r"(?<![^.])rank[0-9]+of([0-9]+)(?![^.])")
+
+
+@dataclasses.dataclass
+class PerRank:
+    value: Any
+
+
+def rank_step(rank: int, size: int) -> str:
+    return f"rank{rank}of{size}"
+
+
+def per_rank(value: Any) -> PerRank:
+    """Mark state that differs between ranks, such as a data loader's or a generator's. Copies nothing.
+
+    Each rank saves and loads its own, and on another number of ranks it counts as missing. `load` fills
+    tensors, dicts and objects in place; it puts a plain value in the mark's `.value`.
+
+    >>> dtx.checkpoint.per_rank(7).value
+    7
+    """
+    return value if isinstance(value, PerRank) else PerRank(value)
