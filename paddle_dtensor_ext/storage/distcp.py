@@ -123,6 +123,9 @@ def _disjoint_parts(pieces: list[_Piece]) -> Iterator[tuple[Box, _Piece, int]]:
     for piece in sorted(pieces):
         start, stop = max(piece.run[0], covered.get(piece.box, 0)), piece.run[1]
         covered[piece.box] = max(start, stop)
+        if not piece.flattened and start == 0 < stop:
+            yield piece.box, piece, 0
+            continue
         for box in run_boxes(piece.box.shape, start, stop):
             yield box.placed_in(piece.box), piece, start - piece.run[0]
             start += box.size

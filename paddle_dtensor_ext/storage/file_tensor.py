@@ -11,13 +11,18 @@ from ..layout import Box, Shape
 from .files import DataFile, damaged
 from .hashing import MAX_BLOCK_BYTES, BlockHashes, digest
 from .limits import brief
+from .scatter import scatter_rows
 from .tensor import StoredTensor, copy_cast
 
 # What passes through the buffer at a time: it should still be in the CPU's cache when it is copied out.
 WINDOW_BYTES = 512 << 10
 # Reading over a gap up to this long costs less than another system call from Python.
 MAX_GAP_BYTES = 32 << 10
+# Shorter or fewer rows are quicker to copy out of the buffer than to describe to the kernel one by one.
+MIN_SCATTER_BYTES = 1 << 10
+_MIN_SCATTER_ROWS = 32
 
+_NO_BYTES = memoryview(b"")
 _scratch = threading.local()
 
 
@@ -92,20 +97,37 @@ class _Reader:
             out, strides = out[None], (span,)
         rows, stride = len(out), strides[0]
         row_span = span - (rows - 1) * stride
-        if len(strides) > 1 and (
-            row_span > WINDOW_BYTES or stride - row_span > max(MAX_GAP_BYTES, self._block)
-        ):
+        far_apart = stride - row_span > max(MAX_GAP_BYTES, self._block)
+        plain_rows = self._hashes is None and out.dtype == dtype and row_span * rows == out.nbytes
+        file, offset = self._tensor.file, self._tensor.offset + start
+        done = 0
+        if plain_rows and far_apart and out.flags.c_contiguous:
+            target = as_bytes(out)
             for row in range(rows):
-                self.read(start + row * stride, strides[1:], out[row])
+                file.read_into(offset + row * stride, target[row * row_span : (row + 1) * row_span])
             return
+        if plain_rows and not far_apart and row_span >= MIN_SCATTER_BYTES and rows >= _MIN_SCATTER_ROWS:
+            done = scatter_rows(file, offset, stride, out) if out[:1].flags.c_contiguous else 0
+        if len(strides) > 1 and (far_apart or row_span > WINDOW_BYTES):
+            for row in range(done, rows):
+                self.read(start + row * stride, strides[1:], out[row])
+        elif done < rows:
+            self._read_through_buffer(start + done * stride, strides, row_span, out[done:])
+
+    def _read_through_buffer(self, start: int, strides: Shape, row_span: int, out: np.ndarray) -> None:
+        rows, stride = len(out), strides[0]
+        stop = start + (rows - 1) * stride + row_span
+        transposes = row_span >= MIN_SCATTER_BYTES and abs(out.strides[0]) < abs(out.strides[-1])
+        # Each visit to a row of a transposed `out` should fill whole cache lines.
+        reach = min(max(64 * stride, WINDOW_BYTES), 8 * WINDOW_BYTES) if transposes else WINDOW_BYTES
         row = 0
         while row < rows:
             first = start + row * stride
-            data = self._buffered(first, first + row_span, start + span)
-            count = min((len(data) - row_span) // stride + 1, rows - row)
-            part = out[row : row + count]
-            copy_cast(part, np.ndarray(part.shape, dtype, data, strides=strides))
-            row += count
+            data = self._buffered(first, first + row_span, min(first + reach, stop))
+            part = out[row : row + (len(data) - row_span) // stride + 1]
+            values = np.ndarray(part.shape, self._tensor.dtype, data, strides=strides)
+            copy_cast(part, _with_padded_rows(values) if transposes and stride % 512 == 0 else values)
+            row += len(part)
 
     def _read_run(self, start: int, target: memoryview) -> None:
         """Whole blocks go straight into `target`; a partial one at either end goes through the buffer."""
@@ -135,14 +157,14 @@ class _Reader:
                 )
 
     def _buffered(self, start: int, needed: int, wanted: int) -> memoryview:
-        """The bytes from `start` up to `needed` at least, and on to `wanted` if the buffer allows."""
+        """The bytes from `start` up to `needed` at least. If that takes a read, it goes on to `wanted`."""
         window_stop = self._window_start + len(self._window)
         if needed > window_stop:
             block = self._block
             # A row that the last window cut short is carried over, so that no block is read twice.
             carried = self._window[start - self._window_start :] if start < window_stop else _NO_BYTES
             first = window_stop if carried else start - start % block
-            last = max(needed, min(wanted, first + WINDOW_BYTES))
+            last = max(needed, wanted)
             last = min(last + -last % block, self._nbytes)
             self._window = _buffer(len(carried) + last - first)
             self._window[: len(carried)] = carried
@@ -151,7 +173,14 @@ class _Reader:
         return self._window[start - self._window_start :]
 
 
-_NO_BYTES = memoryview(b"")
+def _with_padded_rows(values: np.ndarray) -> np.ndarray:
+    """Rows a power of two apart share their cache sets, which slows a walk down a column severalfold."""
+    width = values[0].size
+    padded = np.empty((len(values), width + 64 // values.itemsize), values.dtype)[:, :width].reshape(
+        values.shape
+    )
+    padded[...] = values
+    return padded
 
 
 def _buffer(size: int) -> memoryview:

@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import stat
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -75,7 +74,6 @@ class DataFile:
     """
 
     _open: collections.deque[weakref.ref[DataFile]] = collections.deque()  # noqa: RUF012
-    _lock = threading.Lock()
 
     def __init__(self, path: PathLike, size: int | None = None) -> None:
         self.path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else os.fspath(path)
@@ -89,13 +87,13 @@ class DataFile:
     @property
     def size(self) -> int:
         if self._size is None:
-            self._descriptor_for_reading()
+            self.descriptor()
         assert self._size is not None
         return self._size
 
     def check(self) -> None:
         """Raise unless the file can be opened, has the right size, and is the one seen before."""
-        descriptor = self._descriptor or self._descriptor_for_reading()
+        descriptor = self.descriptor()
         try:
             self._compare(os.fstat(descriptor.number))
         except OSError as error:
@@ -103,7 +101,7 @@ class DataFile:
 
     def read_into(self, offset: int, target: memoryview) -> None:
         """Fill `target`, a flat view of bytes."""
-        descriptor = self._descriptor or self._descriptor_for_reading()
+        descriptor = self.descriptor()
         try:
             while (count := os.preadv(descriptor.number, (target,), offset)) < len(target):
                 if not count:
@@ -131,7 +129,8 @@ class DataFile:
                 f"{self.path} is a git-annex pointer, not the data. Run `git annex get` beside it."
             )
 
-    def _descriptor_for_reading(self) -> _Descriptor:
+    def descriptor(self) -> _Descriptor:
+        """Keep the result for as long as its number is in use."""
         if descriptor := self._descriptor:
             return descriptor
         try:
@@ -143,11 +142,10 @@ class DataFile:
         if not stat.S_ISREG(status.st_mode):
             raise FileError(f"{self.path} is not a regular file. Copy the data into one.")
         self._compare(status)
-        with self._lock:
-            self._descriptor = descriptor
-            self._open.append(weakref.ref(self))
-            if len(self._open) > MAX_OPEN_FILES and (oldest := self._open.popleft()()):
-                oldest._descriptor = None
+        self._descriptor = descriptor
+        self._open.append(weakref.ref(self))
+        if len(self._open) > MAX_OPEN_FILES and (oldest := self._open.popleft()()):
+            oldest._descriptor = None
         return descriptor
 
     def _compare(self, status: os.stat_result) -> None:

@@ -86,4 +86,8 @@ def families(folder: Path, names: Sequence[str]) -> list[tuple[str, Path]]:
         if index in names or single in names:
             found.append((prefix, folder / (index if index in names else single)))
     has_weights = any(path.name.startswith(("model.", "peft_model.")) for _, path in found)
+    if has_weights and (rivals := [name for name in names if name.startswith("model_state.pdparams")]):
+        raise FileError(
+            f"{folder} holds several checkpoints ({found[0][1].name}, {rivals[0]}). Give the path of one."
+        )
     return found if has_weights or len(found) > 1 else []

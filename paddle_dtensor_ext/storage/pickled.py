@@ -39,6 +39,8 @@ class Global:
 class Instance:
     """An object of a class that is never imported."""
 
+    __slots__ = ("name", "state")
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.state: Any = None
@@ -207,14 +209,14 @@ def _scalar(kind: PickledDtype, data: object) -> Any:
 def build(target: object, state: Any) -> None:
     """What `target.__setstate__(state)` stands for."""
     match target, state:
+        case Instance() as instance, _:
+            instance.state = state
         case PickledArray() as array, (1, shape, PickledDtype() as kind, int() as fortran_order, data):
             array.state = shape, kind, bool(fortran_order), data
         case PickledDtype() as kind, (int(), "<" | "|" | "=", *_):
             pass
         case PickledDtype() as kind, (int(), ">", *_):
             kind.name, kind.dtype = "big-endian numbers", None
-        case Instance() as instance, _:
-            instance.state = state
         case dict(), _:  # An OrderedDict's attributes are no part of the state.
             pass
         case _:

@@ -17,6 +17,7 @@ from .pickled import Global, Instance, Payload, PickledArray, build, call
 
 _READ_AHEAD_BYTES = 16 << 10
 _SCALARS = (str, int, float, bool, type(None))
+_MEMOIZE, _BINGET, _BININT1, _STOP = pickle.MEMOIZE + pickle.BINGET + pickle.BININT1 + pickle.STOP
 
 Handler = Callable[["_Machine"], None]
 
@@ -50,15 +51,29 @@ class _Machine:
         return self._buffer_start + self._cursor
 
     def run(self) -> tuple[Any, int]:
+        memo = self.memo
         try:
             for count in range(MAX_PICKLE_OPCODES):
-                opcode = self.take(1)
-                if opcode == pickle.STOP:
+                buffer, at = self._buffer, self._cursor
+                if at + 2 > len(buffer):
+                    opcode = self.take(1)[0]
+                else:
+                    # Metadata of many ranks has millions of opcodes, and more than half of them are these.
+                    opcode = buffer[at]
+                    self._cursor = at + 1
+                    if opcode == _MEMOIZE:
+                        memo[len(memo)] = self.stack[-1]
+                        continue
+                    if opcode in (_BINGET, _BININT1):
+                        self.stack.append(memo[buffer[at + 1]] if opcode == _BINGET else buffer[at + 1])
+                        self._cursor = at + 2
+                        continue
+                if opcode == _STOP:
                     (result,) = self.stack
                     if self.position < self.file.size:
                         raise CheckpointError(f"it goes on after its pickle ends at byte {self.position:,}")
                     return result, count
-                _HANDLERS[opcode](self)
+                _BY_NUMBER[opcode](self)
         except CheckpointError:
             raise
         except (LookupError, TypeError, ValueError):
@@ -110,7 +125,11 @@ class _Machine:
         return items
 
     def last(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+        items = self.stack[-count:]
+        if len(items) < count:
+            raise IndexError
+        del self.stack[-count:]
+        return items
 
     def append(self, items: list[Any]) -> None:
         target = self.stack[-1]
@@ -143,7 +162,7 @@ class _Machine:
 
 def _checked_key(key: Any) -> Any:
     """Hashing a tuple that nests without bound would overflow the C stack."""
-    if isinstance(key, (*_SCALARS, Instance)):
+    if type(key) is str or isinstance(key, (*_SCALARS, Instance)):
         return key
     if isinstance(key, tuple) and len(key) <= 64 and all(isinstance(part, _SCALARS) for part in key):
         return key
@@ -215,3 +234,4 @@ _HANDLERS: dict[bytes, Handler] = {
     pickle.NEWOBJ_EX: lambda m: m.stack.append(Instance.of(m.last(3)[0])),
     pickle.BUILD: _Machine.set_state,
 }
+_BY_NUMBER = {opcode[0]: handler for opcode, handler in _HANDLERS.items()}

@@ -106,6 +106,7 @@ def test_a_bad_shard_is_named(tmp_path, damage, cause):
         ([], "is empty"),
         (["a.safetensors", "b.safetensors"], r"several checkpoints \(a.safetensors, b.safetensors\)"),
         (["model-00001-of-00002.safetensors"], "model.safetensors.index.json is missing"),
+        (["model.safetensors", "model_state.pdparams"], "several checkpoints"),
         (["0_0.distcp"], "0.metadata is missing"),
         (["m_dist0.pdparams"], "m_dist0.pdattr is missing"),
     ],

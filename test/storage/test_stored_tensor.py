@@ -71,6 +71,8 @@ def test_any_box_of_any_chain_of_views_equals_numpy(tmp_path, monkeypatch, seed)
     for case in range(250):
         monkeypatch.setattr(file_tensor, "WINDOW_BYTES", rng.choice([8, 50, 256, 4096]))
         monkeypatch.setattr(file_tensor, "MAX_GAP_BYTES", rng.choice([0, 16, 4096]))
+        monkeypatch.setattr(file_tensor, "MIN_SCATTER_BYTES", rng.choice([1, 1024]))
+        monkeypatch.setattr(file_tensor, "_MIN_SCATTER_ROWS", 1)
         monkeypatch.setattr(tensor, "VIEW_BUFFER_BYTES", rng.choice([64, 4096]))
         array = counting(*(rng.choice([1, 2, 3, 4, 6]) for _ in range(rng.randint(0, 4))))
         stored = store(tmp_path / str(case), array, rng.choice([None, 7, 32, 100, 4096]))
@@ -83,6 +85,21 @@ def test_any_box_of_any_chain_of_views_equals_numpy(tmp_path, monkeypatch, seed)
         stored.read_into(box, out)
         np.testing.assert_array_equal(out, array[box.slices])
         assert len(stored.files(box)) == bool(box.size)
+
+
+@pytest.mark.parametrize("block_bytes", [None, 512 << 10])
+def test_columns_and_transposes_of_a_large_tensor_are_right_until_its_file_shrinks(tmp_path, block_bytes):
+    array = counting(1300, 1024)
+    stored = store(tmp_path / "w", array, block_bytes)
+    np.testing.assert_array_equal(stored[:, 700:].numpy(), array[:, 700:])
+    np.testing.assert_array_equal(stored[::-1, :512].numpy(), array[::-1, :512])
+    np.testing.assert_array_equal(stored.T[100:].numpy(), array.T[100:])
+    np.testing.assert_array_equal(
+        concat([stored, stored[:, 9:]], 1).numpy(), np.hstack([array, array[:, 9:]])
+    )
+    os.truncate(tmp_path / "w", 3 << 20)
+    with pytest.raises(CheckpointError, match="truncated"):
+        stored[:, 700:].numpy()
 
 
 def test_floats_are_cast_between_all_types_and_nothing_else_is(tmp_path):
