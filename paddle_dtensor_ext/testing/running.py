@@ -1,7 +1,6 @@
 """`run_ranks`."""
 
 import functools
-import importlib.util
 import os
 import pickle
 import sys
@@ -49,10 +48,11 @@ def run_ranks(
     __tracebackhide__ = True
     env = dict(env or {})
     _check_arguments(target, ranks, args, kwargs, timeout, env, may_die)
-    from ..runtime import startup  # Imports Paddle, which a worker script must be free to do itself.
+    # Not at the top: a rank imports this package, and its script must be free to import Paddle itself.
+    from ..runtime import native, startup
 
     use_gpus = _uses_gpus(device, ranks, startup.gpu_count())
-    _load_native_module()
+    native.load()  # Once for all forks, and so that a first build does not count against the timeout.
     with new_job(ranks, use_gpus, env) as job:
         try:
             if not callable(target):
@@ -112,12 +112,6 @@ def _uses_gpus(device: str | None, ranks: int, gpus: int) -> bool:
             f"run_ranks: {ranks} ranks need a GPU each, and Paddle sees {gpus}. Use fewer ranks, or the cpu."
         )
     return device != "cpu" and gpus >= ranks
-
-
-def _load_native_module() -> None:
-    """Once for all forks, and so that a first build does not count against the timeout."""
-    if importlib.util.find_spec("paddle_dtensor_ext.runtime.native"):
-        importlib.import_module("paddle_dtensor_ext.runtime.native").load()
 
 
 def _replay_output(job: Job) -> None:
