@@ -10,7 +10,8 @@ endif()
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
 add_library(dtx_native MODULE ${binding_sources})
 # Most of the compile time goes into Paddle's headers, so the bindings share one pass over them.
-set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings COMPILE_OPTIONS -O2)
+# CMake leaves a file out of its group if it has COMPILE_OPTIONS of its own.
+set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
 set_target_properties(
   dtx_native
   PROPERTIES PREFIX ""
@@ -27,7 +28,15 @@ target_include_directories(dtx_native SYSTEM PRIVATE ${DTX_PADDLE_DIR}/include
                            ${DTX_PADDLE_DIR}/include/third_party ${DTX_PYTHON_INCLUDE})
 target_compile_definitions(dtx_native PRIVATE _GLIBCXX_USE_CXX11_ABI=1
                            DTX_PADDLE_VERSION=${DTX_PADDLE_VERSION})
-target_compile_options(dtx_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+target_compile_options(dtx_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O2 -Wall>)
+
+if(DTX_PADDLE_VERSION LESS 30000)
+  target_include_directories(dtx_native BEFORE PRIVATE compat/2.6)
+  file(GLOB onednn ${DTX_PADDLE_DIR}/libs/libdnnl.so*)
+  if(onednn)
+    target_compile_definitions(dtx_native PRIVATE PADDLE_WITH_DNNL)
+  endif()
+endif()
 
 target_link_directories(dtx_native PRIVATE ${DTX_PADDLE_DIR}/base ${DTX_PADDLE_DIR}/libs)
 foreach(library base/libpaddle.so libs/libphi_core.so libs/libphi.so libs/libcommon.so)

@@ -60,10 +60,9 @@ def missing_tools() -> list[str]:
 
 
 def cmake_settings() -> list[str]:
-    major, minor, patch = version.NUMBERS
     return [
         f"-DDTX_PADDLE_DIR={Path(paddle.__file__).parent}",
-        f"-DDTX_PADDLE_VERSION={major * 10000 + minor * 100 + patch}",
+        f"-DDTX_PADDLE_VERSION={version.CODE}",
         f"-DDTX_CUDA_VERSION={version.CUDA}",
         f"-DDTX_PYTHON_INCLUDE={sysconfig.get_path('include')}",
     ]

@@ -2,19 +2,39 @@
 
 import functools
 import importlib.util
+import warnings
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddle.base import core
 
 from ..errors import SetupError
-from . import build
+from . import build, self_check, version
 
 
 @functools.cache
 def load() -> Any:
     """The native module, built first if the cache lacks it."""
+    if version.NAME not in version.TESTED:
+        warnings.warn(
+            f"paddle_dtensor_ext is tested with Paddle {', '.join(version.TESTED)}, and this is "
+            f"{version.NAME}. It goes on if the native module builds and passes its self-check.",
+            stacklevel=2,
+        )
     path = build.ensure_built()
+    module = _import(path)
+    if mismatch := self_check.first_mismatch(module):
+        raise SetupError(
+            f"the native module does not fit {version.describe()}: {mismatch}. Using it would corrupt memory. "
+            f"Delete {path} and unset CXXFLAGS, so that it is built again; if that does not help, "
+            f"use one of Paddle's releases {', '.join(version.TESTED)}."
+        )
+    core.load_op_meta_info_and_register_op(str(path))
+    return module
+
+
+def _import(path: Path) -> Any:
     spec = importlib.util.spec_from_file_location(build.MODULE_NAME, path)
     assert spec is not None and spec.loader is not None
     try:
@@ -24,7 +44,6 @@ def load() -> Any:
         raise SetupError(
             f"the native module does not load: {error}. Delete {path}, so that it is built again."
         ) from error
-    core.load_op_meta_info_and_register_op(str(path))
     return module
 
 

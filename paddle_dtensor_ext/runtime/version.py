@@ -13,6 +13,11 @@ CUDA: str = paddle.version.cuda() if paddle.is_compiled_with_cuda() else ""
 _numbers = tuple(int(number) for number in re.findall(r"\d+", NAME)[:3])
 # A build from Paddle's development branch calls itself 0.0.0, and is newer than any release.
 NUMBERS = _numbers if len(_numbers) == 3 and any(_numbers) else (99, 0, 0)
+# As the C++ sources see it, in DTX_PADDLE_VERSION.
+CODE = NUMBERS[0] * 10000 + NUMBERS[1] * 100 + NUMBERS[2]
+
+# The releases that the test suite runs on.
+TESTED = ("2.6.2", "3.0.0", "3.2.2", "3.3.1")
 
 SPLIT_RULE = SplitRule.CEIL if NUMBERS >= (3, 0, 0) else SplitRule.BALANCED
 HAS_NESTED_SHARDS = NUMBERS >= (3, 2, 0)

@@ -5,4 +5,5 @@ PYBIND11_MODULE(dtx_native, module) {
   dtx::BindGloo(module);
   dtx::BindHandle(module);
   dtx::BindMemory(module);
+  dtx::BindSelfCheck(module);
 }

@@ -1,0 +1,79 @@
+"""Comparing the native module's idea of Paddle's structs with Paddle's own, before anything relies on it.
+
+A module built with the wrong headers or macros imports and runs, and corrupts the heap later. So the
+sizes come first, then reads from tensors that Paddle made, and only then a tensor of our making.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from paddle.base import core
+
+from . import version, world
+
+# A constructor leaves the padding after the last member unwritten. One more pointer is a mismatch.
+_PADDING = 7
+_SHAPE = (2, 3, 5)
+# A name of its own keeps a probe from using up one of Paddle's numbered names.
+_PROBE = "dtx_self_check"
+
+# What is compared, the module's answer, and Paddle's.
+_Comparison = tuple[str, Any, Any]
+
+
+def first_mismatch(module: Any) -> str | None:
+    """In words, or None. It stops at the first, since each step is safe only if those before it held."""
+    for subject, ours, paddles in _comparisons(module):
+        if ours != paddles:
+            return f"{subject} is {ours} to the module, but {paddles} to Paddle"
+    return None
+
+
+def _comparisons(module: Any) -> Iterator[_Comparison]:
+    yield "Paddle's version", module.paddle_version, version.CODE
+    for struct, (ours, written) in module.struct_sizes(core.eager.Tensor).items():
+        yield f"the size of {struct}", ours, ours if 0 <= ours - written <= _PADDING else written
+    # These constructors work in static mode and under LazyGuard too, and touch no device.
+    dense = core.eager.Tensor(value=np.zeros(_SHAPE, "int16"), place=core.CPUPlace(), name=_PROBE)
+    dense._bump_inplace_version()
+    yield from _dense_comparisons(module, dense)
+    yield from _distributed_comparisons(module, dense)
+
+
+def _dense_comparisons(module: Any, dense: Any) -> Iterator[_Comparison]:
+    yield "whether a dense tensor is one", module.is_dense(dense), True
+    expected = {
+        "shape": _SHAPE,
+        "strides": (15, 5, 1),
+        "dtype": int(core.DataType.INT16),
+        "address": dense.data_ptr(),
+        "version": dense.inplace_version,
+    }
+    for field, ours in module.dense_fields(dense).items():
+        yield f"a dense tensor's {field}", ours, expected[field]
+
+
+def _distributed_comparisons(module: Any, dense: Any) -> Iterator[_Comparison]:
+    rank = world.rank()
+    # Outside its mesh, a rank has no shard for Paddle to cut.
+    others, names = [rank + 1, rank + 2], ["x", "y"]
+    placements = [core.Shard(1), core.Partial(core.ReduceType.kRedSum)]
+    codes = [(1, 1, 0), (2, 0, 0)]
+    absent = _distribute(dense, core.ProcessMesh([1, 2], others, names), placements)
+    yield "a DistTensor's layout", module.describe(absent), (_SHAPE, [1, 2], others, names, codes)
+
+    whole = _distribute(dense, core.ProcessMesh([1], [rank], ["x"]), [core.Replicate()])
+    yield "a shard's address", module.dense_fields(whole)["address"], whole._local_value().data_ptr()
+
+    made = module.Spec(_SHAPE, [1, 2], [rank, rank + 1], names, codes, _SHAPE).wrap(dense)
+    yield "a new DistTensor's shape", list(_SHAPE), made.shape
+    yield "a new DistTensor's ranks", [rank, rank + 1], made.process_mesh.process_ids
+    yield "a new DistTensor's placements", placements, made.placements
+    yield "a new DistTensor's address", dense.data_ptr(), made._local_value().data_ptr()
+
+
+def _distribute(dense: Any, mesh: Any, placements: list[Any]) -> Any:
+    return core.eager.Tensor(
+        dense, place=core.CPUPlace(), name=_PROBE, process_mesh=mesh, placements=placements
+    )
