@@ -32,7 +32,8 @@ _LEGACY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16"
 
 _shared_mesh = functools.lru_cache(maxsize=256)(Mesh)
 _shard = functools.cache(Shard)
-_PARTIALS = tuple(map(Partial, REDUCTIONS))
+# By their text, since Paddle 2.6 has no accessor for the reduction.
+_PARTIALS = {str(core.Partial(core.ReduceType(code))): Partial(op) for code, op in enumerate(REDUCTIONS)}
 
 
 def as_mesh(mesh: Any) -> Mesh:
@@ -61,7 +62,7 @@ def as_placement(placement: Any) -> Placement:
             raise split_factor_error()
         return _shard(placement.get_dim(), placement.get_co_shard_order())
     if isinstance(placement, core.Partial):
-        return _PARTIALS[int(placement.reduce_type())]
+        return _PARTIALS[str(placement)]
     if isinstance(placement, Placement):
         return placement
     raise ArgumentTypeError(
