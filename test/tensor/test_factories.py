@@ -173,14 +173,15 @@ def test_random_factories_have_the_dtype_and_moments_of_the_dense_ones():
         assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=0.03)
 
 
+@pytest.mark.skipif(paddle.get_device() != "cpu", reason="needs the state of the CPU's generator")
 def test_each_call_draws_one_key_and_the_generators_state_replays_it():
     def draw():
         return local(dtx.dtensor_from_fn(paddle.rand, ONE, [R()], [8])).tolist()
 
     paddle.seed(1)
-    state = paddle.get_rng_state("cpu")
+    state = paddle.get_rng_state()
     first, second = draw(), draw()
-    paddle.set_rng_state(state, "cpu")
+    paddle.set_rng_state(state)
     dtx.dtensor_from_fn(paddle.ones, ONE, [R()], [3])
     dtx.dtensor_from_fn(paddle.randn, ONE, [R()], [1000])
     assert draw() == second != first
