@@ -84,6 +84,7 @@ def save_distcp(rank: int) -> None:
             safetensors=True,
             save_replicas=True,
         )
+        dist.save_state_dict({"w": paddle.to_tensor([1.5, -2.0]).astype("float8_e4m3fn")}, "float8")
         dist.save_state_dict({"grid": state["grid"]}, "resharded_again")
         dist.save_state_dict({key: paddle.zeros([2]) for key in "abcd"}, "fewer_ranks")
         dist.barrier()

@@ -86,6 +86,12 @@ def test_distcp_data_may_be_safetensors_with_replicas():
     assert_holds(open_checkpoint(FIXTURES / "3.3.1/safetensors"), {"grid": counting(4, 6), "bf16": BFLOAT16})
 
 
+def test_distcp_float8_is_told_from_int8_by_the_metadata():
+    assert_holds(
+        open_checkpoint(FIXTURES / "3.3.1/float8"), {"w": BFLOAT16.astype("f4").astype(dtypes.FLOAT8_E4M3FN)}
+    )
+
+
 @pytest.mark.parametrize("folder", ["resharded_again", "fewer_ranks"])
 def test_distcp_metadata_that_an_earlier_save_left_is_refused(folder):
     with pytest.raises(CheckpointError, match="0_0.distcp does not match 0.metadata.*new folder"):
@@ -179,6 +185,21 @@ def test_a_large_pickled_array_stays_in_the_file_until_it_is_read(tmp_path, monk
     assert_holds(stored, {"c": array, "f": array.T})
     for row in range(0, 300, 7):
         np.testing.assert_array_equal(stored["c"][row, row:].numpy(), array[row, row:])
+
+
+@pytest.mark.parametrize("size", [3, 3000])
+def test_bytes_that_python_2_pickled_as_strings_are_read(tmp_path, size):
+    array = -counting(size)
+    data, payload = pickle.dumps({"w": array}, 3), array.tobytes()
+    opcodes = (
+        (pickle.SHORT_BINBYTES, pickle.SHORT_BINSTRING, 1)
+        if size == 3
+        else (pickle.BINBYTES, pickle.BINSTRING, 4)
+    )
+    at = data.index(payload) - opcodes[2] - 1
+    assert data[at : at + 1] == opcodes[0]
+    (tmp_path / "w").write_bytes(data[:at] + opcodes[1] + data[at + 1 :])
+    assert_holds(open_checkpoint(tmp_path / "w"), {"w": array})
 
 
 def test_every_dtype_is_read_from_a_pickle(tmp_path):
