@@ -13,10 +13,11 @@ from .marks import per_rank
 
 if TYPE_CHECKING:
     from .loading import load
+    from .saving import latest, save
 
-__all__ = ["concat", "export", "load", "open", "per_rank"]
+__all__ = ["concat", "export", "latest", "load", "open", "per_rank", "save"]
 
-_HOMES = {"load": "loading"}
+_HOMES = {"latest": "saving", "load": "loading", "save": "saving"}
 
 
 def __getattr__(name: str) -> Any:

@@ -45,13 +45,15 @@ class Entries:
         self.source = source
         self.tensors: dict[str, paddle.Tensor | np.ndarray] = {}
         self.values: dict[str, Value] = {}
-        # The keys that are this rank's alone.
-        self.own: set[str] = set()
+        self.layers: list[Path] = []
+        # The key under which the source has an entry, where that is not the entry's own.
+        self.stored_as: dict[str, str] = {}
         # Run when the walk is over, by a kind that must know the rest of the state.
         self.after_walk: list[Callable[[], object]] = []
         # Run when every tensor and value has been loaded.
         self.after_load: list[Callable[[], object]] = []
         self._kinds = kinds
+        self._own_starts: list[str] = []
         if isinstance(state, (*_SCALARS, paddle.Tensor, np.ndarray)):
             raise ArgumentTypeError(
                 f"the state is a {type(state).__name__}, which has no key. Pass a dict such as "
@@ -60,6 +62,10 @@ class Entries:
         self.add((), state, None)
         for collect in self.after_walk:
             collect()
+        # The keys that are this rank's alone.
+        self.own: set[str] = set()
+        if starts := tuple(self._own_starts):
+            self.own.update(key for key in (*self.tensors, *self.values) if f"{key}.".startswith(starts))
 
     def add(self, path: Path, item: Any, assign: Assign | None) -> None:
         """Add a tensor, a plain value, a container or a stateful object."""
@@ -69,6 +75,8 @@ class Entries:
             raise ArgumentError(
                 f"the state at {flat_key(path[:8])!r} is nested over {MAX_NESTING} deep, or holds itself. Flatten it."
             )
+        elif isinstance(item, _SCALARS):
+            self.add_value(path, item, assign)
         elif isinstance(item, PerRank):
             self._add_own(path, item)
         elif kind := next((kind for kind in self._kinds if kind.matches(item)), None):
@@ -77,9 +85,9 @@ class Entries:
             put = item.__setitem__ if isinstance(item, MutableMapping) else None
             for name, value in item.items():
                 self.add((*path, name), value, put and functools.partial(put, name))
-        elif isinstance(item, list | tuple) and not (path and _is_plain(item, len(path))):
+        elif isinstance(item, list | tuple) and not (path and is_plain(item, len(path))):
             self._add_sequence(path, item, assign)
-        elif _is_plain(item, len(path)):
+        elif is_plain(item, len(path)):
             self.add_value(path, item, assign)
         else:
             raise ArgumentTypeError(
@@ -95,6 +103,13 @@ class Entries:
         key = flat_key(path)
         self._claim(key)
         self.values[key] = Value(path, value, assign)
+
+    def bare_prefix(self) -> str:
+        """The prefix of the state's only Layer, if the source has that model's keys without it."""
+        if self.source is None or not self.source.holds_bare_model or len(self.layers) != 1:
+            return ""
+        prefix = "".join(f"{step}." for step in self.layers[0])
+        return "" if self.source.under(prefix) else prefix
 
     def _claim(self, key: str) -> None:
         if key in self.tensors or key in self.values:
@@ -115,22 +130,16 @@ class Entries:
     def _add_own(self, path: Path, mark: PerRank) -> None:
         step = rank_step(world.rank(), world.size())
         self.add((*path, step), mark.value, functools.partial(setattr, mark, "value"))
-        start = flat_key((*path, step))
-
-        def claim() -> None:
-            keys = (*self.tensors, *self.values)
-            self.own.update(key for key in keys if key == start or key.startswith(f"{start}."))
-
-        self.after_walk.append(claim)
+        self._own_starts.append(f"{flat_key((*path, step))}.")
 
 
-def _is_plain(item: Any, depth: int) -> bool:
+def is_plain(item: Any, depth: int = 0) -> bool:
     if isinstance(item, _SCALARS):
         return True
     if depth > MAX_NESTING or hasattr(item, "state_dict"):
         return False
     if isinstance(item, Mapping):
-        return all(_is_plain(part, depth + 1) for pair in item.items() for part in pair)
+        return all(is_plain(part, depth + 1) for pair in item.items() for part in pair)
     return isinstance(item, list | tuple | set | frozenset) and all(
-        _is_plain(part, depth + 1) for part in item
+        is_plain(part, depth + 1) for part in item
     )

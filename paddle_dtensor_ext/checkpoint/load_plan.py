@@ -42,13 +42,16 @@ class LoadPlan:
         self._assignments: list[tuple[Any, Any]] = []
         self._files: set[DataFile] = set()
         self._rank = world.rank()
-        names_by_target: dict[int, list[str]] = {}
+        names_by_target: dict[int, tuple[Any, list[str]]] = {}
         for key, target in entries.tensors.items():
-            names_by_target.setdefault(id(target), []).append(key)
-        for names in names_by_target.values():
-            self._plan_tensor(names, entries.tensors[names[0]])
+            names_by_target.setdefault(id(target), (target, []))[1].append(entries.stored_as.get(key, key))
+        for target, names in names_by_target.values():
+            try:
+                self._plan_tensor(names, target)
+            except CheckpointError as error:
+                self.problems.append(str(error))
         for key, entry in entries.values.items():
-            self._plan_value(key, entry)
+            self._plan_value(entries.stored_as.get(key, key), entry)
         for file in sorted(self._files, key=lambda file: file.path):
             try:
                 file.check()
@@ -63,7 +66,7 @@ class LoadPlan:
                 if not self._rank:
                     advance(size)
         for assign, value in self._assignments:
-            assign(copy.deepcopy(value))
+            assign(value)
         for finish in self._entries.after_load:
             finish()
 
@@ -140,19 +143,23 @@ class LoadPlan:
         return len(self.problems) == count
 
     def _plan_value(self, key: str, entry: Value) -> None:
-        if key not in self.source:
-            self.missing.append(key)
-            return
-        self.used.add(key)
-        if key in self.source.tensors:
+        source = self.source
+        if key in source.tensors:
             self.problems.append(
                 f"{key!r} is a plain {type(entry.value).__name__}, but a tensor of shape "
-                f"{list(self.source.tensors[key].shape)} is stored. Put a tensor or an array there."
+                f"{list(source.tensors[key].shape)} is stored. Put a tensor or an array there."
             )
+            return
+        # A dict is stored entry by entry, and may fill a place that is still empty.
+        keys = [key] if key in source.values else source.under(f"{key}.")
+        if not keys or any(part in source.tensors for part in keys):
+            self.missing.append(key)
         elif entry.assign is None:
             self.problems.append(f"{key!r} lies in a container that cannot be changed. Use a dict or a list.")
         else:
-            self._assignments.append((entry.assign, self.source.values[key]))
+            self.used.update(keys)
+            value = copy.deepcopy(source.values[key]) if key in source.values else source.plain_dict((key,))
+            self._assignments.append((entry.assign, value))
 
 
 def _fill(read: _Read, verify: bool) -> None:

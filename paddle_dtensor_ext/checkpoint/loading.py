@@ -7,15 +7,13 @@ import numpy as np
 import xxhash
 
 from ..errors import CheckpointError, DTensorError
-from ..runtime import notes, world
+from ..runtime import notes
 from ..tensor.entry import in_any_mode
+from . import flight, together
 from .entries import Entries
 from .kinds import KINDS
 from .load_plan import LoadPlan
 from .source import Source
-
-_CHANNEL = "checkpoint"
-_HINT = "Every rank of the job must call checkpoint.load."
 
 
 class LoadResult(NamedTuple):
@@ -41,7 +39,7 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
     >>> dtx.dtensor_to_local(weight).tolist()
     [0.0, 1.0]
     """
-    ranks = range(world.size())
+    flight.settle()
     plans: list[LoadPlan] = []
 
     def prepare() -> dict[str, Any]:
@@ -49,9 +47,7 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
         plans.append(LoadPlan(Entries(state, KINDS, opened), opened))
         return _findings(plans[0], strict)
 
-    agreed = notes.exchange_outcome(
-        _CHANNEL, ranks, prepare, purpose="checkpoint.load", combine=_agree, hint=_HINT
-    )
+    agreed = together.exchange("load", prepare, _agree)
     plan = plans[0]
 
     def fill() -> None:
@@ -63,7 +59,7 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
                 f"{cause} The targets are partly filled: load a sound checkpoint before using them."
             ) from error
 
-    notes.exchange_outcome(_CHANNEL, ranks, fill, purpose="checkpoint.load, reading", combine=len)
+    together.exchange("load", fill)
     keys = plan.source.keys
     used = np.unpackbits(np.frombuffer(bytes.fromhex(agreed["used"][_fingerprint(keys)]), np.uint8))
     return LoadResult(
@@ -93,7 +89,7 @@ def _agree(findings: list[dict[str, Any]]) -> dict[str, Any]:
     saves: dict[str, tuple[str, int]] = {}
     used: dict[str, np.ndarray] = {}
     for rank, found in enumerate(findings):
-        for problem in found["problems"]:
+        for problem in dict.fromkeys(found["problems"]):
             problems[problem].append(rank)
         for path, save_id in found["saves"].items():
             first_id, first_rank = saves.setdefault(path, (save_id, rank))

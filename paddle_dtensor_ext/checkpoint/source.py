@@ -1,6 +1,7 @@
 """What a load reads from: one checkpoint, or a mapping of views, arrays, values and checkpoints."""
 
 import bisect
+import copy
 import functools
 import os
 from collections.abc import Mapping
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..runtime import convert
-from ..storage import Checkpoint, StoredTensor, open_checkpoint
+from ..storage import Checkpoint, StoredTensor, flat_key, open_checkpoint
 from ..storage.limits import MAX_NESTING
+from ..storage.native.reading import NativeCheckpoint
 from ..storage.tensor import ArrayTensor
 
 
@@ -40,6 +42,9 @@ class Source:
                 else "the source is None. If it came from latest, there is no checkpoint to resume from yet."
             )
         self.label = source.path if isinstance(source, Checkpoint) else "the source"
+        # Paddle's and the hubs' files hold one model, with its keys at the top.
+        self.holds_bare_model = isinstance(source, Checkpoint) and not isinstance(source, NativeCheckpoint)
+        self._from_caller = not isinstance(source, Checkpoint)
         self._add((), source)
 
     def __contains__(self, key: str) -> bool:
@@ -53,6 +58,33 @@ class Source:
         """The keys that start with `prefix`."""
         start = bisect.bisect_left(self.keys, prefix)
         return self.keys[start : bisect.bisect_left(self.keys, prefix + chr(0x10FFFF), start)]
+
+    def open_at(self, path: tuple[Any, ...]) -> None:
+        """Where the state has a model or an optimizer, the caller's mapping may give the path of its file."""
+        key = flat_key(path)
+        if self._from_caller and isinstance(self.values.get(key), str | os.PathLike):
+            self._add(path, open_checkpoint(self.values.pop(key)))
+            vars(self).pop("keys", None)
+
+    def plain_dict(self, path: tuple[Any, ...]) -> dict[Any, Any]:
+        """The plain values under `path`, nested as they were saved, less the entries that hold a tensor."""
+        prefix = "".join(f"{step}." for step in path)
+        keys = self.under(prefix)
+        with_tensors = {key[len(prefix) :].split(".")[0] for key in keys if key in self.tensors}
+        wanted = {key for key in keys if key[len(prefix) :].split(".")[0] not in with_tensors}
+        nested: dict[Any, Any] = {}
+        for key in filter(wanted.__contains__, self.values if wanted else ()):
+            steps = self.paths[key]
+            while len(flat_key(steps)) > len(key) - len(prefix):
+                steps = steps[1:]
+            if prefix + flat_key(steps) != key or not steps:
+                steps = (key[len(prefix) :],)
+            level = nested
+            for step in steps[:-1]:
+                if not isinstance(level := level.setdefault(step, {}), dict):
+                    raise CheckpointError(f"{self.label} holds {key!r} inside a value that is not a dict.")
+            level[steps[-1]] = copy.deepcopy(self.values[key])
+        return nested
 
     def _add(self, path: tuple[Any, ...], mapping: Mapping[Any, Any]) -> None:
         prefix = "".join(f"{step}." for step in path)
@@ -84,8 +116,10 @@ class Source:
                 self.values[key], self.paths[key] = value, (*path, name)
 
     def _add_checkpoint(self, path: tuple[Any, ...], prefix: str, checkpoint: Checkpoint) -> None:
-        for key in checkpoint.plain_values:
-            self.paths[prefix + key] = (*path, *key.split("."))
+        paths: Mapping[str, Any] = {key: key.split(".") for key in checkpoint.plain_values}
+        if isinstance(checkpoint, NativeCheckpoint):
+            self.save_ids[checkpoint.path], paths = checkpoint.save_id, checkpoint.value_paths
+        self.paths.update((prefix + key, (*path, *steps)) for key, steps in paths.items())
         tables: list[tuple[dict[str, Any], Mapping[str, Any]]] = [
             (self.tensors, checkpoint),
             (self.values, checkpoint.plain_values),

@@ -9,12 +9,13 @@ from ..errors import ArgumentTypeError
 from . import distcp, hub, static_parallel
 from .contents import Checkpoint, merged
 from .files import DataFile, FileError, MissingCheckpointError, PathLike, unreadable
+from .native.reading import open_native
 from .pdparams import flatten_pickle
 from .safetensors import PIECE_FILE_PREFIX, is_safetensors
 from .unpickling import is_pickle, unpickle
 
 # Asked first, with any file or folder; each returns None for what is not its own.
-_OWN_FORMATS: tuple[Callable[[Path], Checkpoint | None], ...] = ()
+_OWN_FORMATS: tuple[Callable[[Path], Checkpoint | None], ...] = (open_native,)
 
 _HEAD_BYTES = 1024
 _FLEET_NAME = re.compile(

@@ -1,0 +1,219 @@
+"""What the ranks of a save hold, told to each other and merged. Claims that contradict each other are refused."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from .. import dtypes
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..layout import Layout, Mesh
+from ..runtime import convert, memory, notes, tensors, world
+from ..storage.native import values
+from ..storage.safetensors import row_major_bytes
+from .entries import Entries, Value
+
+# JSON, since it travels: "layouts" is a list, and "tensors" and "values" map keys to what is claimed of them.
+Inventory = dict[str, Any]
+
+_MAX_CONFLICTS_SHOWN = 20
+_IF_MEANT = "If each rank is meant to have its own, mark it with checkpoint.per_rank"
+
+
+def describe(entries: Entries) -> tuple[Inventory, Inventory]:
+    """This rank's shared state, which is the same text on most ranks, and the tensors that are its own."""
+    shared: Inventory = {"layouts": [], "tensors": {}, "values": {}}
+    own: Inventory = {"layouts": [], "tensors": {}, "values": {}}
+    layout_numbers: dict[Layout, int] = {}
+    first_keys: dict[int, str] = {}
+    for key, tensor in entries.tensors.items():
+        held = tensors.holding_or_none(tensor)
+        claim: dict[str, Any] = {"dtype": dtype_of(key, tensor).name}
+        if key not in entries.own and first_keys.setdefault(id(tensor), key) != key:
+            claim["same_as"] = first_keys[id(tensor)]
+        if held is not None and key in entries.own:
+            raise ArgumentError(
+                f"{key!r} is a DistTensor, which has one global value, so it cannot be per_rank. "
+                "Leave the mark out, or mark its dtensor_to_local."
+            )
+        if held is not None and held.box is None:
+            shared["tensors"][key] = None
+            continue
+        if not isinstance(tensor, np.ndarray):
+            _check_readable(key, tensor, held)
+        if held is not None and _needs_layout(held.layout):
+            claim["layout"] = layout_numbers.setdefault(held.layout, len(layout_numbers))
+        else:
+            claim["shape"] = list(tensor.shape)
+            # Nothing says that dense tensors are replicas, so their values are compared.
+            if key not in entries.own and "same_as" not in claim and not world.is_single_process():
+                claim["hash"] = _hash_of(tensor)
+        (own if key in entries.own else shared)["tensors"][key] = claim
+    shared["layouts"] = [
+        [layout.shape, layout.mesh.shape, layout.mesh.ranks, tensors.encode(layout.placements)]
+        for layout in layout_numbers
+    ]
+    shared["values"] = {
+        key: value_entry(key, v) for key, v in entries.values.items() if key not in entries.own
+    }
+    return shared, own
+
+
+def value_entry(key: str, entry: Value) -> dict[str, Any]:
+    """A plain value as the manifest holds it."""
+    try:
+        described = {"value": values.encode(entry.value)}
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"at {key!r}, {error}") from None
+    path = [
+        step if type(step) in (int, bool, float, bytes) or step is None else str(step) for step in entry.path
+    ]
+    return described if path == key.split(".") else {**described, "path": values.encode(path)}
+
+
+def dtype_of(key: str, tensor: Any) -> np.dtype:
+    if isinstance(tensor, np.ndarray):
+        if tensor.dtype.name in dtypes.BY_NAME and tensor.dtype.isnative and not np.ma.isMaskedArray(tensor):
+            return tensor.dtype
+        raise ArgumentTypeError(
+            f"{key!r} is a {type(tensor).__name__} of {tensor.dtype}. Use a plain numeric array in this "
+            "machine's byte order, or a list."
+        )
+    if not (tensors.is_dist(tensor) or tensors.is_dense(tensor)):
+        raise ArgumentTypeError(f"{key!r} is {tensors.describe(tensor)}. Convert it with to_dense() first.")
+    return memory.dtype_of(tensor)
+
+
+def runs_of(tensor: Any, box: Any = None) -> Iterator[np.ndarray]:
+    """The values of a box of an array or of a local tensor, in row-major order."""
+    if isinstance(tensor, np.ndarray):
+        yield np.asarray(tensor)[... if box is None else box.view_index]
+    else:
+        yield from (run for _, run in memory.read(tensor, box))
+
+
+def fingerprint(inventory: Inventory) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(inventory).encode())
+
+
+def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
+    """One inventory out of those of several groups of ranks. In it, every tensor has a layout or a tie."""
+    claims: dict[str, dict[str, tuple[Any, list[int]]]] = {}
+    ties: dict[str, set[str | None]] = {}
+    layout_numbers: dict[str, int] = {}
+
+    def number(layout: Any) -> int:
+        return layout_numbers.setdefault(json.dumps(layout), len(layout_numbers))
+
+    def add(key: str, claim: Any, ranks: Sequence[int]) -> None:
+        claims.setdefault(key, {}).setdefault(repr(claim), (claim, []))[1].extend(ranks)
+
+    for ranks, inventory in inventories:
+        numbers = list(map(number, inventory["layouts"]))
+        for key, claim in inventory["tensors"].items():
+            if claim is None:
+                claims.setdefault(key, {})
+                continue
+            ties.setdefault(key, set()).add(claim.get("same_as"))
+            claim = inventory["tensors"][claim.get("same_as", key)]
+            add(key, {**claim, "layout": numbers[claim["layout"]]} if "layout" in claim else claim, ranks)
+        for key, entry in inventory["values"].items():
+            add(key, entry, ranks)
+
+    layouts = list(map(json.loads, layout_numbers))
+    merged: Inventory = {"tensors": {}, "ties": {}, "values": {}}
+    conflicts = []
+    for key, found in claims.items():
+        if conflict := _conflict(list(found.values()), layouts):
+            conflicts.append(f"{key!r} {conflict}")
+            continue
+        ((claim, holders),) = found.values()
+        tie, *other_ties = ties.get(key, (None,))
+        if "value" in claim:
+            merged["values"][key] = claim
+        elif tie is not None and not other_ties and ties[tie] == {None}:
+            merged["ties"][key] = tie
+        elif "layout" in claim:
+            merged["tensors"][key] = claim["dtype"], claim["layout"]
+        else:
+            merged["tensors"][key] = (
+                claim["dtype"],
+                number([claim["shape"], [len(holders)], sorted(holders), []]),
+            )
+    if conflicts:
+        more = len(conflicts) - _MAX_CONFLICTS_SHOWN
+        lines = conflicts[:_MAX_CONFLICTS_SHOWN] + [f"And {more} more."] * (more > 0)
+        raise CheckpointError(
+            "the ranks disagree about the state; nothing was saved.\n  " + "\n  ".join(lines)
+        )
+    return {**merged, "layouts": list(map(json.loads, layout_numbers))}
+
+
+def tensors_of(merged: Inventory) -> dict[str, tuple[np.dtype, Layout]]:
+    """The dtype and the layout of each tensor to write, with its Partial axes reduced."""
+    layouts = [_layout(described).reduced for described in merged["layouts"]]
+    return {key: (dtypes.BY_NAME[name], layouts[number]) for key, (name, number) in merged["tensors"].items()}
+
+
+def _layout(described: Sequence[Any]) -> Layout:
+    shape, mesh_shape, ranks, codes = described
+    return convert.layout_from(tuple(shape), Mesh.of(mesh_shape, ranks), tensors.decode(codes))
+
+
+def _conflict(found: list[tuple[Any, list[int]]], layouts: list[Any]) -> str | None:
+    if not found:
+        return (
+            "is in the state only of ranks outside its mesh. Put it in the state of the ranks that hold it."
+        )
+    claim, holders = found[0]
+    if len(found) == 1:
+        mesh_ranks = layouts[claim["layout"]][2] if "layout" in claim else ()
+        if len(holders) >= len(mesh_ranks):
+            return None
+        absent = notes.name_ranks(sorted({*mesh_ranks} - {*holders}))
+        return f"is a DistTensor that is not in the state of {absent}. Every rank of its mesh must save it."
+    views = [(_in_words(claim, layouts), notes.name_ranks(sorted(ranks))) for claim, ranks in found[:3]]
+    if "value" not in claim and len({text for text, _ in views}) == 1:
+        return (
+            f"is a dense tensor with different values on {views[0][1]} and on {views[1][1]}. {_IF_MEANT}. If "
+            "these are shards, make a DistTensor of them; if they should be replicas, broadcast one first."
+        )
+    sides = ", but ".join(f"{text} on {ranks}" for text, ranks in views)
+    return f"is {sides}. {_IF_MEANT}; pipeline stages need keys of their own."
+
+
+def _in_words(claim: Mapping[str, Any], layouts: list[Any]) -> str:
+    if "value" in claim:
+        return f"{values.decode(claim['value'])!r:.60}"
+    if "layout" in claim:
+        return f"{claim['dtype']} of {_layout(layouts[claim['layout']])}"
+    return f"dense {claim['dtype']} of shape {claim['shape']}"
+
+
+def _check_readable(key: str, tensor: Any, held: tensors.Holding | None) -> None:
+    if not memory.has_data(tensor):
+        raise ArgumentError(
+            f"{key!r} has no data. If it was made under LazyGuard, fill it first with materialize or load."
+        )
+    if held is not None:
+        held.unwrap(tensor)
+
+
+def _needs_layout(layout: Layout) -> bool:
+    """A single process may name ranks that do not exist, and can save what it holds whole."""
+    if max(layout.mesh.ranks) < world.size():
+        return True
+    if world.is_single_process() and layout.mesh.size([*layout.shard_axes, *layout.partials]) == 1:
+        return False
+    world.require_running(layout.mesh.ranks)
+    return True
+
+
+def _hash_of(tensor: Any) -> str:
+    state = xxhash.xxh3_64()
+    for run in runs_of(tensor):
+        for chunk in row_major_bytes(run):
+            state.update(chunk)
+    return state.hexdigest()

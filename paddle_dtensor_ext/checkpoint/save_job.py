@@ -1,0 +1,189 @@
+"""One save on one rank: agree on the state, write this rank's pieces, and commit together."""
+
+import collections
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import CheckpointError
+from ..layout import Box
+from ..runtime import memory, tensors, world
+from ..storage.native import series
+from ..storage.native.folder import Claim, SaveFiles, appears
+from ..storage.native.manifest import Stamp, encode_manifest
+from ..storage.native.planning import Piece, Receipt, SavePlan
+from ..storage.native.writing import write_pieces
+from ..tensor.agreement import Piece as Replica
+from ..tensor.agreement import check_replicas
+from ..tensor.transfer import reduce_over
+from . import inventory, together
+from .entries import Entries
+from .kinds import KINDS
+
+_REDUCED_BYTES = 4 << 20
+_SHARE = "Every rank must pass the same folder, on a file system that all machines share (NFS, Lustre, ...)."
+
+
+class SaveJob:
+    """Call `agree`, then `copy_aside` if the state may change meanwhile, then `finish`; or else `release`."""
+
+    def __init__(self) -> None:
+        self._claim: Claim | None = None
+
+    def begin(self, state: Any, path: Path, keep: int | None) -> dict[str, Any]:
+        """This rank's first note. It runs inside `agree`, so that a bad argument is raised on every rank."""
+        self.path, self._keep = path, keep
+        entries = Entries(state, KINDS)
+        self._tensors = entries.tensors
+        self._shared, self._own = inventory.describe(entries)
+        self._own_values = {
+            key: inventory.value_entry(key, entry)
+            for key, entry in entries.values.items()
+            if key in entries.own
+        }
+        note = {"inventory": inventory.fingerprint(self._shared)}
+        if together.is_leader():
+            self._claim = Claim(path)
+            self._claim.take()
+            note.update(save_id=self._claim.save_id, path=str(path))
+        return note
+
+    def agree(self, begin: Callable[[], dict[str, Any]]) -> None:
+        """Only one of the ranks that hold the same sends its inventory, which keeps large jobs quick."""
+        rank, first = world.rank(), together.exchange("save", begin, _group_alike)
+        groups = {ranks[0]: ranks for ranks in first["groups"]}
+        self._files = SaveFiles(self.path, first["save_id"])
+
+        def tell() -> Any:
+            if not appears(self._files.lock):
+                raise CheckpointError(
+                    f"the ranks do not share the folder: a file that rank 0 made in {first['path']} is not in "
+                    f"{self.path}. {_SHARE} Nothing was saved."
+                )
+            return self._shared if rank in groups else None, self._own
+
+        def merge(told: list[Any]) -> inventory.Inventory:
+            shared = [(ranks, told[sender][0]) for sender, ranks in groups.items()]
+            return inventory.merge(shared + [([sender], own) for sender, (_, own) in enumerate(told)])
+
+        self._merged = together.exchange("save", tell, merge)
+        self._plan = SavePlan(inventory.tensors_of(self._merged))
+        if world.checks_replicas(None):
+            together.exchange("save", self._check_replicas)
+        self._pieces = self._plan.pieces_of(rank)
+        self._runs: Iterator[np.ndarray] = self._live_runs()
+
+    def copy_aside(self) -> None:
+        """Copy this rank's pieces into host memory. Partials are reduced here, on the caller's thread."""
+        copies: collections.deque[np.ndarray] = collections.deque()
+
+        def copy() -> None:
+            with _drained(self._runs):
+                copies.extend(run.copy() for run in self._runs)
+
+        together.exchange("save", copy)
+        self._tensors = {}
+        self._runs = (copies.popleft() for _ in range(len(copies)))
+
+    def finish(self) -> None:
+        try:
+            together.exchange("save", self._write, self._write_draft, commit=True)
+            together.exchange("save", self._commit, commit=True)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            claim.release()
+
+    def _check_replicas(self) -> None:
+        for key in self._plan.order:
+            held = tensors.holding_or_none(self._tensors.get(key))
+            if held is not None and held.box is not None:
+                replica = Replica(repr(key), held.unwrap(self._tensors[key]), held.layout.placements)
+                check_replicas(
+                    held.layout.mesh, [replica], "checkpoint.save", "Only one of them would be saved."
+                )
+
+    def _live_runs(self) -> Iterator[np.ndarray]:
+        """The values of this rank's pieces. Every rank must exhaust it, since Partials are reduced on the way."""
+        pieces: dict[str, Piece] = {piece.key: piece for piece in self._pieces}
+        for key in self._plan.order:
+            tensor, piece = self._tensors.get(key), pieces.get(key)
+            held = tensors.holding_or_none(tensor)
+            if held is None:
+                yield from inventory.runs_of(tensor, piece.box) if piece else ()
+            elif held.box is not None:
+                wanted = piece and piece.box.relative_to(held.box)
+                if held.layout.partials:
+                    yield from _reduced_runs(held.unwrap(tensor), held, wanted)
+                elif wanted:
+                    yield from inventory.runs_of(tensor, wanted)
+
+    def _write(self) -> Any:
+        receipt = None
+        with _drained(self._runs):
+            if self._pieces:
+                path = self._files.data(world.rank())
+                receipt = write_pieces(path, self._pieces, self._runs, self._plan.block_bytes)
+        return receipt, self._own_values
+
+    def _write_draft(self, told: list[Any]) -> None:
+        """Runs on whichever rank was the last to finish. Only the leader can make the draft count."""
+        receipts = {rank: Receipt(*receipt) for rank, (receipt, _) in enumerate(told) if receipt}
+        for rank, receipt in receipts.items():
+            if not appears(path := self._files.data(rank), receipt.file["size"]):
+                raise CheckpointError(
+                    f"rank {rank} wrote {path}, but rank {world.rank()} does not find all of it. {_SHARE}"
+                )
+        values = self._merged["values"] | {key: entry for _, own in told for key, entry in own.items()}
+        body = self._plan.manifest_body(receipts, self._merged["ties"], values)
+        self._files.write_draft(
+            encode_manifest(Stamp(series.commit_time(self.path), self._files.save_id), body)
+        )
+
+    def _commit(self) -> None:
+        if self._claim is None:
+            return
+        appears(self._files.draft)
+        self._claim.commit()
+        try:
+            self._claim.remove_stale()
+            if self._keep is not None:
+                series.prune(self.path, self._keep)
+        except (OSError, CheckpointError) as error:
+            warnings.warn(
+                f"save: {self.path} is complete, but old files were not removed: {error}", stacklevel=1
+            )
+        self.release()
+
+
+def _group_alike(told: list[dict[str, Any]]) -> dict[str, Any]:
+    groups: dict[str, list[int]] = {}
+    for rank, note in enumerate(told):
+        groups.setdefault(note["inventory"], []).append(rank)
+    return {**told[together.LEADER], "groups": list(groups.values())}
+
+
+@contextlib.contextmanager
+def _drained(runs: Iterable[np.ndarray]) -> Iterator[None]:
+    """Even after a failure here, take part in the reductions that the other ranks are waiting in."""
+    try:
+        yield
+    except Exception:
+        collections.deque(runs, maxlen=0)
+        raise
+    collections.deque(runs, maxlen=0)
+
+
+def _reduced_runs(local: Any, held: tensors.Holding, wanted: Box | None) -> Iterator[np.ndarray]:
+    reductions = {axis: partial.op for axis, partial in held.layout.partials.items()}
+    for part in Box.whole(memory.shape_of(local)).chunks(_REDUCED_BYTES // memory.dtype_of(local).itemsize):
+        value = reduce_over(memory.copy_of(local, part), held.layout.mesh, reductions)
+        if wanted and (shared := part.overlap(wanted)):
+            yield from inventory.runs_of(value, shared.relative_to(part))

@@ -1,0 +1,110 @@
+"""`save` and `latest`, and the one save that may be in flight."""
+
+from __future__ import annotations
+
+import operator
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..storage.native import folder, series
+from ..storage.native.manifest import MANIFEST_NAME
+from ..tensor.entry import in_any_mode
+from . import flight, together
+from .flight import SaveHandle
+from .save_job import SaveJob
+
+
+@in_any_mode
+def save(
+    state: Any, path: str | os.PathLike[str], *, blocking: bool = True, keep: int | None = None
+) -> SaveHandle | None:
+    """Write `state` into the folder `path`, so that a crash leaves the old checkpoint there or the new one.
+
+    Every rank of the job calls it, and writes its own shards. With `blocking=False` it returns a handle as
+    soon as the state is copied aside; `handle.wait()` raises if the save failed. `keep=n` then removes all
+    but the newest n checkpoints whose names differ from this one's in a number alone.
+
+    >>> dtx.checkpoint.save({"w": paddle.ones([2]), "step": 100}, "run/step-100", keep=3)
+    >>> state = {"w": paddle.zeros([2]), "step": 0}
+    >>> _ = dtx.checkpoint.load(state, "run/step-100")
+    >>> state["w"].tolist(), state["step"]
+    ([1.0, 1.0], 100)
+    """
+    job = SaveJob()
+
+    def begin() -> Any:
+        flight.raise_unseen_failure()
+        return job.begin(state, _as_path(path), _as_count(keep))
+
+    try:
+        job.agree(begin)
+        if not blocking:
+            job.copy_aside()
+            return flight.start(job.finish, job.path)
+    except BaseException:
+        job.release()
+        raise
+    job.finish()
+    return None
+
+
+@in_any_mode
+def latest(root: str | os.PathLike[str]) -> Path | None:
+    """The newest complete checkpoint among `root` and its subfolders, or None when there is none.
+
+    Every rank of the job calls it, and gets the same answer. The time of the commit decides, not the name.
+
+    >>> dtx.checkpoint.latest("run") is None
+    True
+    >>> dtx.checkpoint.save({"step": 100}, "run/step-100")
+    >>> dtx.checkpoint.latest("run").name
+    'step-100'
+    """
+    flight.settle()
+
+    def search() -> Any:
+        base = _as_path(root)
+        if not together.is_leader():
+            return None
+        found, faults = series.newest_complete(base)
+        return found and str(found.relative_to(base)), faults
+
+    name, faults = together.exchange("latest", search, operator.itemgetter(0))
+    if faults and together.is_leader():
+        warnings.warn("latest: passed over what cannot be loaded.\n  " + "\n  ".join(faults), stacklevel=3)
+    if name is None:
+        return None
+    found = Path(os.fsdecode(root)) / name
+
+    def confirm() -> None:
+        if not folder.appears(found / MANIFEST_NAME):
+            raise CheckpointError(
+                f"rank 0 found {found}, which is not there for every rank. Keep checkpoints on a file system "
+                "that all machines share."
+            )
+
+    together.exchange("latest", confirm)
+    return found
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ArgumentTypeError(f"the path is {path!r:.80}. Pass that of a folder.")
+    text = os.fsdecode(path)
+    if "://" in text or "\0" in text:
+        raise ArgumentError(
+            f"{text!r} is not a path in the file system. Mount the storage, and pass a folder."
+        )
+    # Absolute, since the working folder may change while a save is in flight.
+    return Path(text).absolute()
+
+
+def _as_count(keep: Any) -> int | None:
+    if keep is not None and (isinstance(keep, bool) or not hasattr(keep, "__index__") or keep < 1):
+        raise ArgumentError(
+            f"keep is {keep!r}. Pass how many checkpoints to keep, 1 or more, or None for all."
+        )
+    return None if keep is None else operator.index(keep)

@@ -1,0 +1,1 @@
+"""Our own checkpoint format, which docs/checkpoint-format.md defines."""
