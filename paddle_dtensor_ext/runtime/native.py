@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import struct
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from paddle.base import core
 
 from ..errors import SetupError
 from . import build, self_check, version
+
+# Of a 64-bit ELF header: the magic, and the start, entry size and length of the table that ends the file.
+_ELF_HEADER = struct.Struct("=4s36xQ10xHH")
 
 
 @functools.cache
@@ -38,13 +42,23 @@ def _import(path: Path) -> Any:
     spec = importlib.util.spec_from_file_location(build.MODULE_NAME, path)
     assert spec is not None and spec.loader is not None
     try:
+        _check_complete(path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         raise SetupError(
             f"the native module does not load: {error}. Delete {path}, so that it is built again."
         ) from error
     return module
+
+
+def _check_complete(path: Path) -> None:
+    """The loader maps a file that was copied in part, and the process then dies of SIGBUS."""
+    with path.open("rb") as file:
+        header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size, b"\0")
+    magic, sections_start, section_size, sections = _ELF_HEADER.unpack(header)
+    if magic == b"\x7fELF" and path.stat().st_size < sections_start + section_size * sections:
+        raise ImportError("the file is cut short")
 
 
 def run_op(name: str, *args: Any) -> list[Any]:

@@ -1,14 +1,14 @@
 """Comparing the native module's idea of Paddle's structs with Paddle's own, before anything relies on it.
 
 A module built with the wrong headers or macros imports and runs, and corrupts the heap later. So the
-sizes come first, then reads from tensors that Paddle made, and only then a tensor of our making.
+sizes and offsets come first, then reads from tensors that Paddle made, and only then a tensor of our making.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from paddle.base import core
+from paddle.base import core, dygraph, framework
 
 from . import version, world
 
@@ -24,9 +24,11 @@ _Comparison = tuple[str, Any, Any]
 
 def first_mismatch(module: Any) -> str | None:
     """In words, or None. It stops at the first, since each step is safe only if those before it held."""
-    for subject, ours, paddles in _comparisons(module):
-        if ours != paddles:
-            return f"{subject} is {ours} to the module, but {paddles} to Paddle"
+    # Making a tensor needs a tracer, and static mode has none.
+    with framework._dygraph_guard(framework._dygraph_tracer() or dygraph.tracer.Tracer()):
+        for subject, ours, paddles in _comparisons(module):
+            if ours != paddles:
+                return f"{subject} is {ours} to the module, but {paddles} to Paddle"
     return None
 
 
@@ -34,7 +36,7 @@ def _comparisons(module: Any) -> Iterator[_Comparison]:
     yield "Paddle's version", module.paddle_version, version.CODE
     for struct, (ours, written) in module.struct_sizes(core.eager.Tensor).items():
         yield f"the size of {struct}", ours, ours if 0 <= ours - written <= _PADDING else written
-    # These constructors work in static mode and under LazyGuard too, and touch no device.
+    # The bare constructor works under LazyGuard too, and touches no device.
     dense = core.eager.Tensor(value=np.zeros(_SHAPE, "int16"), place=core.CPUPlace(), name=_PROBE)
     dense._bump_inplace_version()
     yield from _dense_comparisons(module, dense)
@@ -43,6 +45,7 @@ def _comparisons(module: Any) -> Iterator[_Comparison]:
 
 def _dense_comparisons(module: Any, dense: Any) -> Iterator[_Comparison]:
     yield "whether a dense tensor is one", module.is_dense(dense), True
+    yield from _member_comparisons(module, dense)
     expected = {
         "shape": _SHAPE,
         "strides": (15, 5, 1),
@@ -56,6 +59,10 @@ def _dense_comparisons(module: Any, dense: Any) -> Iterator[_Comparison]:
 
 def _distributed_comparisons(module: Any, dense: Any) -> Iterator[_Comparison]:
     rank = world.rank()
+    whole = _distribute(dense, core.ProcessMesh([1], [rank], ["x"]), [core.Replicate()])
+    yield from _member_comparisons(module, whole)
+    yield "a shard's address", module.dense_fields(whole)["address"], whole._local_value().data_ptr()
+
     # Outside its mesh, a rank has no shard for Paddle to cut.
     others, names = [rank + 1, rank + 2], ["x", "y"]
     placements = [core.Shard(1), core.Partial(core.ReduceType.kRedSum)]
@@ -63,14 +70,16 @@ def _distributed_comparisons(module: Any, dense: Any) -> Iterator[_Comparison]:
     absent = _distribute(dense, core.ProcessMesh([1, 2], others, names), placements)
     yield "a DistTensor's layout", module.describe(absent), (_SHAPE, [1, 2], others, names, codes)
 
-    whole = _distribute(dense, core.ProcessMesh([1], [rank], ["x"]), [core.Replicate()])
-    yield "a shard's address", module.dense_fields(whole)["address"], whole._local_value().data_ptr()
-
     made = module.Spec(_SHAPE, [1, 2], [rank, rank + 1], names, codes, _SHAPE).wrap(dense)
     yield "a new DistTensor's shape", list(_SHAPE), made.shape
     yield "a new DistTensor's ranks", [rank, rank + 1], made.process_mesh.process_ids
     yield "a new DistTensor's placements", placements, made.placements
     yield "a new DistTensor's address", dense.data_ptr(), made._local_value().data_ptr()
+
+
+def _member_comparisons(module: Any, tensor: Any) -> Iterator[_Comparison]:
+    for member, found in module.members_found(tensor).items():
+        yield member, "in place" if found else "elsewhere", "in place"
 
 
 def _distribute(dense: Any, mesh: Any, placements: list[Any]) -> Any:

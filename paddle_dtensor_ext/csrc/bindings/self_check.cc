@@ -39,6 +39,22 @@ py::dict StructSizes(py::type tensor_type) {
   return sizes;
 }
 
+// Whether our inline accessors find the members that Paddle's compiled ones do. This compares
+// addresses, and so follows no pointer that a wrong offset could have produced.
+py::dict MembersFound(py::handle tensor) {
+  py::dict found;
+  // Called through this, a virtual method is Paddle's copy.
+  const phi::TensorBase* volatile base = TensorOrNull(tensor)->impl().get();
+  if (const DistTensor* dist = DistOrNull(tensor)) {
+    found["DistTensor's shape"] = &base->dims() == &dist->DistTensor::dims();
+    found["DistTensor's shard"] = &dist->local_dims() == &dist->value().meta().dims;
+  } else if (const DenseTensor* dense = DenseOrNull(tensor)) {
+    found["DenseTensor's shape"] = &base->dims() == &dense->meta().dims;
+    found["DenseTensor's storage"] = &base->place() == &dense->Holder()->place();
+  }
+  return found;
+}
+
 // The fields of a dense tensor or a shard that our inline code reads.
 py::dict DenseFields(py::handle tensor) {
   DenseTensor& local = Local(tensor);
@@ -56,6 +72,7 @@ py::dict DenseFields(py::handle tensor) {
 void BindSelfCheck(py::module_& module) {
   module.attr("paddle_version") = DTX_PADDLE_VERSION;
   module.def("struct_sizes", &StructSizes);
+  module.def("members_found", &MembersFound);
   module.def("dense_fields", &DenseFields);
 }
 
