@@ -9,11 +9,12 @@ import paddle
 from paddle.autograd import PyLayer
 
 from ..layout import Layout, Mesh, Placements
-from ..runtime import convert, devices, memory, parameters, tensors
+from ..runtime import convert, devices, lazy, memory, parameters, superseded, tensors
 from ..runtime.devices import Device
 from .boundary import full_tensor
 from .entry import public
 from .gradients import LocalMeta, needs_gradient
+from .initializing import initialize
 from .resharding import reshard_to
 from .values import as_whole, dtype_of_whole, fill_from_whole
 
@@ -29,8 +30,8 @@ def shard_tensor(
 ) -> paddle.Tensor:
     """A DistTensor whose global value is `data`. It copies this rank's box only, and communicates nothing.
 
-    A parameter gives a new parameter named `<name>.dist`. Any other tensor that needs a gradient gets it,
-    whole. A DistTensor is resharded, which does communicate.
+    A parameter gives a new parameter named `<name>.dist`, and a lazy one stays lazy. Any other tensor that
+    needs a gradient gets it, whole. A DistTensor is resharded, which does communicate.
 
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> rows = dtx.shard_tensor(np.arange(6).reshape(3, 2), mesh, [dist.Shard(0)])
@@ -44,8 +45,7 @@ def shard_tensor(
     if stop_gradient is None:
         stop_gradient = data.stop_gradient if is_tensor else True
     if tensors.is_parameter(data):
-        with paddle.no_grad():
-            result = _shard_parameter(data, mesh, tuple(placements), dtype, device)
+        result = _shard_parameter(data, mesh, tuple(placements), dtype, device)
     elif is_tensor and needs_gradient(data) and not stop_gradient:
         return _with_own_gradient(_shard(data, mesh, tuple(placements), dtype, device))
     else:
@@ -89,7 +89,27 @@ def _keep_box(whole: Any, layout: Layout, dtype: np.dtype, device: Device) -> pa
 def _shard_parameter(
     parameter: paddle.Tensor, mesh: Mesh, placements: Placements, dtype: np.dtype | None, device: Device
 ) -> paddle.Tensor:
-    return parameters.parameter_like(parameter, _shard(parameter, mesh, placements, dtype, device))
+    sharded = parameters.parameter_like(parameter, sharded_value(parameter, mesh, placements, dtype, device))
+    if lazy.is_lazy(parameter):
+        lazy.defer(sharded, initialize)
+    superseded.watch(parameter, sharded)
+    return sharded
+
+
+def sharded_value(
+    tensor: paddle.Tensor,
+    mesh: Mesh,
+    placements: Placements,
+    dtype: np.dtype | None = None,
+    device: Device | None = None,
+) -> paddle.Tensor:
+    """The tensor's value in that layout, outside any graph. A lazy parameter's has no data."""
+    device = device or devices.device_of(tensor)
+    if lazy.is_lazy(tensor):
+        held = tensors.holding(convert.layout_from(tuple(tensor.shape), mesh, placements))
+        return held.hollow(memory.dtype_of(tensor) if dtype is None else dtype, device)
+    with paddle.no_grad():
+        return _shard(tensor, mesh, placements, dtype, device)
 
 
 def _with_own_gradient(tensor: paddle.Tensor) -> paddle.Tensor:

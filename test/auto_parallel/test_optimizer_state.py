@@ -1,0 +1,262 @@
+"""Optimizers of sharded parameters: their state, and what sharding and assignment do to them."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn, optimizer
+from support import MIB, R, S, local, mesh_of, peak_memory, placements_of, sharded, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.runtime import memory, optimizers, version
+from paddle_dtensor_ext.testing import run_ranks
+
+needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no sharding stages")
+BATCH = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
+OPTIMIZERS = {
+    "SGD": lambda parameters, **more: optimizer.SGD(0.1, parameters, **more),
+    "Momentum": lambda parameters, **more: optimizer.Momentum(0.1, parameters=parameters, **more),
+    "Adam": lambda parameters, **more: optimizer.Adam(0.1, parameters=parameters, **more),
+    "AdamW": lambda parameters, **more: optimizer.AdamW(0.1, parameters=parameters, **more),
+}
+
+
+def linear(dtype="float32", shape=(4, 6)):
+    paddle.seed(3)
+    layer = nn.Layer()
+    with paddle.LazyGuard():
+        layer.weight = layer.create_parameter(list(shape), dtype=dtype)
+        layer.bias = layer.create_parameter([shape[1]], dtype=dtype, is_bias=True)
+    return layer
+
+
+def backward(layer):
+    batch = sharded(BATCH, layer.weight.process_mesh) if layer.weight.is_dist() else paddle.to_tensor(BATCH)
+    # Stage 3 splits the rows, whose product a CPU rank cannot scatter without install().
+    weight = dtx.reshard(layer.weight, batch.process_mesh, []) if batch.is_dist() else layer.weight
+    result = paddle.matmul(batch, weight) + layer.bias
+    (result * result).sum().backward()
+
+
+def train(layer, opt, steps):
+    for _ in range(steps):
+        backward(layer)
+        opt.step()
+        opt.clear_grad()
+    return whole(layer.weight) if layer.weight.is_dist() else local(layer.weight)
+
+
+def dense_run(kind, steps=3, shape=(4, 6)):
+    layer = dtx.materialize(linear(shape=shape))
+    return train(layer, OPTIMIZERS[kind](layer.parameters()), steps)
+
+
+def in_stage(stage, opt, mesh):
+    return dist.shard_optimizer(opt, getattr(dist, f"ShardingStage{stage}")("x", mesh) if stage else None)
+
+
+def layouts_of(opt, parameter):
+    return {kind: placements_of(tensor) for kind, tensor in optimizers.state_of(opt, parameter).items()}
+
+
+@pytest.mark.core
+def test_state_is_sharded_like_its_parameter_and_training_matches_dense():
+    def run():
+        found = {}
+        for kind, make in OPTIMIZERS.items():
+            layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"*": [S(-1)]}))
+            opt = dtx.materialize(make([{"params": [layer.weight]}, {"params": [layer.bias]}]))
+            state, layouts = optimizers.state_of(opt, layer.weight), layouts_of(opt, layer.weight)
+            found[kind] = layouts, train(layer, opt, 3)
+            assert all(
+                state[k] is t for k, t in optimizers.state_of(dtx.materialize(opt), layer.weight).items()
+            )
+        return found
+
+    adam = {"moment1": "[Shard(1)]", "moment2": "[Shard(1)]"}
+    adam |= {"beta1_pow_acc": "[Replicate()]", "beta2_pow_acc": "[Replicate()]"}
+    expected = {"SGD": {}, "Momentum": {"velocity": "[Shard(1)]"}, "Adam": adam, "AdamW": adam}
+    for kind, (layouts, weight) in run_ranks(run, 2)[1].items():
+        assert layouts == expected[kind]
+        np.testing.assert_allclose(weight, dense_run(kind), rtol=1e-4, atol=1e-5)
+
+
+def test_a_rank_with_an_empty_shard_has_empty_state_and_keeps_in_step():
+    def run():
+        found = {}
+        for kind in ("Momentum", "AdamW"):
+            layer = nn.Layer()
+            layer.weight = layer.create_parameter([1, 3], default_initializer=nn.initializer.Constant(1))
+            dtx.shard_parameters(layer, mesh_of(), {"weight": [S(0)]})
+            opt = dtx.materialize(OPTIMIZERS[kind](layer.parameters()))
+            for _ in range(2):
+                dtx.dtensor_to_local(layer.weight).sum().backward()
+                opt.step()
+                opt.clear_grad()
+            moment = next(iter(optimizers.state_of(opt, layer.weight).values()))
+            found[kind] = memory.shape_of(moment), whole(layer.weight)[0, 0]
+        return found
+
+    found = run_ranks(run, 2, timeout=30)[1]
+    assert found == {
+        "Momentum": ((0, 3), pytest.approx(0.71)),
+        "AdamW": ((0, 3), pytest.approx(0.7981, abs=1e-4)),
+    }
+
+
+@needs_stages
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_state_has_the_layout_that_paddles_first_step_gives_it(stage):
+    def run():
+        mesh, found = mesh_of(2, 2), []
+        for is_ours in (True, False):
+            layer = dtx.shard_parameters(linear(), mesh, {"weight": [R(), S(0)]} if stage < 3 else {})
+            if not is_ours:
+                dtx.materialize(layer)
+            opt = in_stage(stage, OPTIMIZERS["AdamW"](layer.parameters()), mesh)
+            if is_ours:
+                dtx.materialize(opt)
+                assert not memory.has_data(layer.weight)
+                dtx.materialize(layer)
+            else:
+                opt._create_accumulators(
+                    paddle.static.default_main_program().global_block(), layer.parameters()
+                )
+            found.append([layouts_of(opt, parameter) for parameter in layer.parameters()])
+        return found
+
+    ours, stock = run_ranks(run, 4)[3]
+    assert ours == stock
+    assert (
+        ours[0]["moment1"]
+        == ["[Replicate(), Shard(0)]", *["[Shard(1), Shard(0)]"] * 2, "[Shard(0), Replicate()]"][stage]
+    )
+
+
+@needs_stages
+def test_each_sharding_stage_trains_as_dense_does():
+    def run():
+        found = []
+        for stage in (1, 2, 3):
+            layer = dtx.shard_parameters(linear(), mesh_of(), {})
+            opt = in_stage(stage, OPTIMIZERS["AdamW"](layer.parameters()), mesh_of())
+            found.append(train(dtx.materialize(layer), dtx.materialize(opt), 3))
+        return found
+
+    for weight in run_ranks(run, 2)[0]:
+        np.testing.assert_allclose(weight, dense_run("AdamW"), rtol=1e-4, atol=1e-5)
+
+
+@needs_stages
+def test_a_lazy_model_and_its_adamw_state_fit_in_the_shards_memory_under_stage_3():
+    def run():
+        small = dtx.materialize(dtx.shard_parameters(linear(shape=(4, 8)), mesh_of(), {}))
+        train(small, dtx.materialize(in_stage(3, OPTIMIZERS["AdamW"](small.parameters()), mesh_of())), 1)
+        with peak_memory() as creation:
+            layer = dtx.shard_parameters(linear(shape=(8192, 4096)), mesh_of(), {})
+            opt = in_stage(3, OPTIMIZERS["AdamW"](layer.parameters()), mesh_of())
+            dtx.materialize(layer)
+            dtx.materialize(opt)
+        dtx.dtensor_to_local(layer.weight).sum().backward()
+        with peak_memory() as step:
+            opt.step()
+        return creation.bytes, step.bytes
+
+    shard = 32 * MIB
+    for creation, step in run_ranks(run, 4):
+        assert 2.9 * shard < creation <= 1.1 * 3 * shard + 16 * MIB
+        assert step < 3 * shard
+
+
+@pytest.mark.parametrize("stage", [0, pytest.param(1, marks=needs_stages)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_master_weights_are_sharded_and_follow_their_parameter(stage, dtype):
+    def run():
+        layer = dtx.shard_parameters(linear(dtype, (5, 6)), mesh_of(), {} if stage else {"weight": [S(0)]})
+        opt = dtx.materialize(
+            in_stage(stage, OPTIMIZERS["AdamW"](layer.parameters(), multi_precision=True), mesh_of())
+        )
+        dtx.materialize(layer)
+        state = optimizers.state_of(opt, layer.weight)
+        master, weight = state[optimizers.MASTER], whole(layer.weight)
+        assert master.dtype == state["moment1"].dtype == paddle.float32
+        assert placements_of(master) == placements_of(state["moment1"]) == "[Shard(0)]"
+        assert state["moment1"].name == f"{layer.weight.name}_fp32_master_0_moment1_0"
+        np.testing.assert_array_equal(whole(master), weight.astype("float32"))
+
+    run_ranks(run, 2)
+
+
+def test_state_given_to_a_fresh_optimizer_is_used():
+    def run():
+        layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"*": [S(-1)]}))
+        with paddle.utils.unique_name.guard():
+            first = dtx.materialize(OPTIMIZERS["Adam"](layer.parameters()))
+        train(layer, first, 2)
+        second = OPTIMIZERS["Adam"](layer.parameters())
+        second.set_state_dict({k: whole(t) if "moment1" in k else t for k, t in first.state_dict().items()})
+        with paddle.utils.unique_name.guard():
+            dtx.materialize(second)
+        return train(layer, second, 1)
+
+    np.testing.assert_allclose(run_ranks(run, 2)[1], dense_run("Adam"), rtol=1e-4, atol=1e-5)
+
+
+def test_one_parameter_sharded_twice_has_two_sets_of_moments():
+    def run():
+        weight = paddle.create_parameter([2], "float32", default_initializer=nn.initializer.Constant(0))
+        pair = [dtx.shard_tensor(weight, mesh_of(), [S(0)]) for _ in range(2)]
+        opt = OPTIMIZERS["Adam"](pair)
+        for _ in range(3):
+            (pair[0] - pair[1]).sum().backward()
+            opt.step()
+            opt.clear_grad()
+        return [whole(parameter)[0] for parameter in pair]
+
+    assert run_ranks(run, 2)[0] == pytest.approx([-0.3, 0.3], abs=1e-4)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_an_optimizer_built_before_shard_parameters_goes_on_as_if_dense(steps_before):
+    def run():
+        layer = dtx.materialize(linear())
+        opt = OPTIMIZERS["AdamW"](layer.parameters())
+        train(layer, opt, steps_before)
+        backward(layer)
+        dtx.shard_parameters(layer, mesh_of(), {"*": [S(-1)]})
+        assert placements_of(layer.weight.grad) == "[Shard(1)]"
+        opt.step()
+        opt.clear_grad()
+        return train(layer, opt, 3 - steps_before)
+
+    np.testing.assert_allclose(run_ranks(run, 2)[1], dense_run("AdamW", 4), rtol=1e-4, atol=1e-5)
+
+
+def test_renaming_that_would_change_weight_decay_is_refused():
+    layer = nn.Linear(2, 2)
+    decayed = [layer.weight.name]
+    opt = OPTIMIZERS["AdamW"](layer.parameters(), apply_decay_param_fun=lambda name: name in decayed)
+    with pytest.raises(dtx.DTensorError, match="apply_decay_param_fun"):
+        dtx.shard_parameters(layer, mesh_of(1), {})
+    del opt
+    assert dtx.shard_parameters(layer, mesh_of(1), {}).weight.is_dist()
+
+
+@pytest.mark.parametrize("times_sharded", [1, 2])
+def test_an_optimizer_built_before_shard_tensor_raises_at_its_step(times_sharded):
+    layer = dtx.materialize(linear())
+    opt = OPTIMIZERS["SGD"](layer.parameters())
+    train(layer, opt, 1)
+    for _ in range(times_sharded):
+        layer.weight = dtx.shard_tensor(layer.weight, mesh_of(1), [S(0)])
+    with pytest.raises(dtx.DTensorError, match="Build the optimizer after sharding"):
+        train(layer, opt, 1)
+
+
+def test_an_optimizer_may_go_on_training_a_parameter_that_was_copied():
+    layer = dtx.materialize(linear())
+    opt = OPTIMIZERS["SGD"](layer.parameters())
+    copied = dtx.shard_tensor(layer.weight, mesh_of(1), [S(0)])
+    copied.sum().backward()
+    np.testing.assert_array_equal(train(layer, opt, 3), dense_run("SGD"))
