@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..errors import ArgumentError, CheckpointError
 from ..storage import Checkpoint, open_checkpoint
 from ..storage.exporting import plan_export, replaced_files, write_files
@@ -57,6 +59,8 @@ def inspect(path: str, as_json: bool) -> int:
 
 def _for_json(value: Any) -> Any:
     """Strict JSON has no infinity, bytes or keys other than strings; those appear as their repr."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, dict):
         return {str(key): _for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -53,6 +53,7 @@ def _differences(
 
 
 def _same_value(a: Any, b: Any) -> bool:
+    a, b = (value.item() if isinstance(value, np.generic) else value for value in (a, b))
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_same_value, a, b))
     if isinstance(a, dict) and isinstance(b, dict):

@@ -72,6 +72,25 @@ def test_verify_tells_sound_from_damaged_from_absent(run):
     assert code == 2 and "elsewhere is missing" in text
 
 
+def test_the_commands_check_the_hashes_of_our_own_format(run):
+    import paddle
+
+    from paddle_dtensor_ext import checkpoint
+
+    checkpoint.save({"w": paddle.ones([4, 4]), "step": np.int64(3)}, "saved")
+    assert json.loads(run("inspect", "saved", "--json")[1])["values"] == {"step": 3}
+    code, text = run("verify", "saved")
+    assert code == 0 and "Every hash matches" in text
+    Path("other").write_bytes(pickle.dumps({"w": np.ones((4, 4), "f4"), "step": [3, 3]}))
+    code, text = run("diff", "saved", "other")
+    assert code == 1 and text.startswith("step:") and "1 of 2 keys" in text
+    (piece,) = Path("saved").glob("*.safetensors")
+    piece.write_bytes(piece.read_bytes()[:-1] + b"\0")
+    code, text = run("verify", "saved")
+    assert code == 1 and piece.name in text and "fails its hash" in text
+    assert run("convert", "saved", "hub")[0] == 2 and not list(Path().glob("hub/*"))
+
+
 def test_diff_finds_nothing_between_formats_and_layouts(run):
     assert run("convert", FIXTURES / "3.0.0/distcp", "model.pdparams")[0] == 0
     assert run("diff", FIXTURES / "3.3.1/distcp", "model.pdparams") == (0, "No difference in 5 keys.\n")
