@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..errors import LayoutError
 from .box import Box, Shape
 from .mesh import Mesh
-from .placement import REPLICATE, Partial, Placement, Placements, Replicate, normalize, splitting_axes
+from .placement import Partial, Placement, Placements, Replicate, normalize, splitting_axes, without_partials
 from .split import SplitRule
 
 # One stretch of a tensor dim: its start, its stop, and the coordinates of its holders on the splitting axes.
@@ -65,7 +65,8 @@ class Layout:
     @functools.cached_property
     def reduced(self) -> Layout:
         """This layout with Replicate for every Partial. A tensor's gradient has this layout."""
-        return self.replacing(list(self.partials), REPLICATE) if self.partials else self
+        placements = without_partials(self.placements)
+        return Layout(self.shape, self.mesh, placements, self.rule) if self.partials else self
 
     @functools.cached_property
     def replicated(self) -> Layout:

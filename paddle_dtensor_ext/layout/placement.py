@@ -60,6 +60,10 @@ def splitting_axes(placements: Sequence[Placement], dim: int) -> tuple[int, ...]
     return tuple(axis for _, axis in ordered)
 
 
+def without_partials(placements: Sequence[Placement]) -> Placements:
+    return tuple(REPLICATE if isinstance(placement, Partial) else placement for placement in placements)
+
+
 def normalize(placements: Sequence[Placement], mesh: Mesh, ndim: int) -> Placements:
     """One placement per mesh axis, spelled so that equal layouts have equal placements."""
     if len(placements) > len(mesh.shape):

@@ -97,8 +97,12 @@ class _Router:
     def _taker(self, holder: int, receiver: int) -> int:
         """Among the addends of `receiver`, the first that holds this shard already, or else the first."""
         if receiver not in self._takers:
-            addends = self._target.mesh.line(receiver, self._addend_axes)
-            by_shard = {self._shard_of(rank): rank for rank in reversed(addends)} | {None: addends[0]}
+            mesh = self._target.mesh
+            addends = mesh.line(receiver, self._addend_axes)
+            # Replicas must hold equal addends, so they all follow the choice of the first.
+            deciders = mesh.line(mesh.line(receiver, self._target.replica_axes)[0], self._addend_axes)
+            pairs = reversed(list(zip(deciders, addends, strict=True)))
+            by_shard = {self._shard_of(decider): addend for decider, addend in pairs} | {None: addends[0]}
             self._takers.update(dict.fromkeys(addends, by_shard))
         takers = self._takers[receiver]
         return takers.get(self._shard_of(holder), takers[None])

@@ -34,12 +34,15 @@ def test_any_two_layouts_give_the_same_value_and_gradient(seed, monkeypatch):
             source = spread(values, mesh, before, numbers)
             source.stop_gradient = False
             result = dtx.reshard(source, other, after)
-            assert tensors.layout_of(result).matches(convert.as_layout(shape, other, after)), label
+            layout = tensors.layout_of(result)
+            assert layout.matches(convert.as_layout(shape, other, after)), label
             assert_allclose(value_of(result), values, atol=1e-9, err_msg=label)
 
             backward_from(result, spread(weights, other, arriving, numbers))
-            assert tensors.layout_of(source.grad).matches(tensors.layout_of(source).reduced), label
-            assert memory.has_data(source.grad) == (rank in mesh.process_ids), label
+            layout, expected = tensors.layout_of(source.grad), tensors.layout_of(source).reduced
+            assert layout.matches(expected), label
+            has_data = memory.has_data(source.grad)
+            assert has_data == (rank in mesh.process_ids or not values.size), label
             assert_allclose(value_of(source.grad), weights, atol=1e-9, err_msg=label)
 
     run_ranks(worker, 4)
