@@ -22,6 +22,7 @@ using Sizes = std::vector<int64_t>;
 // The allocation type, the device's index, and a custom device's name.
 using Device = std::tuple<int, int, std::string>;
 
+void BindAutograd(py::module_& module);
 void BindDistTensor(py::module_& module);
 void BindGloo(py::module_& module);
 void BindHandle(py::module_& module);

@@ -1,6 +1,7 @@
 #include "bindings/common.h"
 
 PYBIND11_MODULE(dtx_native, module) {
+  dtx::BindAutograd(module);
   dtx::BindDistTensor(module);
   dtx::BindGloo(module);
   dtx::BindHandle(module);
