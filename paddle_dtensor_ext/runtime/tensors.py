@@ -1,6 +1,5 @@
 """DistTensors taken apart and put together, without copies and outside any graph."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -40,9 +39,7 @@ class Holding:
 
     @functools.cached_property
     def of_gradient(self) -> "Holding":
-        layout = self.layout
-        placements = tuple(REPLICATE if isinstance(p, Partial) else p for p in layout.placements)
-        return holding(dataclasses.replace(layout, placements=placements)) if layout.partials else self
+        return holding(self.layout.reduced)
 
     def wrap(self, local: paddle.Tensor) -> paddle.Tensor:
         """A DistTensor that aliases `local`; a strided one is copied, as stock operators misread it."""

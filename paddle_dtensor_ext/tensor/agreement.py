@@ -1,6 +1,7 @@
 """Ranks comparing notes about their pieces: global shapes, and values that should be replicas."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,18 +23,32 @@ class Piece(NamedTuple):
     placements: Placements
 
 
+@contextlib.contextmanager
+def faults_in(name: str) -> Iterator[None]:
+    """Say which of several tensors a LayoutError is about."""
+    try:
+        yield
+    except LayoutError as error:
+        raise LayoutError(f"in {name}, {error}" if name else str(error)) from None
+
+
 def global_shapes(
     mesh: Mesh, pieces: Callable[[], Sequence[Piece]], purpose: str, hint: str = ""
 ) -> list[Shape]:
     """The global shape of each piece. Any rank's fault, in `pieces()` too, is raised on the whole mesh."""
     if world.is_single_process():
-        return [even_shape(memory.shape_of(piece.local), mesh, piece.placements) for piece in pieces()]
+        shapes = []
+        for name, local, placements in pieces():
+            with faults_in(name):
+                shapes.append(even_shape(memory.shape_of(local), mesh, placements))
+        return shapes
 
     def describe() -> list[Any]:
         rows = []
         for name, local, placements in pieces():
             shape = memory.shape_of(local)
-            codes = tensors.encode(normalize(placements, mesh, len(shape)))
+            with faults_in(name):
+                codes = tensors.encode(normalize(placements, mesh, len(shape)))
             rows.append([name, shape, memory.dtype_of(local).name, codes])
         return rows
 
@@ -44,13 +59,11 @@ def global_shapes(
         shapes = []
         for rows in zip(*found, strict=True):
             names, sizes, dtypes, codes = zip(*rows, strict=True)
-            try:
+            with faults_in(names[0]):
                 placements = [list(tensors.decode(code)) for code in codes]
                 _require_equal("the dtypes", dtypes, mesh, "Cast the pieces to one dtype")
                 _require_equal("the placements", placements, mesh, "Pass the same placements on every rank")
                 shapes.append(joined_shape(sizes, mesh, tuple(placements[0]), version.SPLIT_RULE))
-            except LayoutError as error:
-                raise LayoutError(f"in {names[0]}, {error}" if names[0] else str(error)) from None
         return shapes
 
     shapes = notes.exchange_outcome("tensors", mesh.ranks, describe, purpose=purpose, combine=join, hint=hint)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.autograd import PyLayer
 
 from ..errors import ArgumentTypeError, LayoutError
 from ..layout import Layout, Mesh, Placements, Shard
 from ..layout.placement import normalize
 from ..runtime import convert, memory, tensors, world
+from ..runtime.autograd import Node
 from ..runtime.tensors import Holding
 from .agreement import Piece, check_replicas, global_shapes
 from .entry import public
@@ -21,6 +21,7 @@ from .gradients import (
     local_gradient,
     needs_gradient,
     refuse_second_derivative,
+    unshared,
 )
 from .resharding import reshard_to
 
@@ -130,11 +131,11 @@ def require_local(local: Any) -> None:
 
 
 def wrap_piece(local: paddle.Tensor, held: Holding) -> paddle.Tensor:
-    return _FromLocal.apply(local, held) if needs_gradient(local) else held.wrap(local)
+    return _FromLocal.record(local, held) if needs_gradient(local) else held.wrap(local)
 
 
 def to_piece(tensor: paddle.Tensor, held: Holding, label: Placements, check: bool = False) -> paddle.Tensor:
-    return _ToLocal.apply(
+    return _ToLocal.record(
         tensor, held, GradientRule.of(held.layout.mesh, held.layout.placements, label), check
     )
 
@@ -154,7 +155,7 @@ def _outside_mesh(
     return wrap_piece(local, held) if is_tensor else held.hollow(np.dtype(np.float32))
 
 
-class _FromLocal(PyLayer):
+class _FromLocal(Node):
     @staticmethod
     def forward(ctx: Any, local: paddle.Tensor, held: Holding) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
@@ -171,11 +172,13 @@ class _FromLocal(PyLayer):
         if layout.partials:
             refuse_second_derivative("dtensor_from_local with a Partial placement")
         if needs_gradient(gradient) and tensors.is_dist(gradient):
-            return to_piece(reshard_to(gradient, layout.mesh, layout.placements), ctx.held, layout.placements)
-        return memory.scaled(local_gradient(gradient, layout), 1, count)
+            return to_piece(
+                reshard_to(gradient, layout.mesh, layout.placements, copy=True), ctx.held, layout.placements
+            )
+        return unshared(memory.scaled(local_gradient(gradient, layout), 1, count), gradient)
 
 
-class _ToLocal(PyLayer):
+class _ToLocal(Node):
     @staticmethod
     def forward(
         ctx: Any, tensor: paddle.Tensor, held: Holding, rule: GradientRule, check: bool
@@ -189,7 +192,7 @@ class _ToLocal(PyLayer):
         held, layout = ctx.held, ctx.held.layout
         if held.box is None:
             return held.of_gradient.hollow(ctx.meta.dtype)
-        gradient = ctx.meta.or_zeros(gradient)
+        arrived, gradient = gradient, ctx.meta.or_zeros(gradient)
         if layout.partials or ctx.rule.reductions:
             refuse_second_derivative("dtensor_to_local with a Partial placement")
             gradient = ctx.rule.apply(gradient, "dtensor_to_local")
@@ -197,4 +200,5 @@ class _ToLocal(PyLayer):
             pieces = [Piece("dtensor_to_local: the gradient", gradient, layout.reduced.placements)]
             remedy = "If each rank's gradient is an addend, pass placements with Partial() on that axis."
             check_replicas(layout.mesh, pieces, "the backward of dtensor_to_local", remedy)
+        gradient = gradient.clone() if needs_gradient(gradient) else unshared(gradient, arrived)
         return wrap_piece(gradient, held.of_gradient)

@@ -41,6 +41,17 @@ def is_differentiable(tensor: paddle.Tensor) -> bool:
     return dtype.kind == "c" or dtypes.is_float(dtype)
 
 
+def unshared(result: paddle.Tensor, gradient: paddle.Tensor | None) -> paddle.Tensor:
+    """`result`, copied if it aliases the gradient that it was made from.
+
+    Paddle overwrites a gradient that no other tensor object refers to, and cannot see through an alias that a
+    second consumer, or a retained `.grad`, still needs the values.
+    """
+    return (
+        memory.copy_of(result) if gradient is not None and memory.shares_memory(result, gradient) else result
+    )
+
+
 def refuse_second_derivative(function: str) -> None:
     # Paddle leaves recording on during a backward only under create_graph=True.
     if paddle.is_grad_enabled():

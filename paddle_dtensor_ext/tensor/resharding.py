@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
-from paddle.autograd import PyLayer
 
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, memory, tensors, world
+from ..runtime.autograd import Node
 from .entry import public
 from .gradients import LocalMeta, averaged_over, local_gradient, refuse_second_derivative
 from .transfer import Source, announce, moved, transfer
@@ -41,7 +41,7 @@ def reshard_to(
         # Only a rank outside the source's mesh gets here, and it must still send the gradient back.
         tensor = tensors.holding_of(tensor).hollow(source.dtype)
         tensor.stop_gradient = False
-    return _Reshard.apply(tensor, source, target, copy)
+    return _Reshard.record(tensor, source, target, copy)
 
 
 def _forward(tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) -> paddle.Tensor:
@@ -51,7 +51,7 @@ def _forward(tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) 
     return result
 
 
-class _Reshard(PyLayer):
+class _Reshard(Node):
     @staticmethod
     def forward(ctx: Any, tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
@@ -67,7 +67,7 @@ class _Reshard(PyLayer):
         same_mesh = source.mesh.same_grid(target.mesh)
         if same_mesh and rank in source.mesh and tensors.is_dist(gradient):
             # In one step, so that a Partial gradient is scattered, not reduced whole and then sliced.
-            return reshard_to(gradient, source.mesh, source.reduced.placements)
+            return reshard_to(gradient, source.mesh, source.reduced.placements, copy=True)
         if not same_mesh:
             refuse_second_derivative("reshard between two meshes")
         # The other mesh cannot see how the gradient arrived, so it is first put in a layout that both know.

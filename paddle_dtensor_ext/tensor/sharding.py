@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.autograd import PyLayer
 
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, devices, lazy, memory, parameters, superseded, tensors
+from ..runtime.autograd import Node
 from ..runtime.devices import Device
 from .boundary import full_tensor
 from .entry import public
@@ -62,7 +62,7 @@ def _shard(
         result = reshard_to(data, mesh, placements, copy=True)
         if dtype in (None, memory.dtype_of(result)) and device == devices.device_of(data):
             return result
-        return _Convert.apply(result, memory.dtype_of(result) if dtype is None else dtype, device)
+        return _Convert.record(result, memory.dtype_of(result) if dtype is None else dtype, device)
     whole = as_whole(data)
     layout = convert.layout_from(tuple(whole.shape), mesh, placements)
     if dtype is None:
@@ -72,7 +72,7 @@ def _shard(
             default = convert.as_dtype(paddle.get_default_dtype())
             dtype = default if dtype.kind == "f" else np.result_type(default, np.complex64)
     if isinstance(whole, paddle.Tensor) and needs_gradient(whole):
-        return _Shard.apply(whole, layout, dtype, device)
+        return _Shard.record(whole, layout, dtype, device)
     return _keep_box(whole, layout, dtype, device)
 
 
@@ -132,7 +132,7 @@ def _with_own_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
     return tensor
 
 
-class _Shard(PyLayer):
+class _Shard(Node):
     @staticmethod
     def forward(
         ctx: Any, whole: paddle.Tensor, layout: Layout, dtype: np.dtype, device: Device
@@ -155,7 +155,7 @@ class _Shard(PyLayer):
         return converted
 
 
-class _Convert(PyLayer):
+class _Convert(Node):
     """A DistTensor in another dtype or on another device. Stock `cast` would gather an uneven one first."""
 
     @staticmethod
@@ -169,4 +169,4 @@ class _Convert(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
-        return _Convert.apply(gradient, *ctx.original)
+        return _Convert.record(gradient, *ctx.original)

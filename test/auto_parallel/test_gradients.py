@@ -1,0 +1,426 @@
+"""Gradients across the boundary and through local_map, against values worked out by hand or by dense Paddle."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from paddle.distributed.fleet.utils import recompute
+from support import MIB, P, R, S, dense, local, mesh_of, placements_of, resident_bytes, sharded, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import collectives, dtypes
+from paddle_dtensor_ext.runtime import notes
+from paddle_dtensor_ext.runtime.transport import gloo
+from paddle_dtensor_ext.testing import run_ranks
+
+# Paddle reports any error inside a backward as an OSError, with the original text.
+IN_BACKWARD = (OSError, dtx.DTensorError)
+
+
+def leaf(values, *placements, mesh=None, **options):
+    return sharded(values, mesh or mesh_of(), *placements, grad=True, **options)
+
+
+def total(tensor):
+    return dtx.full_tensor(tensor).sum()
+
+
+@pytest.mark.core
+def test_a_replicated_weight_gets_the_sum_over_sharded_rows():
+    def worker():
+        x, w = sharded(np.arange(8).reshape(4, 2), mesh_of(), S(0)), leaf(np.ones((2, 1)), R())
+        dtx.local_map(paddle.matmul, [[S(0)]])(x, w).sum().backward()
+        scale = leaf(3, R())
+        y = dtx.local_map(lambda w, x: w * x, [[S(0)]])(scale, sharded(range(8), mesh_of(), S(0)))
+        (y * y).sum().backward()
+        return placements_of(w.grad), local(w.grad).ravel().tolist(), local(scale.grad).item()
+
+    assert run_ranks(worker) == [("[Replicate()]", [12, 16], 840)] * 2
+
+
+@pytest.mark.core
+def test_partial_inputs_and_outputs():
+    def worker():
+        x = leaf(range(8), S(0))
+        total(dtx.local_map(lambda x: (x * x).sum(), [[P()]])(x)).backward()
+        assert_array_equal(whole(x.grad), 2 * np.arange(8))
+
+        x = leaf(range(8), S(0))
+        total(dtx.local_map(paddle.mean, [[P("avg")]])(x)).backward()
+        assert_array_equal(whole(x.grad), [0.125] * 8)
+
+        for op, expected in (("sum", [8, 12]), ("avg", [4, 6])):
+            x = dtx.dtensor_from_local(
+                dense([[1, 2], [3, 4]][dist.get_rank()], "float32"), mesh_of(), [P(op)]
+            )
+            x.stop_gradient = False
+            (dtx.full_tensor(dtx.local_map(lambda x: x, [[P(op)]])(x)) ** 2).sum().backward()
+            assert (placements_of(x.grad), local(x.grad).tolist()) == ("[Replicate()]", expected)
+
+    run_ranks(worker)
+
+
+@pytest.mark.core
+def test_an_all_reduce_inside_with_a_replicated_output():
+    def worker():
+        w, d = leaf([1], R()), sharded([0, 1], mesh_of(), S(0))
+        total(
+            dtx.local_map(lambda w, d: collectives.all_reduce((w * w + 1) * d, "x"), [[R()]])(w, d)
+        ).backward()
+        return local(w.grad).item()
+
+    assert run_ranks(worker) == [2, 2]
+
+
+def test_the_boundary_functions_hand_over_the_global_gradient():
+    def worker():
+        mesh, rank, weights = mesh_of(), dist.get_rank(), dense([1, 2, 3], "float32")
+        for placement, size, expected in [
+            (S(0), 2 - rank, [[1, 2], [3]][rank]),
+            (R(), 3, [1, 2, 3]),
+            (P(), 3, [1, 2, 3]),
+            (P("avg"), 3, [0.5, 1, 1.5]),
+        ]:
+            piece = dense([1] * size, "float32", grad=True)
+            (dtx.full_tensor(dtx.dtensor_from_local(piece, mesh, [placement])) * weights).sum().backward()
+            assert piece.grad.tolist() == expected
+
+        for placement, label, factor in [
+            (R(), None, 1),
+            (R(), P(), 2),
+            (P(), None, 1),
+            (P(), P(), 1),
+            (P("avg"), None, 2),
+        ]:
+            tensor = leaf([0, 0, 0], placement)
+            (dtx.dtensor_to_local(tensor, mesh, label and [label]) * weights).sum().backward()
+            assert (placements_of(tensor.grad), local(tensor.grad).tolist()) == (
+                "[Replicate()]",
+                (weights * factor).tolist(),
+            )
+
+    run_ranks(worker)
+
+
+def test_shard_tensor_passes_the_gradient_on_and_keeps_its_own():
+    def worker():
+        source = dense([1, 2, 3], "float32", grad=True)
+        tensor = dtx.shard_tensor(source, mesh_of(), [S(0)], dtype="float64")
+        for _ in range(2):
+            (dtx.full_tensor(tensor) ** 2).sum().backward()
+        assert (source.grad.tolist(), source.grad.dtype) == ([4, 8, 12], paddle.float32)
+        assert whole(tensor.grad).tolist() == [4, 8, 12]
+
+        original = leaf([1, 2, 3], S(0))
+        total(dtx.shard_tensor(original, mesh_of(), [R()], dtype="float64")).backward()
+        assert whole(original.grad).tolist() == [1, 1, 1]
+
+    run_ranks(worker)
+
+
+def test_unused_outputs_constant_inputs_and_accumulation():
+    def worker():
+        x, w, constant = leaf([0, 1, 4], S(0)), leaf([2], R()), sharded([1, 1, 1], mesh_of(), S(0))
+        function = dtx.local_map(
+            lambda x, w, c: (x * w * c, paddle.sqrt(x), x.argmax()), [[S(0)], [S(0)], None]
+        )
+        for _ in range(2):
+            total(function(x, w, constant)[0]).backward()
+        assert constant.grad is None
+        return whole(x.grad).tolist(), local(w.grad).item()
+
+    assert run_ranks(worker) == [([4, 4, 4], 10)] * 2
+
+
+@pytest.mark.core
+def test_one_graph_serves_several_backwards():
+    def worker():
+        piece, w = dense([1, 2], "float32", grad=True), leaf([3], R())
+        x = dtx.reshard(dtx.dtensor_from_local(piece, mesh_of(), [S(0)]), mesh_of(ranks=[1, 0]), [S(0)])
+        function = dtx.local_map(
+            lambda x, w: (x * w, collectives.all_reduce(x, "x")), [[S(0)], [R()]], None, mesh_of(), True
+        )
+        first, second = map(total, function(x, w))
+        for loss in (first, second, first):
+            loss.backward(retain_graph=True)
+        return piece.grad.tolist(), local(w.grad).item()
+
+    assert run_ranks(worker) == [([7, 7], 12)] * 2
+
+
+def test_ranks_whose_graphs_differ_stay_in_step():
+    def function(x, w):
+        # On the second rank this needs no gradient, and w goes unused.
+        first = x * w if collectives.axis_index("x") == 0 else paddle.zeros([1])
+        shared = collectives.all_reduce(first, "x")
+        passed = collectives.permute(x * 3, "x", [(0, 1)])
+        return x if collectives.axis_index("x") == 0 else shared + passed
+
+    def worker():
+        x, w = leaf([2, 5], S(0)), leaf([7], R())
+        total(dtx.local_map(function, [[S(0)]])(x, w)).backward()
+        return whole(x.grad).tolist(), local(w.grad).item()
+
+    assert run_ranks(worker) == [([1 + 7 + 3, 0], 2)] * 2
+
+
+def test_paddle_grad_may_ask_for_any_of_the_inputs():
+    def worker():
+        inputs = [leaf([1, 2, 3], S(0)), leaf([2], R()), leaf([5], R())]
+        function = dtx.local_map(lambda x, a, b: collectives.all_reduce((x * a).sum(), "x") * b, [[R()]])
+        found = [whole(paddle.grad(total(function(*inputs)), each)[0]).tolist() for each in inputs]
+        assert all(each.grad is None for each in inputs)
+        return found
+
+    assert run_ranks(worker) == [[[10, 10, 10], [30], [12]]] * 2
+
+
+def test_a_retained_gradient_is_not_overwritten_by_the_local_backward():
+    def worker():
+        x = leaf([-1, 2, -3, 4], S(0))
+        y = dtx.local_map(lambda x: paddle.nn.functional.relu(x) + x, [[S(0)]])(x)
+        z = dtx.local_map(paddle.nn.functional.relu, [[S(0)]])(x)
+        for output in (y, z):
+            output.retain_grads()
+        loss = ((y + z) * 3).sum()
+        loss.backward(retain_graph=True)
+        assert whole(y.grad).tolist() == whole(z.grad).tolist() == [3] * 4
+        loss.backward()
+        return whole(x.grad).tolist()
+
+    assert run_ranks(worker) == [[6, 18, 6, 18]] * 2
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_one_local_gradient_may_go_to_two_inputs(mapped):
+    class Add(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda ctx, a, b: a + b)
+        backward = staticmethod(lambda ctx, gradient: (gradient, gradient))
+
+    def worker():
+        a, b = leaf([-1, 1, -1, 1], S(0)), leaf([1, -1, 1, -1], S(0))
+        inputs = [paddle.nn.functional.relu(each) for each in (a, b)]
+        if mapped:
+            total(dtx.local_map(Add.apply, [[S(0)]])(*inputs)).backward()
+        else:
+            Add.apply(*map(dtx.dtensor_to_local, inputs)).sum().backward()
+        return local(a.grad).tolist(), local(b.grad).tolist()
+
+    assert run_ranks(worker) == [([0, 1], [1, 0])] * 2
+
+
+def test_bfloat16_gradients():
+    def worker():
+        x = sharded(range(5), mesh_of(), S(0), dtype=dtypes.BFLOAT16)
+        w = leaf([3], R(), dtype=dtypes.BFLOAT16)
+        loss = dtx.local_map(lambda x, w: (x.astype("float32") * w.astype("float32")).sum(), [[P()]])(x, w)
+        total(loss).backward()
+        return local(w.grad).dtype.name, float(local(w.grad)[0])
+
+    assert run_ranks(worker, 3) == [("bfloat16", 10)] * 3
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("inside", [False, True])
+def test_recompute(inside, reentrant):
+    def worker():
+        mesh = mesh_of()
+
+        def block(x, w):
+            return paddle.tanh(x * collectives.all_reduce((x * w).sum(), "x", mesh=mesh))
+
+        def checkpointed(function):
+            return lambda *args: recompute(function, *args, use_reentrant=reentrant, preserve_rng_state=False)
+
+        x, w = leaf([0.1, 0.2, 0.3], S(0)), leaf([2], R())
+        mapped = dtx.local_map(checkpointed(block) if inside else block, [[S(0)]])
+        total((mapped if inside else checkpointed(mapped))(x, w)).backward()
+        dense_x, dense_w = dense([0.1, 0.2, 0.3], "float32", grad=True), dense([2], "float32", grad=True)
+        paddle.tanh(dense_x * (dense_x * dense_w).sum()).sum().backward()
+        assert_allclose(whole(x.grad), dense_x.grad.numpy(), rtol=1e-5)
+        assert_allclose(whole(w.grad), dense_w.grad.numpy(), rtol=1e-5)
+
+    run_ranks(worker)
+
+
+def test_second_derivatives_are_right_or_raise():
+    def worker():
+        mesh, rank = mesh_of(), dist.get_rank()
+        piece = dense([[1, 2], [3]][rank], "float32", grad=True)
+        tensor = dtx.reshard(dtx.dtensor_from_local(piece, mesh, [S(0)]), mesh, [R()])
+        (first,) = paddle.grad((dtx.full_tensor(tensor) ** 3).sum(), piece, create_graph=True)
+        (first * first).sum().backward()
+        assert_allclose(piece.grad.numpy(), 36 * piece.numpy() ** 3)
+
+        x = leaf([1, 2], S(0))
+        for output in (
+            dtx.local_map(lambda x: x**3, [[S(0)]])(x),
+            dtx.dtensor_from_local(dtx.dtensor_to_local(x), mesh, [P()]),
+        ):
+            with pytest.raises(IN_BACKWARD, match="second derivatives"):
+                paddle.grad(total(output), x, create_graph=True)
+
+    run_ranks(worker)
+
+
+def test_a_gradient_through_partial_max_raises():
+    def worker():
+        largest = leaf([1, 2], P("max"))
+        for output in (
+            dtx.local_map(paddle.max, [[P("max")]])(leaf([1, 2], S(0))),
+            dtx.local_map(lambda x: collectives.all_reduce(x, "x", "max"), [[R()]])(largest),
+            dtx.dtensor_from_local(dense([1.0], grad=True), mesh_of(), [P("max")]),
+            largest,
+        ):
+            with pytest.raises(IN_BACKWARD, match=r"through Partial\(max\) cannot be exact"):
+                total(output).backward()
+
+    run_ranks(worker)
+
+
+class CopyToRegion(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        dist.all_reduce(gradient)
+        return gradient
+
+
+class ReduceFromRegion(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        x = x.clone()
+        dist.all_reduce(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def test_a_function_with_its_own_collectives_must_state_its_gradients():
+    def worker():
+        def both(x, w):
+            return ReduceFromRegion.apply((CopyToRegion.apply(w) * x).sum())
+
+        def forward_only(x, w):
+            return ReduceFromRegion.apply((w * x).sum())
+
+        def backward_only(x, w):
+            return CopyToRegion.apply(w) * x
+
+        for function, placement, label in [
+            (both, R(), R()),
+            (forward_only, R(), P()),
+            (backward_only, S(0), R()),
+        ]:
+            x, w = leaf([1, 2, 3], S(0)), leaf([2], R())
+            with pytest.raises(IN_BACKWARD, match="called paddle.distributed.*in_grad_placements"):
+                total(dtx.local_map(function, [[placement]])(x, w)).backward()
+            assert w.grad is None
+            manual = dtx.local_map(function, [[placement]], in_grad_placements=[[S(0)], [label]], check=True)
+            total(manual(x, w)).backward()
+            assert (whole(x.grad).tolist(), local(w.grad).item()) == ([2, 2, 2], 6)
+
+        wrong = dtx.local_map(forward_only, [[R()]], in_grad_placements=[None, None], check=True)
+        with pytest.raises(IN_BACKWARD, match="gradient of argument 1 is placed Replicate"):
+            total(wrong(leaf([1, 2, 4], S(0)), w)).backward()
+        with pytest.raises(dtx.DTensorError, match="all_reduce: .*manual mode"):
+            dtx.local_map(lambda x: collectives.all_reduce(x, "x"), [[R()]], in_grad_placements=[None])(w)
+
+        # A call between the two passes, such as for logging, is none of the function's.
+        loss = total(dtx.local_map(lambda x: x, [[S(0)]])(x))
+        dist.all_reduce(paddle.ones([1]))
+        loss.backward()
+
+    run_ranks(worker)
+
+
+def test_dense_tensors_that_need_a_gradient():
+    def worker():
+        x = leaf([1, 2, 4], S(0))
+        w, piece = (
+            dense([2], "float32", grad=True),
+            dense([[1, 1], [1]][dist.get_rank()], "float32", grad=True),
+        )
+        total(
+            dtx.local_map(lambda x, w, p: x * w * p, [[S(0)]], [None, [R()], [S(0)]])(x, w, piece)
+        ).backward()
+        assert (w.is_dist(), w.grad.tolist(), piece.grad.tolist()) == (False, [7], (2 * local(x)).tolist())
+
+        with pytest.raises(dtx.DTensorError, match="argument 1 is a dense tensor that needs a gradient"):
+            dtx.local_map(paddle.multiply, [[S(0)]])(x, w)
+        with pytest.raises(dtx.DTensorError, match="output 0 needs a gradient but is placed None"):
+            dtx.local_map(lambda x: x * 2, [None])(x)
+
+        w.clear_gradient()
+        total(dtx.local_map(lambda x: x * w, [[S(0)]])(x)).backward()
+        assert w.grad.item() == local(x).sum()
+        for argument in (x, x.detach()):
+            with pytest.raises(dtx.DTensorError, match="only this rank's addend"):
+                dtx.local_map(lambda x: x * w, [[S(0)]], check=True)(argument)
+        constant = w.detach()
+        checked = dtx.local_map(
+            lambda x, c: collectives.all_reduce((x * c * constant).sum(), "x"), [[R()]], check=True
+        )
+        total(checked(x, x.detach())).backward()
+
+    run_ranks(worker)
+
+
+def test_gradients_flow_back_through_a_pipeline_of_two_meshes():
+    def worker():
+        first, second = mesh_of(ranks=[0, 1]), mesh_of(ranks=[2, 3])
+        w1, w2 = leaf([2], R(), mesh=first), leaf([3], R(), mesh=second)
+        hidden = dtx.local_map(paddle.multiply, [[S(0)]])(sharded([1, 2, 4], first, S(0)), w1)
+        last = dtx.local_map(
+            lambda h, w: (h * w).sum(), [[P()]], [[S(0)], [R()]], second, reshard_inputs=True
+        )
+        dtx.reshard(last(hidden, w2), mesh_of(), [R()]).backward()
+        return local((w1 if dist.get_rank() < 2 else w2).grad).item()
+
+    assert run_ranks(worker, 4) == [21, 21, 14, 14]
+
+
+def test_no_collective_in_a_steady_forward_nor_in_a_replicated_backward(monkeypatch):
+    calls = []
+    for module, name in ((notes, "_exchange"), (gloo, "_group")):
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, run=original: calls.append(args) or run(*args))
+
+    def worker():
+        def step(x, w, placements):
+            calls.clear()
+            y = dtx.local_map(lambda x, w: x * w, [placements])(x, w)
+            forward = len(calls)
+            dtx.dtensor_to_local(y).sum().backward()
+            return forward, len(calls) - forward
+
+        x, w = leaf(range(5), S(0)), leaf([2], R())
+        step(x, w, [S(0)])
+        return step(x, w, [S(0)]), step(leaf(range(5), R()), w, [R()])
+
+    assert run_ranks(worker) == [((0, 1), (0, 0))] * 2
+
+
+def test_ten_thousand_steps_leave_memory_flat():
+    def worker():
+        # An axis of one rank keeps the graph's nodes and spares the test the sockets.
+        mesh = mesh_of(1)
+        x, w = leaf(np.ones(256), S(0), mesh=mesh), leaf([2], R(), mesh=mesh)
+
+        def steps(count):
+            for _ in range(count):
+                function = dtx.local_map(lambda x, w: collectives.all_reduce(x * w, "x"), [[R()]])
+                dtx.dtensor_to_local(function(x, w)).backward()
+            return resident_bytes()
+
+        before = steps(200)
+        return steps(10_000) - before
+
+    assert run_ranks(worker, 1)[0] < MIB
