@@ -36,7 +36,7 @@ bool same_bits(const Request& request, const Runs& runs, size_t misalignment,
   Bytes found(expected.size());
   cpu_fill(request, runs, kKey, expected.data() + before, 8);
   CHECK(cudaMemsetAsync(buffer, 0xa5, found.size(), stream));
-  cuda_fill(request, runs, key_on_device ? 0 : kKey, key_on_device, buffer + before, 0, stream);
+  cuda_fill(request, runs, key_on_device ? 0 : kKey, key_on_device, buffer + before, stream);
   CHECK(cudaMemcpyAsync(found.data(), buffer, found.size(), cudaMemcpyDeviceToHost, stream));
   CHECK(cudaStreamSynchronize(stream));
   return found == expected;
@@ -113,7 +113,7 @@ void report_times(char* buffer, cudaStream_t stream) {
     for (const int64_t columns : {4096, 8192}) {
       const Runs runs = runs_of({rows, columns}, {0, 0}, {rows, 4096});
       report_time(fill.name + (columns == 4096 ? "" : ", columns"), stream,
-                  [&] { cuda_fill(fill.request, runs, kKey, nullptr, buffer, 0, stream); });
+                  [&] { cuda_fill(fill.request, runs, kKey, nullptr, buffer, stream); });
     }
   }
 }

@@ -31,20 +31,6 @@ void check(cudaError_t status) {
   }
 }
 
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    check(cudaSetDevice(device));
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
-
 struct Launch {
   const Runs& runs;
   uint64_t key;
@@ -70,6 +56,15 @@ struct Launch {
 
 }  // namespace
 
+DeviceGuard::DeviceGuard(int device) : device_(device) {
+  check(cudaGetDevice(&previous_));
+  check(cudaSetDevice(device));
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
 bool cuda_fill_runs_on(int device) {
   try {
     const DeviceGuard guard(device);
@@ -83,8 +78,7 @@ bool cuda_fill_runs_on(int device) {
 }
 
 void cuda_fill(const Request& request, const Runs& runs, uint64_t key,
-               const uint64_t* key_on_device, void* out, int device, void* stream) {
-  const DeviceGuard guard(device);
+               const uint64_t* key_on_device, void* out, void* stream) {
   visit(request, Launch{runs, key, key_on_device, out, static_cast<cudaStream_t>(stream)});
 }
 

@@ -89,8 +89,9 @@ void Fill(Tensor& out, const std::string& kind, const Numbers& parameters, Numbe
   }
 #ifdef DTX_CUDA_KERNELS
   if (out.is_gpu()) {
-    return kernels::cuda_fill(request, runs, key, key_on_device, out.data(),
-                              out.place().GetDeviceId(), CurrentStream(out));
+    // Paddle hands out the stream of the current device, whatever the tensor's is.
+    const kernels::DeviceGuard guard(out.place().GetDeviceId());
+    return kernels::cuda_fill(request, runs, key, key_on_device, out.data(), CurrentStream(out));
   }
 #endif
   require(false, "the native module has no fill kernels for this device");
