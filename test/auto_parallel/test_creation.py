@@ -93,7 +93,7 @@ def test_each_rank_builds_its_shard_alone():
         with peak_memory() as peak:
             ones = dtx.dtensor_from_fn(paddle.ones, mesh_of(), [S(0)], [8192, 8192])
         assert peak.bytes <= (128 + 16) * MIB
-        assert float((ones + ones).sum()) == 2 * 8192**2
+        assert whole((ones + ones).sum()) == 2 * 8192**2
 
     run_ranks(check, 2)
 

@@ -19,6 +19,7 @@ from paddle_dtensor_ext.tensor.creation.recipes import recipe_for
 NUMBERS = ["float32", "float64", "int32", "int64"]
 EVERY_DTYPE = [*NUMBERS, "bool", "uint8", "int8", "int16", "float16", "bfloat16", "complex64", "complex128"]
 ONE = mesh_of(1)
+cpu_rounding = pytest.mark.skipif(paddle.get_device() != "cpu", reason="Paddle's GPU kernels round otherwise")
 
 
 def joined(fn, *args, dim=0, ranks=3, **kwargs):
@@ -84,6 +85,7 @@ def test_eye_equals_the_dense_result(sizes):
 
 
 @pytest.mark.core
+@cpu_rounding
 def test_ranges_equal_the_dense_result_for_random_arguments():
     rng = random.Random(0)
     for _ in range(40):
@@ -99,6 +101,7 @@ def test_ranges_equal_the_dense_result_for_random_arguments():
 
 
 @pytest.mark.core
+@cpu_rounding
 def test_ranges_take_paddles_defaults_and_tensors():
     for args in [(7,), (2, 9), (1.5,), (0, 1, 0.1), (3, 3), (paddle.to_tensor(2), paddle.to_tensor(9))]:
         assert_equals_dense(paddle.arange, *args)
@@ -113,7 +116,7 @@ def test_ranges_take_paddles_defaults_and_tensors():
     assert joined(paddle.arange, 5, 0).shape == (0,)
 
 
-@pytest.mark.skipif(paddle.get_device() != "cpu", reason="only Paddle's CPU kernel adds the step up")
+@cpu_rounding
 def test_a_long_float_arange_drifts_and_stalls_just_as_the_dense_one():
     assert_equals_dense(paddle.arange, -1000.0, 100_000, 0.1)
     assert_equals_dense(paddle.arange, 2.0**24 - 50, 2**24 + 50, 1)
