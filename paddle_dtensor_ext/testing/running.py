@@ -1,5 +1,6 @@
 """`run_ranks`."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -64,6 +65,7 @@ def run_ranks(
             ):
                 job.spawn(functools.partial(target, *args, **(kwargs or {})))
             else:
+                _import_public_names()
                 job.fork(functools.partial(target, *args, **(kwargs or {})))
             finished = job.wait(timeout, may_die)
             failure = find_failure(job, may_die, None if finished else timeout)
@@ -112,6 +114,14 @@ def _uses_gpus(device: str | None, ranks: int, gpus: int) -> bool:
             f"run_ranks: {ranks} ranks need a GPU each, and Paddle sees {gpus}. Use fewer ranks, or the cpu."
         )
     return device != "cpu" and gpus >= ranks
+
+
+def _import_public_names() -> None:
+    """They are lazy, so each fork would otherwise import them anew."""
+    package = sys.modules[__name__.partition(".")[0]]
+    for name in package.__all__:
+        with contextlib.suppress(ImportError):  # A rank that needs the name will show the error.
+            getattr(package, name)
 
 
 def _replay_output(job: Job) -> None:
