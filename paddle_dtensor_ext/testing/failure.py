@@ -22,6 +22,7 @@ class RankFailure(DTensorError, AssertionError):
 def find_failure(job: Job, may_die: Collection[int], exceeded: float | None) -> RankFailure | None:
     """The job's failure, if it has one. `exceeded` is the time limit, if the job ran past it."""
     dead = [rank for rank in job.ranks if rank.died and rank.index not in may_die]
+    dead.sort(key=lambda rank: rank.ended_at or 0)  # The launcher answers one death by killing the rest.
     raised = sorted(
         (rank.report.time, rank.index) for rank in job.ranks if rank.report and rank.report.kind == "raised"
     )

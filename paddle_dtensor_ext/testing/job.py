@@ -40,8 +40,12 @@ class Rank:
     pid: int | None = None
     is_child: bool = False
     report: Report | None = None
-    ended: bool = False
+    ended_at: float | None = None
     exit_code: int | None = None  # Negative for a signal. Unknown for the launcher's children.
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
 
     @property
     def died(self) -> bool:
@@ -52,10 +56,13 @@ class Rank:
             self.pid = int(self.files.pid.read_text())
         if self.pid is not None and not self.ended:
             if not self.is_child:
-                self.ended = not _is_running(self.pid)
+                if not _is_running(self.pid):
+                    self.ended_at = time.monotonic()
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(self.pid, signal.SIGKILL)  # Its children, before its id can be reused.
             # Left unreaped, the process keeps its id, so that killing its group later hits nobody else.
             elif status := os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                self.ended = True
+                self.ended_at = time.monotonic()
                 self.exit_code = status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
         self.report = self.report or self.files.read_report()
 

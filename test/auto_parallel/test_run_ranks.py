@@ -84,6 +84,8 @@ def test_a_large_result_and_much_output_do_not_block(capsys):
     output = capsys.readouterr()
     assert output.out.count("x") == 2_000_000
     assert output.err == "[rank 0] from 0\n[rank 1] from 1\n"
+    run_ranks(chatter, echo=False)
+    assert capsys.readouterr() == ("", "")
 
 
 @pytest.mark.core
@@ -236,11 +238,11 @@ def test_an_unpicklable_result_is_named():
 
 
 @pytest.mark.core
-def test_a_script_runs_under_the_launcher_with_its_exit_hooks(tmp_path):
+def test_a_script_runs_under_the_launcher_with_its_exit_hooks_and_leaves_no_process(tmp_path):
     script = write_script(
         tmp_path,
         """
-        import atexit, sys, time
+        import atexit, pathlib, subprocess, sys, time
         assert __name__ == "__main__" and "paddle" not in sys.modules
         import paddle, paddle.distributed as dist
         dist.init_parallel_env()
@@ -249,9 +251,12 @@ def test_a_script_runs_under_the_launcher_with_its_exit_hooks(tmp_path):
             print(sys.argv[1], paddle.base.core.create_or_get_global_tcp_store().add("left", 1))
         dist.barrier()
         atexit.register(use_store_late)
+        pathlib.Path(__file__).with_name(f"{subprocess.Popen(['sleep', '600']).pid}.pid").touch()
         """,
     )
     assert run_ranks(script, args=["two words"]) == ["two words 1\n", "two words 2\n"]
+    assert len(noted_processes(tmp_path)) == 2
+    assert eventually(lambda: not any(map(is_running, noted_processes(tmp_path))), 5)
 
 
 @pytest.mark.parametrize(
