@@ -36,6 +36,11 @@ class Receipt(NamedTuple):
     hashes: list[str]
 
 
+def number_type(dtype: np.dtype) -> np.dtype:
+    """The type in a data file's header. Few readers know complex numbers, so each is two real ones there."""
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
 class SavePlan:
     """`tensors` gives each key's dtype and its layout, which has no Partial. In `grids`, a file is a rank.
 
@@ -46,7 +51,7 @@ class SavePlan:
         if len(tensors) > MAX_TENSORS:
             raise CheckpointError(f"{len(tensors):,} tensors are too many for one checkpoint. Split them up.")
         self._tensors = tensors
-        self.order = sorted(tensors, key=lambda key: -tensors[key][0].itemsize)
+        self.order = sorted(tensors, key=lambda key: -number_type(tensors[key][0]).itemsize)
         sizes = {key: math.prod(layout.shape) * dtype.itemsize for key, (dtype, layout) in tensors.items()}
         self.block_bytes, total = BLOCK_BYTES, sum(sizes.values())
         while self.block_bytes < MAX_BLOCK_BYTES and total > self.block_bytes * _MAX_BLOCKS:

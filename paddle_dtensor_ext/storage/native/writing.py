@@ -15,7 +15,7 @@ from ..file_tensor import as_bytes
 from ..hashing import BlockHasher
 from ..safetensors import PIECE_MARKER, encode_header, row_major_bytes
 from .manifest import VERSION
-from .planning import Piece, Receipt
+from .planning import Piece, Receipt, number_type
 
 _WRITE_BYTES = 1 << 20
 # Pieces under this size are gathered, to save system calls.
@@ -112,7 +112,7 @@ def _printable(key: str) -> str:
 
 def _entry(piece: Piece) -> _Entry:
     if piece.dtype.kind == "c":
-        return _Entry((*piece.box.shape, 2), np.finfo(piece.dtype).dtype)
+        return _Entry((*piece.box.shape, 2), number_type(piece.dtype))
     return _Entry(piece.box.shape, piece.dtype)
 
 

@@ -1,0 +1,229 @@
+"""Whatever interrupts a save, the folder holds the old checkpoint or the new one. And series of them."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import random
+import shutil
+import signal
+import threading
+import time
+from unittest import mock
+
+import numpy as np
+import paddle.distributed as dist
+import pytest
+from support import S, mesh_of, sharded
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import checkpoint
+from paddle_dtensor_ext.storage.native.folder import Claim
+from paddle_dtensor_ext.testing import RankFailure, run_ranks
+
+OPERATIONS = ("mkdir", "open", "write", "fsync", "close", "replace", "unlink", "rmdir")
+SHAPE = (4, 10_000)
+
+
+def state_at(step):
+    return {"w": sharded(np.full(SHAPE, step), mesh_of(), S(0)), "b": np.full(3, step), "step": step}
+
+
+def whole_step(folder):
+    """The step of a checkpoint, all of which must be of that step."""
+    stored = checkpoint.open(folder)
+    step = stored.plain_values["step"]
+    assert sorted(stored) == ["b", "w"]
+    assert all((tensor.numpy() == step).all() for tensor in stored.values())
+    return step
+
+
+def has_no_debris(folder):
+    named = [os.path.basename(file.path) for file in checkpoint.open(folder).files]
+    return sorted(os.listdir(folder)) == sorted(["dtx-manifest.json", *named])
+
+
+def around_each_operation(hook):
+    """Run each file operation inside the context manager `hook(name, arguments)`, except the hook's own."""
+    inside = threading.Lock()
+
+    def watched(name, operation):
+        def run(*args, **kwargs):
+            if inside.locked():
+                return operation(*args, **kwargs)
+            with inside, hook(name, args) or contextlib.nullcontext():
+                return operation(*args, **kwargs)
+
+        return run
+
+    return mock.patch.multiple(os, **{name: watched(name, getattr(os, name)) for name in OPERATIONS})
+
+
+@pytest.mark.parametrize("target", ["step-2", "step-3"], ids=["overwriting", "pruning"])
+def test_a_crash_before_any_file_operation_leaves_a_whole_checkpoint(tmp_path, target):
+    """A crash leaves the files as they are at that moment, so one save yields a copy for every moment."""
+    root = tmp_path / "run"
+
+    def save():
+        for step in (1, 2):
+            checkpoint.save(state_at(step), root / f"step-{step}")
+        moments, turn, state = itertools.count(), os.open(tmp_path, os.O_RDONLY), state_at(3)
+
+        @contextlib.contextmanager
+        def copy_first(*_):
+            fcntl.flock(turn, fcntl.LOCK_EX)  # The other rank stands still meanwhile.
+            try:
+                shutil.copytree(root, tmp_path / f"crash-{dist.get_rank()}-{next(moments)}")
+                yield
+            finally:
+                fcntl.flock(turn, fcntl.LOCK_UN)
+
+        with around_each_operation(copy_first):
+            checkpoint.save(state, root / target, keep=1)
+
+    run_ranks(save, 2)
+    crashes, steps = sorted(tmp_path.glob("crash-*")), set()
+    assert len(crashes) > 30
+    for crash in crashes:
+        steps.add(whole_step(checkpoint.latest(crash)))
+        for folder in crash.glob("*/dtx-manifest.json"):
+            whole_step(folder)
+        checkpoint.save(state_at(4), crash / target, keep=1)
+        assert has_no_debris(crash / target)
+        assert {file.parent.name for file in crash.glob("*/*")} == {target}
+    assert steps == {2, 3}
+
+
+def test_a_failure_of_any_file_operation_on_any_rank_leaves_a_whole_checkpoint(tmp_path):
+    def check():
+        outcomes = []
+        for failing_rank, position in itertools.product((0, 1), range(28)):
+            old = 2 * len(outcomes)
+            checkpoint.save(state_at(old), tmp_path)
+            assert dist.get_rank() or has_no_debris(tmp_path)
+            count, state = itertools.count(), state_at(old + 1)
+
+            def fail(*_, count=count, when=(failing_rank, position)):
+                if (dist.get_rank(), next(count)) == when:
+                    raise OSError(errno.EIO, "Input/output error")
+
+            try:
+                with around_each_operation(fail):
+                    checkpoint.save(state, tmp_path)
+                raised = False
+            except dtx.DTensorError as error:
+                assert str(tmp_path) in str(error) and "Input/output error" in str(error)
+                raised = True
+            assert next(count) <= 28
+            is_new = whole_step(tmp_path) - old
+            assert is_new in ((0, 1) if raised else (1,))
+            outcomes.append((raised, is_new))
+        return outcomes
+
+    first, second = run_ranks(check, 2, echo=False)
+    assert first == second
+    assert {(True, 0), (True, 1), (False, 1)} == set(first)
+
+
+def test_everything_is_synced_before_the_commit_and_removed_only_after_it(tmp_path):
+    checkpoint.save(state_at(1), tmp_path)
+    events = []
+
+    def record(name, args):
+        if name in ("fsync", "replace", "unlink"):
+            path = os.readlink(f"/proc/self/fd/{args[0]}") if name == "fsync" else args[0]
+            events.append(f"{name} {os.path.splitext(path)[1] or 'folder'}")
+
+    with around_each_operation(record):
+        checkpoint.save(state_at(2), tmp_path)
+    assert events == [
+        *("fsync .safetensors", "fsync .draft", "fsync folder", "replace .draft", "fsync folder"),
+        *("unlink .safetensors", "unlink .lock"),
+    ]
+
+
+def test_50_sigkills_at_random_moments_each_leave_a_whole_checkpoint(tmp_path):
+    rng, folder, kills_with_debris, step = random.Random(0), tmp_path / "run", 0, 0
+    checkpoint.save(state_at(step), folder)
+
+    def save_until_killed(first, victim, fraction):
+        start = time.monotonic()
+        checkpoint.save(state_at(first), folder)
+        assert dist.get_rank() or has_no_debris(folder)
+        if dist.get_rank() == victim:
+            delay = (time.monotonic() - start) * fraction
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        for step in itertools.count(first + 1):
+            with contextlib.suppress(dtx.DTensorError):  # The survivor fails too, if it has the time.
+                checkpoint.save(state_at(step), folder)
+
+    for _ in range(50):
+        with pytest.raises(RankFailure, match="SIGKILL"):
+            run_ranks(save_until_killed, 2, args=(step + 1, rng.randrange(2), rng.random()), echo=False)
+        step, before = whole_step(folder), step
+        assert step > before
+        kills_with_debris += not has_no_debris(folder)
+    assert kills_with_debris >= 10
+
+
+def test_the_pieces_of_an_unfinished_save_never_open(tmp_path):
+    checkpoint.save(state_at(1), tmp_path)
+    (tmp_path / "dtx-manifest.json").unlink()
+    assert checkpoint.latest(tmp_path) is None
+    for path in (tmp_path, *tmp_path.iterdir()):
+        with pytest.raises(dtx.DTensorError, match="never finished"):
+            checkpoint.open(path)
+
+
+def test_a_folder_that_another_job_is_saving_into_is_refused(tmp_path):
+    claim = Claim(tmp_path)
+    claim.take()
+
+    def check():
+        with pytest.raises(dtx.DTensorError, match="another process is saving into"):
+            checkpoint.save({"step": 1}, tmp_path)
+
+    run_ranks(check, 2)
+    assert os.listdir(tmp_path) == [claim.lock.name]
+    claim.release()
+
+
+def test_latest_goes_by_the_commit_and_passes_over_what_is_incomplete(tmp_path):
+    assert checkpoint.latest(tmp_path / "absent") is None
+    for name in ("step-900", "step-1000", "step-20", "step-30", "step-40"):
+        checkpoint.save(state_at(1), tmp_path / name)
+    next((tmp_path / "step-30").glob("*.safetensors")).unlink()
+    (tmp_path / "step-40/dtx-manifest.json").write_text("{")
+    (tmp_path / "step-50").mkdir()
+    (tmp_path / "log.txt").touch()
+    os.utime(tmp_path / "step-900/dtx-manifest.json")
+    with pytest.warns(UserWarning, match=r"(?s)step-40.*is damaged.*step-30.*is missing"):
+        assert checkpoint.latest(tmp_path) == tmp_path / "step-20"
+    assert run_ranks(lambda: checkpoint.latest(str(tmp_path)), 2, echo=False) == [tmp_path / "step-20"] * 2
+
+
+def test_a_clock_that_went_back_does_not_make_a_new_checkpoint_old(tmp_path):
+    with mock.patch("time.time_ns", return_value=time.time_ns() + 10**13):
+        checkpoint.save({}, tmp_path / "step-1")
+    checkpoint.save({}, tmp_path / "step-2")
+    assert checkpoint.latest(tmp_path).name == "step-2"
+
+
+def test_keep_prunes_only_our_older_checkpoints_of_the_same_series(tmp_path):
+    root = tmp_path / "run"
+    spared = ["best", "run1-step-100", "run1-step-400", "run2-step-100-ema"]
+    for name in [*spared, "run2-step-50", "run2-step-100", "run2-step-200", "run2-step-300"]:
+        checkpoint.save(state_at(1), root / name)
+    checkpoint.export({"w": np.ones(1)}, root / "run2-step-1")
+    checkpoint.save(state_at(1), tmp_path / "pretrained")
+    (root / "run2-step-0").symlink_to(tmp_path / "pretrained")
+    (root / "run2-step-50/notes.txt").write_text("mine")
+    next((root / "run2-step-300").glob("*.safetensors")).unlink()
+    checkpoint.save(state_at(2), root / "run2-step-400", keep=2)
+    assert sorted(os.listdir(root)) == sorted(
+        [*spared, *(f"run2-step-{n}" for n in (0, 1, 50, 200, 300, 400))]
+    )
+    assert os.listdir(root / "run2-step-50") == ["notes.txt"]
+    assert os.listdir(root / "run2-step-1") == ["model.safetensors"]
+    assert [whole_step(root / name) for name in (*spared, "run2-step-0", "run2-step-200")] == [1] * 6
