@@ -27,6 +27,7 @@ class Device(NamedTuple):
 
 
 HOST = Device(_CPU)
+PINNED = Device(_PINNED)
 
 
 def current() -> Device:
@@ -50,7 +51,7 @@ def as_device(place: Any) -> Device:
         return Device(_GPU, generic.gpu_device_id())
     if generic.is_xpu_place():
         return Device(_XPU, generic.xpu_device_id())
-    return Device(_PINNED) if generic.is_cuda_pinned_place() else HOST
+    return PINNED if generic.is_cuda_pinned_place() else HOST
 
 
 def device_of(tensor: paddle.Tensor) -> Device:

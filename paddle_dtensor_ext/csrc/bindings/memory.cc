@@ -5,6 +5,11 @@
 #include "paddle/phi/common/memory_utils.h"
 
 namespace dtx {
+
+std::shared_ptr<phi::Allocation> AllocateOnDevice(const phi::Place& place, size_t bytes);
+void BindDevice(py::module_& module);
+void BindWatchdog(py::module_& module);
+
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
@@ -34,7 +39,9 @@ py::object Allocate(const Sizes& shape, int dtype, const Device& device) {
   }
   // Paddle takes a null pointer for "not initialized", so an empty tensor gets a byte too.
   const phi::Place place = ToPlace(device);
-  auto holder = phi::memory_utils::AllocShared(place, std::max<size_t>(bytes, 1));
+  bytes = std::max<size_t>(bytes, 1);
+  auto holder =
+      IsHost(place) ? phi::memory_utils::AllocShared(place, bytes) : AllocateOnDevice(place, bytes);
   if (place.GetType() == phi::AllocationType::CPU) AskForHugePages(holder->ptr(), bytes);
   return ToPython(std::make_shared<DenseTensor>(holder, meta));
 }
@@ -105,6 +112,8 @@ py::object DeviceOf(py::handle tensor) {
 }  // namespace
 
 void BindMemory(py::module_& module) {
+  BindDevice(module);
+  BindWatchdog(module);
   py::class_<Bytes>(module, "Bytes", py::module_local(), py::buffer_protocol())
       .def_buffer([](Bytes& bytes) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()), bytes.size());

@@ -2,18 +2,18 @@
 
 import paddle
 
-from ...errors import UnsupportedError
 from .. import devices
+from . import communicator
 from .base import Transport
 from .gloo import GlooTransport
+from .nccl import NcclTransport
 
 __all__ = ["Transport", "transport_for"]
 
 _GLOO = GlooTransport()
+_NCCL = NcclTransport(through_host=_GLOO)
 
 
 def transport_for(tensor: paddle.Tensor) -> Transport:
-    """The transport that reaches the memory of `tensor`."""
-    if not devices.device_of(tensor).is_host:
-        raise UnsupportedError(f"no transport reaches {tensor.place}. Move the tensor to the CPU.")
-    return _GLOO
+    """The transport that reaches the memory of `tensor`. All ranks of a call must be on one kind of device."""
+    return _NCCL if communicator.reaches(devices.device_of(tensor)) else _GLOO

@@ -1,11 +1,13 @@
-"""Host memory over gloo.
+"""Host memory over gloo, and through it the memory of devices that have no transport of their own.
 
 Paddle's gloo groups have no all-to-all or reduce-scatter, mishandle several dtypes and empty tensors, and connect
 only when all their members call. So data travels as bytes, in bounded chunks, over a group per pair of
 ranks, and NumPy does the arithmetic. Only what gloo gets right goes to its own collectives.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -48,7 +50,7 @@ class GlooTransport(Transport):
             world.require_running(peers)
         if rank in incoming:
             memory.copy_box(target, incoming[rank], source, outgoing[rank])
-        sender, receiver = _Endpoint(source), _Endpoint(target)
+        sender, receiver = _endpoint(source), _endpoint(target)
         for peer in peers:
             link = _Link(peer)
             for sent, received in itertools.zip_longest(
@@ -63,7 +65,7 @@ class GlooTransport(Transport):
         result = memory.copy_of(local)
         if len(ranks) == 1 or not size:
             return result
-        if op == "sum" and dtype in _SUMMED_BY_GLOO:
+        if op == "sum" and dtype in _SUMMED_BY_GLOO and memory.on_host(result):
             members = sorted(ranks)
             group = _group(members)
             with failures_explained(members):
@@ -84,13 +86,12 @@ class GlooTransport(Transport):
         pieces = dict(zip(ranks, Box.whole(memory.shape_of(local)).split(dim, sizes), strict=True))
         own = pieces[world.rank()]
         result = memory.allocate_like(local, own.shape)
-        sender, out, dtype = _Endpoint(local), memory.host_array(result), memory.dtype_of(local)
+        sender, arrivals, dtype = _endpoint(local), _endpoint(result), memory.dtype_of(local)
         links = [_Link(peer) for peer in _in_pair_order(ranks)]
         chunks = [sender.chunks(own), *(sender.chunks(pieces[link.peer]) for link in links)]
-        arrivals = _Endpoint(result)
         # One chunk of every piece per round, so that the wide accumulator stays small.
         for kept, *outgoing in itertools.zip_longest(*chunks):
-            total = sender.array[kept.view_index].astype(_accumulator_dtype(dtype, op)) if kept else None
+            total = sender.values(kept).astype(_accumulator_dtype(dtype, op)) if kept else None
             for link, sent in zip(links, outgoing, strict=True):
                 link.swap(sent and sender.packed(sent), kept and arrivals.staging(kept))
                 if total is not None:
@@ -99,7 +100,7 @@ class GlooTransport(Transport):
                     )
             if total is not None:
                 value = _mean(total, len(ranks)) if op == "avg" else total
-                np.copyto(out[kept.relative_to(own).view_index], value, casting="unsafe")
+                arrivals.store(kept.relative_to(own), value)
         return result
 
     def share_integers(self, values: Sequence[int], ranks: Ranks) -> list[list[int]]:
@@ -144,6 +145,10 @@ class _Endpoint:
         self._buffer: paddle.Tensor | None = None
         self._array: np.ndarray | None = None
 
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        return memory.dtype_of(self._tensor)
+
     @property
     def array(self) -> np.ndarray:
         # On demand, since a rank that only sends or only receives has no data at the other end.
@@ -152,7 +157,13 @@ class _Endpoint:
         return self._array
 
     def chunks(self, box: Box | None) -> Iterable[Box]:
-        return box.chunks(_CHUNK_BYTES // self.array.itemsize) if box else ()
+        return box.chunks(_CHUNK_BYTES // self.dtype.itemsize) if box else ()
+
+    def values(self, box: Box) -> np.ndarray:
+        return self.array[box.view_index]
+
+    def store(self, box: Box, values: np.ndarray) -> None:
+        np.copyto(self.array[box.view_index], values, casting="unsafe")
 
     def packed(self, box: Box) -> paddle.Tensor:
         view = self.array[box.view_index]
@@ -174,11 +185,41 @@ class _Endpoint:
 
     def staging(self, box: Box) -> paddle.Tensor:
         if self._buffer is None:
-            self._buffer = memory.allocate([min(self.array.nbytes, _CHUNK_BYTES)], _BYTE, devices.HOST)
-        return memory.reinterpret(self._buffer, 0, [box.size * self.array.itemsize], _BYTE)
+            size = math.prod(memory.shape_of(self._tensor)) * self.dtype.itemsize
+            self._buffer = memory.allocate([min(size, _CHUNK_BYTES)], _BYTE, devices.HOST)
+        return memory.reinterpret(self._buffer, 0, [box.size * self.dtype.itemsize], _BYTE)
 
     def staged_array(self, box: Box) -> np.ndarray:
-        return memory.host_array(self.staging(box)).view(self.array.dtype).reshape(box.shape)
+        return memory.host_array(self.staging(box)).view(self.dtype).reshape(box.shape)
+
+
+class _DeviceEndpoint(_Endpoint):
+    """Every box goes through the buffer."""
+
+    def values(self, box: Box) -> np.ndarray:
+        self.packed(box)
+        return self.staged_array(box)
+
+    def store(self, box: Box, values: np.ndarray) -> None:
+        np.copyto(self.staged_array(box), values, casting="unsafe")
+        self.unpack(box)
+
+    def packed(self, box: Box) -> paddle.Tensor:
+        memory.copy_box(self._staged_tensor(box), Box.whole(box.shape), self._tensor, box)
+        return self.staging(box)
+
+    def landing(self, box: Box) -> paddle.Tensor:
+        return self.staging(box)
+
+    def unpack(self, box: Box) -> None:
+        memory.copy_box(self._tensor, box, self._staged_tensor(box), Box.whole(box.shape))
+
+    def _staged_tensor(self, box: Box) -> paddle.Tensor:
+        return memory.reinterpret(self.staging(box), 0, box.shape, self.dtype)
+
+
+def _endpoint(tensor: paddle.Tensor) -> _Endpoint:
+    return _Endpoint(tensor) if memory.on_host(tensor) else _DeviceEndpoint(tensor)
 
 
 def _group(members: Ranks) -> Any:

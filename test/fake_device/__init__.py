@@ -1,0 +1,52 @@
+"""A stand-in for a GPU (plugin.cc) and one for Paddle's NCCL groups (strict_nccl.py).
+
+Paddle finds devices only as it starts, so tests get them in a pytest of their own, which can run any test file:
+
+    PYTHONPATH=test python -m pytest -p fake_device.session --transport nccl test/auto_parallel/test_reshard.py
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+
+class Counters(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("waits", "uploaded", "downloaded", "largest_transfer", "most_uploads_in_flight")
+    )
+
+
+@functools.cache
+def _folder():
+    folder = tempfile.TemporaryDirectory(prefix="fake-device-")
+    include = Path(importlib.util.find_spec("paddle").origin).with_name("include")
+    source, target = Path(__file__).with_name("plugin.cc"), Path(folder.name, "libfake.so")
+    compiler = os.environ.get("CXX", "c++").split()
+    subprocess.run([*compiler, "-std=c++17", "-shared", "-fPIC", f"-I{include}", source, "-o", target], check=True)
+    return folder
+
+
+def path():
+    """The plug-in, compiled on first use."""
+    return Path(_folder().name, "libfake.so")
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(str(path()))
+    loaded.reach.argtypes, loaded.reach.restype = [ctypes.c_void_p], ctypes.c_void_p
+    return loaded
+
+
+def counters():
+    """The device's live counters."""
+    return Counters.in_dll(library(), "counters")
+
+
+def reset_counters():
+    ctypes.memset(ctypes.addressof(counters()), 0, ctypes.sizeof(Counters))
