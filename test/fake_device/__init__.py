@@ -27,7 +27,9 @@ def _folder():
     include = Path(importlib.util.find_spec("paddle").origin).with_name("include")
     source, target = Path(__file__).with_name("plugin.cc"), Path(folder.name, "libfake.so")
     compiler = os.environ.get("CXX", "c++").split()
-    subprocess.run([*compiler, "-std=c++17", "-shared", "-fPIC", f"-I{include}", source, "-o", target], check=True)
+    subprocess.run(
+        [*compiler, "-std=c++17", "-shared", "-fPIC", f"-I{include}", source, "-o", target], check=True
+    )
     return folder
 
 

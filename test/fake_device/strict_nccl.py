@@ -15,6 +15,9 @@ from paddle.base import core
 
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.runtime import devices, memory, notes, tensors, world
+from paddle_dtensor_ext.runtime.memory import (
+    allocate,
+)  # by name, so that tests which count allocations miss ours
 from paddle_dtensor_ext.runtime.transport import communicator, gloo
 
 from . import library, path
@@ -55,7 +58,7 @@ def flat(tensor):
 def swap(peer, outgoing, incoming):
     """Exchange two arrays, either of which may be None, with a rank of the job."""
     sent, received = (
-        None if array is None else memory.allocate([array.nbytes], dtypes.BY_NAME["uint8"], devices.HOST)
+        None if array is None else allocate([array.nbytes], dtypes.BY_NAME["uint8"], devices.HOST)
         for array in (outgoing, incoming)
     )
     if sent is not None:
@@ -116,14 +119,18 @@ class StrictGroup:
         require(self.connected, "the first call on a group is one that all members make")
         for index, into in enumerate(receives.values()):
             others = [*sends.values(), *list(receives.values())[:index]]
-            require(not any(np.shares_memory(into, other) for other in others), "a receive overlaps no buffer")
+            require(
+                not any(np.shares_memory(into, other) for other in others), "a receive overlaps no buffer"
+            )
         if world.rank() in {*sends, *receives}:
             receives[world.rank()][:] = sends[world.rank()]
         for peer in gloo._in_pair_order({*sends, *receives}):
             ours = np.array([_signature(messages.get(peer)) for messages in (sends, receives)], np.int64)
             theirs = np.empty_like(ours)
             swap(peer, ours, theirs)
-            require((ours == theirs[::-1]).all(), "a send meets a receive of its count and dtype in one batch")
+            require(
+                (ours == theirs[::-1]).all(), "a send meets a receive of its count and dtype in one batch"
+            )
             swap(peer, sends.get(peer), receives.get(peer))
         self.held = []
 

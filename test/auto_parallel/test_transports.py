@@ -1,0 +1,249 @@
+"""Both transports against NumPy. test_devices.py runs this file again with the tensors on the fake device."""
+
+import contextlib
+import inspect
+import itertools
+import random
+import re
+from unittest import mock
+
+import numpy as np
+import paddle.distributed as dist
+import pytest
+from fake_device import strict_nccl
+from numpy.testing import assert_array_equal
+from paddle.base import core
+from support import P, R, S, dense, local, mesh_of
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.runtime import convert, devices, memory, store
+from paddle_dtensor_ext.runtime.transport import communicator, gloo, nccl, transport_for
+from paddle_dtensor_ext.testing import run_ranks
+
+DTYPES = sorted(convert.DTYPE_CODES, key=str)
+ORACLES = {
+    "sum": np.sum,
+    "avg": np.mean,
+    "prod": np.prod,
+    "max": np.max,
+    "min": np.min,
+    "any": np.any,
+    "all": np.all,
+}
+
+
+@pytest.fixture
+def over_nccl(monkeypatch):
+    strict_nccl.install(monkeypatch, lambda device: True)
+
+
+@pytest.fixture(params=["gloo", "nccl"])
+def transport(request, monkeypatch):
+    strict_nccl.install(monkeypatch, lambda device: request.param == "nccl")
+    monkeypatch.setattr(gloo, "_CHUNK_BYTES", 128)
+    monkeypatch.setattr(nccl, "_MIN_ROUND_BYTES", 128)
+    return request.param
+
+
+def maybe_strided(values, transposed):
+    if not transposed or values.dtype != np.float32 or not values.size:
+        return dense(values)
+    return dense(values.T).as_strided(
+        values.shape, [s // 4 for s in np.empty(values.shape[::-1], "f4").T.strides]
+    )
+
+
+def cases(count):
+    """Ranks in any order, a shape, a dim, and its even, uneven or partly empty split."""
+    draw = random.Random(count)
+    for case in range(count):
+        ranks = draw.choice([[0, 1, 2], [0, 1, 2], draw.sample(range(3), draw.randint(1, 3))])
+        shape = [draw.choice([1, 2, 3, 5, 5, 7, 0][: 6 + (case % 5 == 0)]) for _ in range(draw.randint(1, 3))]
+        dim, even = draw.randrange(len(shape)), draw.random() < 0.5
+        sizes = [shape[dim] if even else draw.randint(0, 5) for _ in ranks]
+        shape[dim] = sum(sizes)
+        dtype = draw.choice([*DTYPES, *[np.dtype("float32")] * 6])
+        choice = random.Random(draw.random())
+        if dist.get_rank() in ranks:
+            yield ranks, shape, dim, sizes, dtype, choice
+
+
+def split(values, sizes, dim):
+    return np.split(values, np.cumsum(sizes)[:-1], dim)
+
+
+def same(tensor, expected, label):
+    assert memory.is_contiguous(tensor) and devices.device_of(tensor) == devices.current(), label
+    assert (memory.shape_of(tensor), memory.dtype_of(tensor)) == (expected.shape, expected.dtype), label
+    assert_array_equal(local(tensor).astype(complex), expected.astype(complex), err_msg=str(label))
+
+
+@pytest.mark.core
+def test_reductions_equal_numpy_for_every_dtype_order_and_split(transport):
+    def worker():
+        for ranks, shape, dim, sizes, dtype, draw in cases(150):
+            op = draw.choice(["sum", "sum", "avg", "prod"] if dtype.kind == "c" else ["sum", "sum", *ORACLES])
+            low = 0 if dtype.kind in "bu" else -2
+            addends = np.random.default_rng(0).integers(low, 3, (len(ranks), *shape)).astype(dtype)
+            if dtype.kind == "c":
+                addends *= 1 + 2j
+            if len(ranks) == 1 and op in ("any", "all"):
+                continue
+            if dtype.kind == "c" and op == "avg":
+                addends *= len(ranks)
+            expected = ORACLES[op](addends.astype(complex if dtype.kind == "c" else float), 0)
+            expected = (np.trunc(expected) if dtype.kind in "biu" else expected).astype(dtype)
+            index, label = ranks.index(dist.get_rank()), (op, ranks, shape, dim, sizes, dtype)
+            own = maybe_strided(addends[index], index == 1)
+            same(transport_for(own).all_reduce(own, ranks, op), expected, label)
+            piece = transport_for(own).reduce_scatter(own, ranks, op, dim, sizes)
+            same(piece, split(expected, sizes, dim)[index], label)
+            assert_array_equal(local(own), addends[index])
+
+    run_ranks(worker, 3)
+
+
+@pytest.mark.core
+def test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split(transport):
+    def worker():
+        for ranks, shape, dim, sizes, dtype, draw in cases(120):
+            values = np.random.default_rng(0).integers(0, 9, shape).astype(dtype)
+            index, label = ranks.index(dist.get_rank()), (ranks, shape, dim, sizes, dtype)
+            pieces = split(values, sizes, dim)
+            own = maybe_strided(pieces[index], index == 1)
+            assert transport_for(own).share_integers([sizes[index]], ranks) == [[size] for size in sizes]
+            same(transport_for(own).all_gather(own, ranks, dim, sizes), values, label)
+
+            # Along the gathered dim itself, each rank splits its piece in its own way.
+            other = draw.randrange(len(shape))
+            splits = [uneven(draw, piece.shape[other], len(ranks)) for piece in pieces]
+            splits = splits if other == dim else [splits[0]] * len(ranks)
+            arriving = [split(piece, cut, other)[index] for piece, cut in zip(pieces, splits, strict=True)]
+            arriving_sizes = [piece.shape[dim] for piece in arriving]
+            result = transport_for(own).all_to_all(own, ranks, other, splits[index], dim, arriving_sizes)
+            same(result, np.concatenate(arriving, dim), (*label, other, splits))
+
+    run_ranks(worker, 3)
+
+
+def uneven(draw, length, count):
+    edges = [
+        draw.choice([length * part // count] * 3 + [draw.randint(0, length)]) for part in range(1, count)
+    ]
+    return [stop - start for start, stop in itertools.pairwise([0, *sorted(edges), length])]
+
+
+def test_half_types_are_added_in_float32(transport):
+    def worker():
+        own = dense([[256] * 3, [1] * 3, [1] * 3][dist.get_rank()], dtypes.BFLOAT16)
+        total = transport_for(own).all_reduce(own, [0, 1, 2], "sum")
+        piece = transport_for(own).reduce_scatter(own, [0, 1, 2], "sum", 0, [1, 1, 1])
+        return [local(result).astype("float32").tolist() for result in (total, piece)]
+
+    assert run_ranks(worker, 3, device="cpu") == [[[258] * 3, [258]]] * 3
+
+
+def test_each_reshard_is_the_one_native_call_that_fits(over_nccl):
+    def worker():
+        mesh, values, made = mesh_of(), np.ones((4, 4), "float32"), []
+        dtx.full_tensor(dtx.shard_tensor(values, mesh, [S(0)]))
+        steps = [(P(), R()), (P(), S(0)), (P(), S(1)), (S(0), R()), (S(1), R()), (S(0), S(1)), (R(), S(0))]
+        for before, after in steps:
+            strict_nccl.calls.clear()
+            dtx.reshard(dtx.shard_tensor(values, mesh, [before]), mesh, [after])
+            made.append(" ".join(strict_nccl.calls.elements()))
+        strict_nccl.calls.clear()
+        dtx.reshard(dtx.shard_tensor(values, mesh, [S(0)]), mesh_of(ranks=[1, 0]), [S(0)])
+        return [*made, " ".join(strict_nccl.calls.elements())]
+
+    native = [
+        "all_reduce",
+        "reduce_scatter",
+        "reduce_scatter",
+        "all_gather",
+        "all_gather",
+        "all_to_all",
+        "",
+        "send",
+    ]
+    assert run_ranks(worker, device="cpu") == [native] * 2
+
+
+def test_a_reshard_over_nccl_holds_under_twice_the_larger_shard_beside_its_ends(over_nccl, monkeypatch):
+    monkeypatch.setattr(nccl, "_MIN_ROUND_BYTES", 1024)  # scaled down with the tensors
+
+    def worker():
+        line, grid = mesh_of(), mesh_of(2, 2)
+        moves = [
+            (line, [S(1)], line, [S(2)]),
+            (line, [S(1)], line, [R()]),
+            (line, [P()], line, [S(1)]),
+            (line, [P("avg")], line, [R()]),
+            (line, [S(1)], mesh_of(ranks=[3, 2, 1]), [S(2)]),
+            (grid, [S(1), S(2)], grid, [S(2), S(1)]),
+            (grid, [P(), S(1)], grid, [R(), S(2)]),
+        ]
+        for (mesh, before, other, after), dtype in itertools.product(moves, ("float32", "float16")):
+            source = dtx.shard_tensor(np.ones((8, 63, 128), dtype), mesh, before)
+            with allocations() as peak:
+                result = dtx.reshard(source, other, after)
+            shards = [
+                np.dtype(dtype).itemsize * dtx.get_tensor(tensor).numel() for tensor in (source, result)
+            ]
+            assert 0 <= peak() - shards[1] < 2 * max(shards), (before, after, dtype)
+
+    run_ranks(worker, 4, device="cpu")
+
+
+@contextlib.contextmanager
+def allocations():
+    """Gives the peak of Paddle's host allocator above its level at the start, without the stand-in's buffers."""
+    start = core.host_memory_stat_current_value("Allocated", 0)
+    allocate, levels = memory.allocate, []
+
+    def measured(*args):
+        tensor = allocate(*args)
+        levels.append(core.host_memory_stat_current_value("Allocated", 0))
+        return tensor
+
+    with mock.patch.object(memory, "allocate", measured):
+        yield lambda: max(levels) - start
+
+
+@pytest.mark.core
+def test_the_stand_in_has_the_signatures_of_paddles_groups():
+    bound = getattr(core, "ProcessGroupNCCL", core.ProcessGroup)
+    for name, method in vars(strict_nccl.StrictGroup).items():
+        if name.endswith("_on_calc_stream"):
+            ours = [parameter.rstrip("_") for parameter in inspect.signature(method).parameters]
+            assert ours == re.findall(r"[( ](\w+): ", getattr(bound, name).__doc__), name
+
+
+@pytest.mark.core
+@pytest.mark.skipif(not hasattr(core, "ProcessGroupNCCL"), reason="this Paddle has no NCCL")
+def test_paddle_makes_an_nccl_group_from_our_store_and_id():
+    def worker():
+        group = communicator._create_group(store.connection(), dist.get_rank(), 2, 1 << 24)
+        return group.name(), group.rank(), group.size()
+
+    assert run_ranks(worker) == [("NCCL", 0, 2), ("NCCL", 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "rule"),
+    [
+        (lambda group, rank: group.all_reduce(dense([], "float32"), "sum"), "no buffer is empty"),
+        (lambda group, rank: group.all_reduce(dense([1], "int16"), "sum"), "NCCL has no int16"),
+        (lambda group, rank: group.all_reduce(dense([1.0] * (rank + 1)), "sum"), "the same call"),
+        (lambda group, rank: group.all_gather(dense([1.0] * 3), dense([1.0])), "one piece for each"),
+        (lambda group, rank: group.swap([(1 - rank, dense([1.0]))], []), "a send meets a receive"),
+    ],
+)
+def test_the_stand_in_refuses_what_nccl_would_get_wrong(over_nccl, mistake, rule):
+    def worker():
+        group = communicator.Communicator([0, 1], devices.current())
+        with pytest.raises(strict_nccl.BrokenRule, match=rule):
+            mistake(group, dist.get_rank())
+
+    run_ranks(worker, device="cpu")
