@@ -8,6 +8,7 @@ import paddle
 from ..errors import ArgumentTypeError, LayoutError
 from ..layout import Box, Layout
 from ..runtime import convert, memory, tensors, world
+from . import masters
 from .agreement import Piece, check_replicas
 from .entry import in_any_mode
 from .transfer import announce, transfer
@@ -26,18 +27,23 @@ def set_value(dist_tensor: paddle.Tensor, value: Any) -> None:
     >>> dtx.dtensor_to_local(weight).tolist()
     [0.0, 1.0]
     """
-    held, dtype = tensors.holding_of(dist_tensor), memory.dtype_of(dist_tensor)
+    held = tensors.holding_of(dist_tensor)
     if tensors.is_dist(value):
         _set_from_distributed(dist_tensor, held, value)
-        return
-    whole = as_whole(value)
+    else:
+        _set_from_whole(dist_tensor, held, value)
+    masters.follow(dist_tensor)
+
+
+def _set_from_whole(target: paddle.Tensor, held: tensors.Holding, value: Any) -> None:
+    whole, dtype = as_whole(value), memory.dtype_of(target)
     if not isinstance(value, paddle.Tensor | np.ndarray | np.generic) and _holds(dtype, whole):
         whole = whole.astype(dtype)
     if not held.is_placeholder:
         _require_like(held.layout, dtype, tuple(whole.shape), dtype_of_whole(whole))
     if held.box is not None and tensors.is_dense(whole):
         tensors.check_has_data(whole)
-    local = tensors.writable_local(dist_tensor)
+    local = tensors.writable_local(target)
     if local is not None:
         fill_from_whole(local, held.layout, whole)
 
