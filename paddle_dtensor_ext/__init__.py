@@ -38,7 +38,24 @@ __all__ = ["DTensorError"]
 __all__ += [*_HOMES, *_MODULES]
 
 if TYPE_CHECKING:
-    pass
+    from . import checkpoint as checkpoint
+    from . import collectives as collectives
+    from . import testing as testing
+    from .tensor.boundary import dtensor_from_local as dtensor_from_local
+    from .tensor.boundary import dtensor_to_local as dtensor_to_local
+    from .tensor.boundary import full_tensor as full_tensor
+    from .tensor.creation import dtensor_from_callback as dtensor_from_callback
+    from .tensor.creation import dtensor_from_fn as dtensor_from_fn
+    from .tensor.dist_attr import build_distributed_state_dict as build_distributed_state_dict
+    from .tensor.dist_attr import build_distributed_tensor as build_distributed_tensor
+    from .tensor.handle import get_tensor as get_tensor
+    from .tensor.mapping import local_map as local_map
+    from .tensor.models import materialize as materialize
+    from .tensor.models import shard_parameters as shard_parameters
+    from .tensor.resharding import reshard as reshard
+    from .tensor.sharding import shard_tensor as shard_tensor
+    from .tensor.values import set_value as set_value
+    from .tensor.visualization import visualize as visualize
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,14 @@
 
 
 class DTensorError(Exception):
-    """Base of every error that the package raises."""
+    """Base of every error that the package raises. The message gives the function, the cause and the remedy.
+
+    >>> try:
+    ...     dtx.reshard(paddle.ones([2]), dist.ProcessMesh([0]), [dist.Replicate()])
+    ... except dtx.DTensorError as error:
+    ...     print(error)
+    reshard: expected a DistTensor, but got a dense tensor of shape [2]. Make one with ...
+    """
 
 
 class ArgumentError(DTensorError, ValueError):

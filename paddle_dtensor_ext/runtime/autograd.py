@@ -13,7 +13,7 @@ from . import devices, memory, native, version
 
 
 class Node(PyLayer):
-    """A PyLayer that survives a second backward, where Paddle's own crashes. Call `record`, not `apply`.
+    """A PyLayer that serves a second backward and paddle.grad, unlike Paddle's. Call `record`, not `apply`.
 
     Its context lives as long as the graph, so it should hold descriptions rather than large tensors.
     """
@@ -21,31 +21,31 @@ class Node(PyLayer):
     @classmethod
     def record(cls, *args: Any) -> Any:
         result = cls.apply(*args)
-        _context_keeper()(result[-1] if type(result) is tuple else result)
+        _mender()(result[-1] if type(result) is tuple else result)
         return result
 
 
 @functools.cache
-def _context_keeper() -> Callable[[paddle.Tensor], None]:
+def _mender() -> Callable[[paddle.Tensor], None]:
     contexts = []
 
     class Probe(PyLayer):
         @staticmethod
-        def forward(ctx: Any, x: paddle.Tensor) -> paddle.Tensor:
+        def forward(ctx: Any, x: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
             contexts.append(ctx)
             return memory.detached(x)
 
     leaf = memory.allocate((), np.dtype(np.float32), devices.HOST)
     leaf.stop_gradient = False
     with paddle.enable_grad():
-        output = Probe.apply(leaf)
+        output = Probe.apply(leaf, memory.detached(leaf))
     if not native.load().study_node(output, contexts[0]):
         warnings.warn(
             f"{version.describe()} has autograd nodes of an unknown kind, so a second backward through one "
-            "graph (retain_graph=True) may crash. Run the forward again instead.",
+            "graph (retain_graph=True) may crash, and paddle.grad may refuse a local_map. Use a tested Paddle.",
             stacklevel=2,
         )
-    return native.load().keep_context
+    return native.load().mend_node
 
 
 def reaches_outside(outputs: Sequence[paddle.Tensor], entry: Any) -> bool:

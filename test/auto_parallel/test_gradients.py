@@ -149,6 +149,22 @@ def test_one_graph_serves_several_backwards():
     assert run_ranks(worker) == [([7, 7], 12)] * 2
 
 
+def test_a_stopped_gradient_stays_stopped():
+    def function(x):
+        stopped = paddle.sqrt(x)
+        stopped.stop_gradient = True
+        return x * collectives.all_reduce(stopped, "x"), stopped
+
+    def worker():
+        x = leaf([1, 4], S(0))
+        loss = sum(map(total, dtx.local_map(function, [S(0)])(x)))
+        (asked,) = paddle.grad(loss, x, retain_graph=True)
+        loss.backward()
+        return whole(asked).tolist(), whole(x.grad).tolist()
+
+    assert run_ranks(worker) == [([3, 3], [3, 3])] * 2
+
+
 def test_ranks_whose_graphs_differ_stay_in_step():
     def function(x, w):
         # On the second rank this needs no gradient, and w goes unused.

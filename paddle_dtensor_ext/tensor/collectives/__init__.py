@@ -168,7 +168,7 @@ def local_box(local_input: paddle.Tensor) -> tuple[slice, ...]:
     running = scope.current.get()
     if running is not None and running.mesh is None and tensors.is_dense(local_input):
         return Box.whole(memory.shape_of(local_input)).slices
-    for piece, held in zip(*running.inputs, strict=True) if running else ():
+    for piece, held in zip(*running.inputs, strict=True) if running and running.inputs else ():
         if piece is local_input and held is not None:
             return held.box.slices
     raise ArgumentError(

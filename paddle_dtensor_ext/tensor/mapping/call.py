@@ -19,8 +19,8 @@ from ..resharding import reshard_to
 from . import graph, scope, trees
 from .graph import Tracked
 from .options import Options
-from .output_shapes import is_placed, wrap_outputs
-from .plans import Input, Output, Plan, varying_axes
+from .output_shapes import fits, is_placed, mesh_memory
+from .plans import Input, Output, Plan
 from .scope import Scope, closed_over_error
 from .specs import Nested, Spec
 from .trees import Branch
@@ -61,27 +61,42 @@ def _call(
     if plan.must_reshard:
         leaves = [_resharded(leaf, each, mesh) for leaf, each in zip(leaves, plan.inputs, strict=True)]
         holdings = list(map(tensors.holding_or_none, leaves))
+        key += tuple(holdings)  # a placeholder's true shape is known only now
 
+    recording = paddle.is_grad_enabled()
     running = Scope(mesh, options.is_manual, options.check, plan.varying_axes)
     try:
-        pieces = _local_arguments(leaves, holdings, plan, running)
+        pieces, integers = _local_arguments(leaves, holdings, plan, running, recording)
         if not plan.is_member:
             return _placeholders(options.out_placements, plan, running)
         entry = running.token.grad_fn if options.check and running.token is not None else None
         running.inputs, stock_calls = (pieces, holdings), watch.stock_calls
-        result = _run(func, args, kwargs, pieces, running)
+        if kwargs:
+            args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
+        else:
+            args = trees.refill(args, positional, pieces)
+        result = _run(func, args, kwargs, running)
         values: list[Any] = []
         tree = trees.flatten(result, values)
         outputs = plan.outputs(tree)
-        _check_outputs(outputs, values, running, entry)
-        signature = (identity, options, tree, *holdings, *[leaf for leaf in leaves if isinstance(leaf, int)])
-        held, wrapped = wrap_outputs(mesh, signature, outputs, values, options.out_shapes)
-        if paddle.is_grad_enabled():
-            _record_outputs(values, held, wrapped, running, stock_calls != watch.stock_calls)
-        return trees.rebuild(result, iter(wrapped))
+        running.varying_axes |= plan.varying_axes
+        if options.check:
+            _check_outputs(outputs, values, running)
+            _check_claims(outputs, values, running, entry)
+        known, signature = mesh_memory(mesh), (options, key, tree, *integers)
+        known.calls += 1
+        stock_calls = watch.stock_calls - stock_calls
+        mode = options.out_shapes
+        held = None if mode == "dynamic" else known.holdings.get(signature)
+        wrapped = held and _wrap_outputs(outputs, values, held, running, recording, stock_calls)
+        if not wrapped:
+            _check_outputs(outputs, values, running)
+            held = known.update(signature, mesh, outputs, values, mode)
+            wrapped = _wrap_outputs(outputs, values, held, running, recording, stock_calls)
+        return trees.refill(result, tree, wrapped or [])
     finally:
         # The graph holds the scope, so the scope must let go of the graph: no collector sees that cycle.
-        running.token, running.inputs = None, ((), ())
+        running.token = running.inputs = None
 
 
 def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -97,27 +112,37 @@ def _resharded(leaf: Any, each: Input, mesh: Mesh) -> Any:
 
 
 def _local_arguments(
-    leaves: list[Any], holdings: Sequence[Holding | None], plan: Plan, running: Scope
-) -> list[Any]:
-    pieces, recording = list(leaves), paddle.is_grad_enabled()
-    tracked: dict[int, Tracked] = {}
-    for index, (leaf, held) in enumerate(zip(leaves, holdings, strict=True)):
-        if recording and isinstance(leaf, paddle.Tensor) and not leaf.stop_gradient:
-            found = _track(leaf, held, plan.inputs[index], running)
-            if found is not None:
-                pieces[index], tracked[index] = found
-        elif held is not None:
+    leaves: list[Any], holdings: Sequence[Holding | None], plan: Plan, running: Scope, recording: bool
+) -> tuple[list[Any], list[int]]:
+    """The leaves with each DistTensor replaced by its piece, and the integers among them."""
+    pieces, integers = leaves.copy(), []
+    indices, carriers, tracked = [], [], []
+    for index, held in enumerate(holdings):
+        leaf = leaves[index]
+        if held is not None and (not recording or leaf.stop_gradient):
             pieces[index] = held.unwrap(leaf)
-    if tracked:
-        entered = graph.enter([pieces[index] for index in tracked], list(tracked.values()), running)
-        for index, piece in zip(tracked, entered, strict=True):
+        elif held is None and isinstance(leaf, int):
+            integers.append(leaf)
+        elif held is not None or (recording and isinstance(leaf, paddle.Tensor) and not leaf.stop_gradient):
+            found = plan.tracked.get(index)
+            if found is None:
+                leaf, found = _track(leaf, held, plan.inputs[index], running)
+                if found is None:
+                    continue
+                if held is not None and not plan.must_reshard:
+                    plan.tracked[index] = found
+            indices.append(index)
+            carriers.append(leaf)
+            tracked.append(found)
+    if indices:
+        for index, piece in zip(indices, graph.enter(carriers, tracked, running), strict=False):
             pieces[index] = piece
-    return pieces
+    return pieces, integers
 
 
 def _track(
     tensor: paddle.Tensor, held: Holding | None, each: Input, running: Scope
-) -> tuple[paddle.Tensor, Tracked] | None:
+) -> tuple[paddle.Tensor, Tracked | None]:
     """The DistTensor that carries the gradient of an argument, and how that gradient is made up."""
     mesh, placements, label = running.mesh, each.placements, each.gradient_placements
     assert mesh is not None
@@ -125,7 +150,7 @@ def _track(
         placements = held.layout.placements
     elif placements is None and label is None:
         if running.is_manual:
-            return None
+            return tensor, None
         raise GradientError(
             f"{each.name} is a dense tensor that needs a gradient, and nothing says how it relates to the other "
             "ranks'. Give it an entry in in_placements, such as [Replicate()] for a shared weight, or detach it."
@@ -143,25 +168,24 @@ def _track(
     return tensor, Tracked(each.name, held, placements, label)
 
 
-def _run(
-    func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pieces: list[Any], running: Scope
-) -> Any:
-    remaining = iter(pieces)
-    local_args = trees.rebuild(args, remaining)
-    local_kwargs = trees.rebuild(kwargs, remaining) if kwargs else kwargs
+def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], running: Scope) -> Any:
     previous = scope.current.set(running)
     try:
-        return func(*local_args, **local_kwargs)
+        return func(*args, **kwargs)
     except Exception as error:
         # Paddle turns a dense operand into a DistTensor when it meets one, which gives the cause away.
-        if any(map(tensors.is_dist, pieces)) and not isinstance(error, DTensorError):
+        if (
+            running.inputs
+            and any(map(tensors.is_dist, running.inputs[0]))
+            and not isinstance(error, DTensorError)
+        ):
             raise closed_over_error("an argument") from error
         raise
     finally:
         scope.current.reset(previous)
 
 
-def _check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope, entry: Any) -> None:
+def _check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
     for output, value in zip(outputs, values, strict=True):
         if not tensors.is_dense(value):
             if tensors.is_dist(value):
@@ -176,8 +200,6 @@ def _check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Sc
                 f"{output.name} needs a gradient but is placed None, so nothing says how the ranks' gradients "
                 "combine. Give it placements in out_placements, or detach it."
             )
-    if running.check:
-        _check_claims(outputs, values, running, entry)
 
 
 def _check_claims(outputs: Sequence[Output], values: Sequence[Any], running: Scope, entry: Any) -> None:
@@ -195,20 +217,38 @@ def _check_claims(outputs: Sequence[Output], values: Sequence[Any], running: Sco
         )
 
 
-def _record_outputs(
-    values: Sequence[Any],
+def _wrap_outputs(
+    outputs: Sequence[Output],
+    values: list[Any],
     holdings: Sequence[Holding | None],
-    wrapped: list[Any],
     running: Scope,
-    saw_stock: bool,
-) -> None:
-    for index, (value, held) in enumerate(zip(values, holdings, strict=True)):
+    recording: bool,
+    stock_calls: int,
+) -> list[Any] | None:
+    """The values as DistTensors of `holdings`, or None if they do not fit them."""
+    wrapped = values.copy()
+    for index, held in enumerate(holdings):
+        value = values[index]
+        if held is None:
+            if outputs[index].is_stated and outputs[index].placements is not None:
+                return None
+            if isinstance(value, paddle.Tensor):
+                _check_outputs(outputs[index : index + 1], [value], running)
+                if outputs[index].placements is not None:
+                    return None
+            continue
+        result = held.try_wrap(value)
+        if result is None:
+            if not fits(held, value):
+                return None
+            result = held.wrap(value)
         # Another rank's output may need a gradient where this one's does not, so the token decides too.
-        if held is not None and (
+        if recording and (
             not value.stop_gradient or (running.token is not None and is_differentiable(value))
         ):
-            running.varying_axes |= varying_axes(held.layout.placements)
-            wrapped[index] = graph.leave(value, held, running, saw_stock)
+            result = graph.leave(value, result, held, running, stock_calls)
+        wrapped[index] = result
+    return wrapped
 
 
 def _placeholders(spec: Spec, plan: Plan, running: Scope) -> Any:

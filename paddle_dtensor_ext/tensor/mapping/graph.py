@@ -39,22 +39,34 @@ class Tracked(NamedTuple):
     label: Placements | None
 
 
-def enter(inputs: list[paddle.Tensor], tracked: Sequence[Tracked], scope: Scope) -> list[paddle.Tensor]:
+def enter(inputs: list[paddle.Tensor], tracked: list[Tracked], scope: Scope) -> Sequence[paddle.Tensor]:
     """The local tensors of `inputs`, from one node that reduces all their gradients in a fixed order."""
-    # paddle.grad refuses a PyLayer's gradient for any argument that it has pruned, and does not say which those
-    # are. Of a list it checks the first item only, so the list starts with a tensor that depends on them all.
-    leading = [_Anchor.record(tracked[0].held, *inputs)] if len(inputs) > 1 else []
-    *pieces, scope.token = _Enter.record([*leading, *inputs], tuple(tracked), scope)
-    return pieces
+    pieces, metas = [], []
+    for each, tensor in zip(tracked, inputs, strict=True):
+        pieces.append(each.held.unwrap(tensor) if each.held.box else new_token())
+        metas.append(LocalMeta.of(tensor))
+    entered = _Enter.record(inputs, _Result((*pieces, new_token()), (tracked, metas, scope)))
+    scope.token = entered[-1]
+    return entered
 
 
-def leave(local: paddle.Tensor, held: Holding, scope: Scope, saw_stock_calls: bool) -> paddle.Tensor:
-    return _Leave.record(local, scope.token, held, scope, saw_stock_calls)
+def leave(
+    local: paddle.Tensor, wrapped: paddle.Tensor, held: Holding, scope: Scope, stock_calls: int
+) -> paddle.Tensor:
+    """`wrapped`, which aliases `local`, as a node of the graph."""
+    meta = None if local.stop_gradient else LocalMeta.of(local)
+    return _Leave.record(
+        local, scope.token, _Result(wrapped, (held, scope, stock_calls, scope.token is not None, meta))
+    )
 
 
 def placeholder(held: Holding, scope: Scope) -> paddle.Tensor:
     """An output on a rank outside the mesh. Its backward still reaches the inputs, which may be this rank's."""
-    return held.hollow(_FLOAT32) if scope.token is None else _Placeholder.record(scope.token, held)
+    return (
+        held.hollow(_FLOAT32)
+        if scope.token is None
+        else _Placeholder.record(scope.token, _Result(held.hollow(_FLOAT32), None))
+    )
 
 
 _FLOAT32 = np.dtype(np.float32)
@@ -88,35 +100,34 @@ def _input_rule(each: Tracked, varying_axes: frozenset[int], is_manual: bool) ->
     return GradientRule.of(each.held.layout.mesh, each.placements, label)
 
 
-class _Anchor(Node):
-    @staticmethod
-    def forward(ctx: Any, held: Holding, *inputs: paddle.Tensor) -> paddle.Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.count = len(inputs)
-        return held.wrap(held.unwrap(inputs[0]))
+class _Result:
+    """An object, since Paddle would take the tensors in a tuple for inputs."""
 
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[None, ...]:
-        return (None,) * ctx.count
+    __slots__ = ("state", "value")
+
+    def __init__(self, value: Any, state: Any) -> None:
+        self.value, self.state = value, state
 
 
-class _Enter(Node):
-    @staticmethod
-    def forward(ctx: Any, inputs: list[paddle.Tensor], tracked: Sequence[Tracked], scope: Scope) -> Any:
-        ctx.set_materialize_grads(False)
-        pairs = zip(tracked, inputs[-len(tracked) :], strict=True)
-        pieces = [each.held.unwrap(tensor) if each.held.box else new_token() for each, tensor in pairs]
-        ctx.tracked, ctx.scope, ctx.inputs = tracked, scope, list(map(LocalMeta.of, inputs[-len(tracked) :]))
-        return *pieces, new_token()
+class _Given(Node):
+    """A node whose last argument is its result, made beforehand, with what its backward needs."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple[list[paddle.Tensor | None]]:
-        scope = ctx.scope
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        result = arguments[-1]
+        ctx.materialize_grads, ctx.state = False, result.state
+        return result.value
+
+
+class _Enter(_Given):
+    @staticmethod
+    def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple[list[paddle.Tensor]]:
+        tracked, metas, scope = ctx.state
         at_start, scope.stock_calls = scope.stock_calls, -1
         if not scope.is_manual and 0 <= at_start != watch.stock_calls:
             _refuse_stock_calls("in its backward")
-        results: list[paddle.Tensor | None] = [None] if len(ctx.tracked) > 1 else []
-        for each, meta, gradient in zip(ctx.tracked, ctx.inputs, gradients, strict=False):
+        results = []
+        for each, meta, gradient in zip(tracked, metas, gradients, strict=False):
             if each.held.box is None:
                 results.append(each.held.of_gradient.hollow(meta.dtype))
                 continue
@@ -138,32 +149,13 @@ def _check_gradient(each: Tracked, local: paddle.Tensor, scope: Scope) -> None:
     check_replicas(each.held.layout.mesh, [piece], f"the backward of {each.name} of a local_map", remedy)
 
 
-class _Leave(Node):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        local: paddle.Tensor,
-        token: paddle.Tensor | None,
-        held: Holding,
-        scope: Scope,
-        saw_stock_calls: bool,
-    ) -> paddle.Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.state = (
-            held,
-            scope,
-            saw_stock_calls,
-            token is not None,
-            None if local.stop_gradient else LocalMeta.of(local),
-        )
-        return held.wrap(local)
-
+class _Leave(_Given):
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor | None) -> Any:
-        held, scope, saw_stock_calls, has_token, meta = ctx.state
+        held, scope, stock_calls, has_token, meta = ctx.state
         layout = held.layout
         refuse_second_derivative("local_map")
-        if saw_stock_calls and not scope.is_manual:
+        if stock_calls and not scope.is_manual:
             _refuse_stock_calls("in its forward")
         if scope.stock_calls < 0:
             scope.stock_calls = watch.stock_calls
@@ -176,12 +168,7 @@ class _Leave(Node):
         return (local, None) if has_token else local
 
 
-class _Placeholder(Node):
-    @staticmethod
-    def forward(ctx: Any, token: paddle.Tensor, held: Holding) -> paddle.Tensor:
-        ctx.set_materialize_grads(False)
-        return held.hollow(_FLOAT32)
-
+class _Placeholder(_Given):
     @staticmethod
     def backward(ctx: Any, _: paddle.Tensor | None) -> None:
         return None

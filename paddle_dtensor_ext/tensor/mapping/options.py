@@ -40,18 +40,20 @@ class Options:
         warn_of_order: bool = False,
     ) -> "Options":
         watch.start()
+        check, out_shapes = world.checks_replicas(check), _parse_shapes(out_shapes)
         return _shared(
             specs.parse(out_placements, "out_placements"),
             specs.parse(in_placements, "in_placements"),
             None if process_mesh is None else convert.as_mesh(process_mesh),
             bool(reshard_inputs),
             specs.parse(in_grad_placements, "in_grad_placements"),
-            _parse_shapes(out_shapes),
-            world.checks_replicas(check),
+            # Checking means not taking the caller's word that the pieces are even, or stay the same.
+            "dynamic" if check and out_shapes in (None, "even") else out_shapes,
+            check,
             warn_of_order,
         )
 
-    @property
+    @functools.cached_property
     def is_manual(self) -> bool:
         return self.in_grad_placements is not None
 

@@ -4,6 +4,7 @@ Uneven outputs need the other ranks' sizes, but a training loop must not pay an 
 remembered per signature, and a rank asks again only when its own shapes differ from those it remembers.
 """
 
+import collections
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -19,65 +20,38 @@ _MAX_SIGNATURES = 1024
 _HINT = 'If the shape of an output depends on the data, pass out_shapes="dynamic" to local_map.'
 
 
-class _MeshMemory:
-    """One per set of ranks: they make the same calls, so they also forget the same signatures."""
+class MeshMemory:
+    """One per mesh: its ranks make the same calls, so they also forget the same signatures."""
 
     def __init__(self) -> None:
         self.calls = 0
         self.holdings: dict[Hashable, Sequence[Holding | None]] = {}
 
+    def update(
+        self, signature: Hashable, mesh: Mesh, outputs: Sequence[Output], values: Sequence[Any], mode: object
+    ) -> Sequence[Holding | None]:
+        """The holding of each placed output, found anew and remembered. `mode` is `out_shapes`."""
+        remembered = None if mode == "dynamic" else self.holdings.get(signature)
+        holdings = _find_holdings(mesh, outputs, values, mode, remembered, self.calls)
+        if len(self.holdings) >= _MAX_SIGNATURES and signature not in self.holdings:
+            del self.holdings[next(iter(self.holdings))]
+        self.holdings[signature] = holdings
+        return holdings
 
-_memories: dict[Mesh, _MeshMemory] = {}
+
+_memories: dict[Mesh, MeshMemory] = collections.defaultdict(MeshMemory)
+mesh_memory = _memories.__getitem__
 os.register_at_fork(after_in_child=_memories.clear)
-
-
-def wrap_outputs(
-    mesh: Mesh, signature: Hashable, outputs: Sequence[Output], values: Sequence[Any], mode: object
-) -> tuple[Sequence[Holding | None], list[Any]]:
-    """Each placed output's holding, and the values with those outputs wrapped. `mode` is `out_shapes`."""
-    known = _memories.get(mesh) or _memories.setdefault(mesh, _MeshMemory())
-    known.calls += 1
-    holdings = None if mode == "dynamic" else known.holdings.get(signature)
-    if holdings is not None:
-        wrapped = _wrap_if_unchanged(holdings, outputs, values)
-        if wrapped is not None:
-            return holdings, wrapped
-    holdings = _find_holdings(mesh, outputs, values, mode, holdings, known.calls)
-    if len(known.holdings) >= _MAX_SIGNATURES and signature not in known.holdings:
-        del known.holdings[next(iter(known.holdings))]
-    known.holdings[signature] = holdings
-    return holdings, [
-        _wrap(held, output, value) for held, output, value in zip(holdings, outputs, values, strict=True)
-    ]
 
 
 def is_placed(output: Output, value: Any) -> bool:
     return output.placements is not None and tensors.is_dense(value)
 
 
-def _wrap_if_unchanged(
-    holdings: Sequence[Holding | None], outputs: Sequence[Output], values: Sequence[Any]
-) -> list[Any] | None:
-    wrapped = []
-    for held, output, value in zip(holdings, outputs, values, strict=True):
-        result = value if held is None else held.try_wrap(value)
-        if result is None or held is None:
-            if not _fits(held, output, value):
-                return None
-            result = _wrap(held, output, value)
-        wrapped.append(result)
-    return wrapped
-
-
-def _fits(held: Holding | None, output: Output, value: Any) -> bool:
-    if held is None or held.box is None:
-        return not is_placed(output, value)
-    return tensors.is_dense(value) and memory.shape_of(value) == held.box.shape
-
-
-def _wrap(held: Holding | None, output: Output, value: Any) -> Any:
-    with faults_in(output.name):
-        return value if held is None else held.wrap(value)
+def fits(held: Holding | None, value: Any) -> bool:
+    if held is None or held.box is None or not tensors.is_dense(value):
+        return False
+    return memory.shape_of(value) == held.box.shape
 
 
 def _find_holdings(
@@ -91,9 +65,7 @@ def _find_holdings(
     placed = {index: output for index, output in enumerate(outputs) if is_placed(output, values[index])}
     shapes = {index: output.shape for index, output in placed.items() if output.shape is not None}
     unknown = [index for index, output in placed.items() if output.is_sharded and index not in shapes]
-    if remembered is not None and all(
-        _fits(remembered[index], outputs[index], values[index]) for index in unknown
-    ):
+    if remembered is not None and all(fits(remembered[index], values[index]) for index in unknown):
         # Only an unsharded output changed, which needs no other rank's sizes.
         shapes |= {index: held.layout.shape for index in unknown if (held := remembered[index])}
     elif unknown and mode != "even":
@@ -113,5 +85,6 @@ def _find_holdings(
                 if index in shapes
                 else even_shape(memory.shape_of(values[index]), mesh, placements)
             )
-            holdings[index] = tensors.holding(convert.layout_from(shape, mesh, placements))
+            held = holdings[index] = tensors.holding(convert.layout_from(shape, mesh, placements))
+            held.check_piece(values[index])
     return holdings

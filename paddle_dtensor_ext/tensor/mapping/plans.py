@@ -50,6 +50,7 @@ class Plan:
         self._outputs: dict[Branch | None, list[Output]] = {}
         self.mesh = options.mesh or next((held.layout.mesh for held in holdings if held), None)
         self.inputs: list[Input] = []
+        self.tracked: dict[int, Any] = {}  # by input, how its gradient is made up; filled on first need
         if self.mesh is None:
             return
         self.is_member = world.rank() in self.mesh
@@ -87,11 +88,15 @@ class Plan:
         return Input(name, held, placements, told, must_reshard)
 
     def outputs(self, tree: Branch | None) -> list[Output]:
-        if tree not in self._outputs:
+        outputs = self._outputs.get(tree)
+        if outputs is None:
             if len(self._outputs) > 64:
                 self._outputs.clear()
-            self._outputs[tree] = self._plan_outputs(tree)
-        return self._outputs[tree]
+            outputs = self._outputs[tree] = self._plan_outputs(tree)
+            self.varying_axes = self.varying_axes.union(
+                *(varying_axes(each.placements or ()) for each in outputs)
+            )
+        return outputs
 
     def _plan_outputs(self, tree: Branch | None) -> list[Output]:
         options, spec = self._options, self._options.out_placements

@@ -25,10 +25,8 @@ class Scope:
         # The axes along which the ranks may compute different things.
         self.varying_axes = varying_axes
         self.token: paddle.Tensor | None = None
-        self.inputs: tuple[Sequence[Any], Sequence[Any]] = (
-            (),
-            (),
-        )  # the function's arguments, and their holdings
+        # The function's arguments, and their holdings.
+        self.inputs: tuple[Sequence[Any], Sequence[Any]] | None = None
         # The count of paddle.distributed calls when this call's backward began; -1 outside a backward.
         self.stock_calls = -1
 

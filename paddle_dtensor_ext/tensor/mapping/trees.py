@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +23,25 @@ def flatten(value: Any, leaves: list[Any]) -> Branch | None:
         return None
     if isinstance(value, dict):
         return Branch(tuple(value), tuple([flatten(child, leaves) for child in value.values()]))
-    return Branch(None, tuple([flatten(child, leaves) for child in value]))
+    for child in value:
+        if isinstance(child, CONTAINERS):
+            return Branch(None, tuple([flatten(child, leaves) for child in value]))
+    leaves += value
+    return _flat(len(value))
+
+
+@functools.lru_cache(maxsize=64)
+def _flat(length: int) -> Branch:
+    return Branch(None, (None,) * length)
+
+
+def refill(original: Any, tree: Branch | None, leaves: list[Any]) -> Any:
+    """`rebuild`, with a short cut for the plain tuple or single value that most calls have."""
+    if tree is None:
+        return leaves[0]
+    if type(original) is tuple and tree is _flat(len(original)):
+        return tuple(leaves)
+    return rebuild(original, iter(leaves))
 
 
 def rebuild(original: Any, leaves: Iterator[Any]) -> Any:
