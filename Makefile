@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Which Paddle to install: cpu or gpu.
+DEVICE ?= cpu
+JOBS ?= 2
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready-$(DEVICE)
+NATIVE_SOURCES = $(shell find paddle_dtensor_ext/csrc tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
+
+.PHONY: setup demo test test-install lint format matrix bench
+
+setup: $(READY)
+	@$(BIN)/python -m paddle_dtensor_ext build
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$(DEVICE),examples,test,lint]" $(if $(filter cpu,$(DEVICE)),paddlepaddle==3.3.1)
+	touch $@
+
+demo: setup
+	@$(BIN)/python examples/gpt2/demo.py $(if $(MODEL),--model $(MODEL)) $(if $(RANKS),--ranks $(RANKS))
+
+test: setup
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+
+# Real compiles and new virtual environments, which take minutes.
+test-install: setup
+	$(BIN)/python -m pytest -m install
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(READY)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+matrix: $(READY)
+	$(BIN)/python tools/matrix.py $(ARGS)
+
+bench: setup
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m tools.bench $(ARGS)
