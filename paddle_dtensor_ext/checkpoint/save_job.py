@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import CheckpointError
 from ..layout import Box
 from ..runtime import memory, tensors, world
+from ..runtime.transfer import reduce_over
 from ..storage.native import series
 from ..storage.native.folder import Claim, SaveFiles, appears
 from ..storage.native.manifest import Stamp, encode_manifest
@@ -19,7 +20,6 @@ from ..storage.native.planning import Piece, Receipt, SavePlan
 from ..storage.native.writing import write_pieces
 from ..tensor.agreement import Piece as Replica
 from ..tensor.agreement import check_replicas
-from ..tensor.transfer import reduce_over
 from . import inventory, together
 from .entries import Entries
 from .kinds import KINDS

@@ -11,7 +11,7 @@ from ..errors import GradientError, LayoutError
 from ..layout import Layout, Mesh, Partial, Placements, Shard
 from ..runtime import devices, memory, tensors
 from ..runtime.devices import Device
-from .transfer import reduce_over, transfer
+from ..runtime.transfer import reduce_over, transfer
 
 
 class LocalMeta(NamedTuple):

@@ -7,9 +7,9 @@ import xxhash
 from ..layout import Box, Layout, Mesh
 from ..runtime import convert, devices, fills, formulas, initializers, lazy, memory, notes, tensors, world
 from ..runtime.initializers import Rule
+from ..runtime.transfer import transfer
 from . import masters
 from .entry import in_any_mode
-from .transfer import transfer
 from .values import fill_from_whole
 
 

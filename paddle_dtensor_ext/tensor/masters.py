@@ -6,7 +6,7 @@ import paddle
 from .. import dtypes
 from ..layout import Box
 from ..runtime import memory, optimizers, tensors
-from .transfer import transfer
+from ..runtime.transfer import transfer
 
 _COMPARED_AT_ONCE = 1 << 18
 

@@ -8,9 +8,9 @@ import paddle
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
+from ..runtime.transfer import Source, announce, moved, transfer
 from .entry import public
 from .gradients import LocalMeta, averaged_over, local_gradient, refuse_second_derivative
-from .transfer import Source, announce, moved, transfer
 
 
 @public

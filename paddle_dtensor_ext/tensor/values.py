@@ -8,10 +8,10 @@ import paddle
 from ..errors import ArgumentTypeError, LayoutError
 from ..layout import Box, Layout
 from ..runtime import convert, memory, tensors, world
+from ..runtime.transfer import announce, transfer
 from . import masters
 from .agreement import Piece, check_replicas
 from .entry import in_any_mode
-from .transfer import announce, transfer
 
 
 @in_any_mode

@@ -13,8 +13,8 @@ import xxhash
 from ...errors import LayoutError
 from ...layout import Layout, Mesh, Shape
 from ...runtime import convert, memory, notes, parameters, tensors, world
+from ...runtime.transfer import moved
 from ..sharding import shard_tensor
-from ..transfer import moved
 from ..values import as_whole, dtype_of_whole
 
 _LARGE_BYTES = 64 << 20

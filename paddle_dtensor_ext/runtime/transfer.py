@@ -8,8 +8,8 @@ import paddle
 
 from ..layout import REPLICATE, Layout, Mesh, Partial, Shard, plan_transfer
 from ..layout.transfer import kept_partial_axes
-from ..runtime import convert, devices, memory, notes, tensors, world
-from ..runtime.transport import transport_for
+from . import convert, devices, memory, notes, tensors, world
+from .transport import transport_for
 
 
 class Source(NamedTuple):
