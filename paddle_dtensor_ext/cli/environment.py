@@ -30,14 +30,24 @@ def build() -> int:
 
 
 def doctor() -> int:
-    """Print what is installed and what is missing. It compiles nothing."""
+    """Print what is installed and what is missing. Alone, it compiles nothing; as a rank, it also tries the job."""
     findings = list(_findings())
-    for subject, finding in findings:
-        print(f"{subject + ':':<15}{finding}")
+    for finding in findings:
+        _say(*finding)
     if any(subject == _MISSING for subject, _ in findings):
         return FINDING
-    print("Nothing is missing.")
-    return SUCCESS
+    if "PADDLE_TRAINER_ID" not in os.environ:
+        print("Nothing is missing.")
+        return SUCCESS
+    from .cluster import check_cluster
+
+    passed = check_cluster(_say)
+    print("Every check passed." if passed else "A check FAILED.")
+    return SUCCESS if passed else FINDING
+
+
+def _say(subject: str, finding: str) -> None:
+    print(f"{subject + ':':<16}{finding}", flush=True)
 
 
 def _findings() -> Iterator[tuple[str, str]]:

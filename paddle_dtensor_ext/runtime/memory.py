@@ -111,7 +111,8 @@ def write(tensor: paddle.Tensor, produce: Callable[[Box, np.ndarray], object]) -
 def read(tensor: paddle.Tensor, box: Box | None = None) -> Iterator[tuple[Box, np.ndarray]]:
     """The values of `box` or of all, in row-major runs. Each array is valid until the next is asked for.
 
-    On a device, the next run is copied while the caller works on this one.
+    A box of at most `STAGING_BYTES` is one run, which stays valid. On a device, the next run is copied while the
+    caller works on this one.
     """
     box = box or Box.whole(shape_of(tensor))
     if not on_host(tensor):
@@ -280,7 +281,7 @@ def _download(tensor: paddle.Tensor, box: Box) -> Iterator[tuple[Box, np.ndarray
             part, staged, buffer = ahead
             ahead = start(next(parts, None))
             buffer.wait()
-            yield part, host_array(staged)
+            yield part, host_array(staged).copy() if part == box else host_array(staged)
             # Not reached when the caller stops early, whose last array thus stays valid.
             buffer.release()
     finally:

@@ -18,6 +18,8 @@ class Transport(abc.ABC):
     empty, and are left unchanged. Results are new, contiguous tensors. `op` is one of a Partial's reductions.
     """
 
+    name: str
+
     @abc.abstractmethod
     def move(
         self,

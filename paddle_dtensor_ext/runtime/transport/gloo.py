@@ -36,6 +36,8 @@ _COMBINE: dict[str, np.ufunc] = {
 
 
 class GlooTransport(Transport):
+    name = "gloo"
+
     def move(
         self,
         source: paddle.Tensor,

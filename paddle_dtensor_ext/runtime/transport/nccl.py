@@ -27,6 +27,8 @@ _Boxes = dict[int, Box]
 
 
 class NcclTransport(Transport):
+    name = "NCCL"
+
     def __init__(self, through_host: Transport) -> None:
         """`through_host` takes the reductions that NCCL cannot express."""
         self._through_host = through_host

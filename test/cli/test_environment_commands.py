@@ -1,0 +1,97 @@
+import contextlib
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import paddle.distributed as dist
+import pytest
+from support import dense
+
+from paddle_dtensor_ext.cli import main
+from paddle_dtensor_ext.runtime import build, memory, native, version
+from paddle_dtensor_ext.runtime.transport import transport_for
+from paddle_dtensor_ext.testing import run_ranks
+
+CHECKS = [
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "permute",
+    "reshard",
+    "random bits",
+    "checkpoint",
+]
+
+
+@pytest.fixture(autouse=True)
+def built():
+    native.load()
+
+
+@pytest.mark.core
+def test_build_prints_the_module_and_doctor_finds_nothing_missing(capsys):
+    assert main(["build"]) == 0
+    assert Path(capsys.readouterr().out.strip()).is_file()
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    for fact in (version.describe(), build.find_compiler(), str(build.cache_folder()), "Nothing is missing"):
+        assert fact in report
+
+
+def test_doctor_names_a_missing_compiler_and_a_cache_that_cannot_be_made(capsys, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("PADDLE_DTENSOR_CACHE", str(tmp_path / "file" / "cache"))
+    assert main(["doctor"]) == 1
+    missing = [line for line in capsys.readouterr().out.splitlines() if line.startswith("missing:")]
+    assert len(missing) == 2 and "set CXX" in missing[0] and "set PADDLE_DTENSOR_CACHE" in missing[1]
+
+
+@pytest.mark.parametrize(("command", "code"), [("doctor", 1), ("build", 2)])
+def test_without_paddle_the_commands_say_what_to_install(command, code):
+    script = (
+        "import sys; sys.modules['paddle'] = None; from paddle_dtensor_ext.cli import main; sys.exit(main())"
+    )
+    root = Path(build.__file__).parents[2]
+    result = subprocess.run([sys.executable, "-c", script, command], capture_output=True, text=True, cwd=root)
+    assert result.returncode == code
+    assert 'pip install "paddle-dtensor-ext[cpu]"' in result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def doctor_in(folder):
+    os.chdir(folder)
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        code = main(["doctor"])
+    lines = (line.partition(":") for line in output.getvalue().splitlines())
+    return code, {subject: finding.strip() for subject, _, finding in lines if subject in CHECKS}
+
+
+@pytest.mark.core
+def test_doctor_on_ranks_tries_the_job_and_leaves_nothing_behind(tmp_path):
+    for code, findings in run_ranks(doctor_in, 3, args=[tmp_path]):
+        assert {name: finding.split(",")[0] for name, finding in findings.items()} == dict.fromkeys(
+            CHECKS, "ok"
+        )
+        assert code == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor_reports_wrong_values_and_an_unshared_folder_on_every_rank(tmp_path):
+    def worker():
+        transport = type(transport_for(dense([0.0])))
+        all_reduce = transport.all_reduce
+        if dist.get_rank() == 1:
+            transport.all_reduce = lambda *args: memory.fill(all_reduce(*args), 0)
+        folder = tmp_path / str(dist.get_rank())
+        folder.mkdir()
+        return doctor_in(folder)
+
+    for code, findings in run_ranks(worker):
+        assert code == 1
+        assert [name for name in CHECKS if "FAILED" in findings[name]] == ["all_reduce", "checkpoint"]
+        assert "wrong values" in findings["all_reduce"] and "rank 1" in findings["all_reduce"]
+        assert "share" in findings["checkpoint"]
