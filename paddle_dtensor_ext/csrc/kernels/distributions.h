@@ -122,7 +122,7 @@ struct TruncatedNormal {
 
   DTX_INLINE Real checked(Real z) const {
     const Real value = scaled(z);
-    return (Real(low) <= z) & (z <= Real(high)) ? value : Real(NAN);
+    return ((Real(low) <= z) & (z <= Real(high))) ? value : Real(NAN);
   }
 
   DTX_INLINE void draw(const uint32_t* words, Real* out) const {
