@@ -13,12 +13,14 @@ import numpy as np
 import paddle
 from paddle.base import core, unique_name
 from paddle.base.layer_helper import LayerHelper
+from paddle.optimizer import SGD, Adam, Momentum
 
 from ..errors import LayoutError
-from . import convert, devices, fills, formulas, lazy, memory, optimizers, scalars, tensors
+from . import convert, devices, fills, formulas, lazy, memory, optimizers, scalars, tensors, version
 
 # Copies a value in any layout into a tensor. That may communicate, so it comes from the layer above.
 Assign = Callable[[paddle.Tensor, Any], None]
+_WITHOUT_RULE = (Momentum,) if version.NUMBERS >= (3,) else (Momentum, SGD, Adam)
 _METHODS = ("_add_accumulator", "_create_master_weight")
 
 
@@ -28,6 +30,9 @@ def create(optimizer: Any, parameters: Sequence[paddle.Tensor], assign: Assign) 
     if inner.helper is None:
         inner.helper = LayerHelper(type(inner).__name__)
     block = paddle.base.framework.default_main_program().global_block()
+    groups = {
+        id(p): group for group in inner._param_groups if isinstance(group, dict) for p in group["params"]
+    }
     with paddle.no_grad():
         for parameter in parameters:
             maker = _Maker(optimizer, parameter, assign)
@@ -35,7 +40,9 @@ def create(optimizer: Any, parameters: Sequence[paddle.Tensor], assign: Assign) 
             own = {name: attributes[name] for name in _METHODS if name in attributes}
             attributes.update(zip(_METHODS, (maker.accumulator, maker.master), strict=True))
             try:
-                inner._create_accumulators(block, [parameter])
+                # A group may have betas of its own, with which their powers start.
+                group = groups.get(id(parameter))
+                inner._create_accumulators(block, group | {"params": [parameter]} if group else [parameter])
             finally:
                 for name in _METHODS:
                     del attributes[name]
@@ -43,12 +50,12 @@ def create(optimizer: Any, parameters: Sequence[paddle.Tensor], assign: Assign) 
 
 
 def update_shards_locally(optimizer: Any, shard_for: Callable[[paddle.Tensor, paddle.Tensor], Any]) -> None:
-    """Momentum's operator has no sharding rule: it would gather its inputs whole, and fail on an empty shard.
+    """For optimizers whose operator has no sharding rule: it would gather its inputs whole, or mislabel them.
 
     `shard_for(parameter, gradient)` gives the part of a gradient that belongs to this rank's shard.
     """
     inner = optimizers.inner_of(optimizer)
-    if type(inner)._append_optimize_op is not paddle.optimizer.Momentum._append_optimize_op:
+    if not any(type(inner)._append_optimize_op is kind._append_optimize_op for kind in _WITHOUT_RULE):
         return
 
     def update(self: Any, block: Any, given: Any) -> Any:
@@ -59,7 +66,7 @@ def update_shards_locally(optimizer: Any, shard_for: Callable[[paddle.Tensor, pa
         if not held or not all(map(tensors.is_dist, (gradient, *held))) or not _alike(held):
             return type(self)._append_optimize_op(self, block, given)
         pair = parameter, shard_for(parameter, gradient)
-        if pair[1] is None or 0 in memory.shape_of(parameter):
+        if pair[1] is None or (0 in memory.shape_of(parameter) and not isinstance(self, Adam)):
             return None
         with _as_local(held):
             return type(self)._append_optimize_op(
@@ -70,7 +77,11 @@ def update_shards_locally(optimizer: Any, shard_for: Callable[[paddle.Tensor, pa
 
 
 def _alike(held: Sequence[paddle.Tensor]) -> bool:
-    return all(tensors.layout_of(tensor).matches(tensors.layout_of(held[0]).reduced) for tensor in held)
+    """Whether each has the first's layout, or is a replicated scalar such as a power of beta."""
+    layouts = list(map(tensors.layout_of, held))
+    return all(
+        each.matches(layouts[0].reduced) or (each.shape == (1,) and not each.shard_axes) for each in layouts
+    )
 
 
 @contextlib.contextmanager

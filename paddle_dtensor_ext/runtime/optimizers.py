@@ -54,6 +54,12 @@ def state_of(optimizer: Any, parameter: paddle.Tensor) -> dict[str, paddle.Tenso
     return state if master is None else {MASTER: master, **state}
 
 
+def names_with_state(optimizer: Any) -> set[str]:
+    """The optimizer's own record of the parameters whose state it has created."""
+    spelling = "_already_create_accumulator" if version.NUMBERS >= (3,) else "_already_create_accumulater"
+    return vars(inner_of(optimizer)).get(spelling, set())
+
+
 def scheduler_of(optimizer: Any) -> Any:
     """Its LRScheduler, or None for a fixed rate."""
     rate = inner_of(optimizer)._learning_rate
@@ -118,9 +124,7 @@ def rename(optimizer: Any, old: str, new: str) -> None:
                 tensor.name = after + tensor.name.removeprefix(before)
     for key in [key for key in inner._accumulators_holder if key.startswith(f"{old}_")]:
         inner._accumulators_holder[new + key.removeprefix(old)] = inner._accumulators_holder.pop(key)
-    created = vars(inner)[
-        "_already_create_accumulator" if version.NUMBERS >= (3,) else "_already_create_accumulater"
-    ]
+    created = names_with_state(inner)
     if old in created:
         created.remove(old)
         created.add(new)

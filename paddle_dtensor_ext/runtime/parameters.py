@@ -1,6 +1,7 @@
 """Distributed parameters: their names, and what they inherit from the parameter they were made from."""
 
 import copy
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from . import lazy, superseded
 # Paddle's own passes parse this suffix, so every name ends in it.
 _SUFFIX = ".dist"
 _live: "weakref.WeakValueDictionary[str, paddle.Tensor]" = weakref.WeakValueDictionary()
+_last_name_was_taken = False
 
 
 def distributed_name(parameter: paddle.Tensor, original_name: str) -> str:
@@ -24,11 +26,18 @@ def distributed_name(parameter: paddle.Tensor, original_name: str) -> str:
 
 
 def name_as_distributed(parameter: paddle.Tensor, original_name: str) -> None:
+    global _last_name_was_taken
+    plain = original_name.removesuffix(_SUFFIX) + _SUFFIX
+    # A discarded model lingers for longer on some ranks than on others, and names must not depend on that.
+    # Once for a run of clashes is enough, and a collection for each would be slow.
+    if not _last_name_was_taken and distributed_name(parameter, original_name) != plain:
+        gc.collect()
     parameter.name = distributed_name(parameter, original_name)
+    _last_name_was_taken = parameter.name != plain
     _live[parameter.name] = parameter
 
 
-def parameter_like(original: paddle.Tensor, value: paddle.Tensor) -> paddle.Tensor:
+def parameter_like(original: paddle.Tensor, value: paddle.Tensor, name: str | None = None) -> paddle.Tensor:
     """A new parameter that aliases `value`, with the settings of `original`, and its initializer if it is lazy."""
     parameter = EagerParamBase(list(value.shape), value.dtype, name=original.name)
     parameter._set_impl(value)
@@ -39,7 +48,7 @@ def parameter_like(original: paddle.Tensor, value: paddle.Tensor) -> paddle.Tens
         lazy.cancel(parameter)
     if original.name.endswith(_SUFFIX):
         _live.setdefault(original.name, original)  # Paddle may have named it
-    name_as_distributed(parameter, original.name)
+    name_as_distributed(parameter, name or original.name)
     return parameter
 
 

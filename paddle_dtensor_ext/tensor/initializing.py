@@ -16,10 +16,10 @@ from .values import fill_from_whole
 @in_any_mode
 def initialize(parameter: paddle.Tensor) -> None:
     """`parameter.initialize()`, shard by shard. A loop of these gives the values that `materialize` gives."""
-    key, function = fills.draw_key(), lazy.init_function_of(parameter)
+    function = lazy.init_function_of(parameter)
     if function is None:
         return
-    rule = rule_of(parameter, function)
+    rule, key = rule_of(parameter, function), fills.draw_key()
     is_fixed = isinstance(rule.source, np.ndarray | formulas.Constant)
     if not is_fixed:
         (key,) = fills.agree([key], layout_of(parameter).mesh, f"initialize({list(parameter.shape)})")

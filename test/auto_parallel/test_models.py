@@ -30,7 +30,8 @@ class LazyOrthogonal(init.Initializer):
 class Net(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.embed = nn.Embedding(11, 6, padding_idx=-2, weight_attr=init.Normal(0, 0.5))
+        self.embed = nn.Embedding(11, 6, weight_attr=init.Normal(0, 0.5))
+        self.embed._padding_idx = -2  # before 3.3, Paddle's constructor refuses it under LazyGuard
         self.up = nn.Linear(6, 10, bias_attr=init.Uniform(1, 2))
         self.conv = nn.Conv2D(2, 5, 3, weight_attr=init.KaimingUniform())
         self.down = nn.Linear(10, 6, init.TruncatedNormal(), init.Assign(np.arange(6.0)))

@@ -184,6 +184,15 @@ def test_master_weights_are_sharded_and_follow_their_parameter(stage, dtype):
         assert state["moment1"].name == f"{layer.weight.name}_fp32_master_0_moment1_0"
         np.testing.assert_array_equal(whole(master), weight.astype("float32"))
 
+        finer = weight.astype("float32") * np.float32(1 + 2**-16)
+        dtx.set_value(master, finer)
+        dtx.set_value(layer.weight, weight)
+        np.testing.assert_array_equal(whole(master), finer)
+        dtx.set_value(layer.weight, np.ones_like(weight))
+        assert (whole(master) == 1).all()
+        dtx.set_value(layer.weight, dtx.shard_tensor(weight, mesh_of(), [S(1)]))
+        np.testing.assert_array_equal(whole(master), weight.astype("float32"))
+
     run_ranks(run, 2)
 
 

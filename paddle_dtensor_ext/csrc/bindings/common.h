@@ -23,6 +23,7 @@ using Sizes = std::vector<int64_t>;
 using Device = std::tuple<int, int, std::string>;
 
 void BindAutograd(py::module_& module);
+void BindCpuRanks(py::module_& module);
 void BindDistTensor(py::module_& module);
 void BindGloo(py::module_& module);
 void BindHandle(py::module_& module);

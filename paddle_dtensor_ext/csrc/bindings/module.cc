@@ -2,6 +2,7 @@
 
 PYBIND11_MODULE(dtx_native, module) {
   dtx::BindAutograd(module);
+  dtx::BindCpuRanks(module);
   dtx::BindDistTensor(module);
   dtx::BindGloo(module);
   dtx::BindHandle(module);

@@ -1,0 +1,5 @@
+"""Importing this module calls `install()`."""
+
+from . import install
+
+install()

@@ -1,0 +1,46 @@
+"""install(): this package's behaviour behind Paddle's own names."""
+
+from ..runtime import native
+from . import cpu_ranks, functions, loading, methods, training
+from .patcher import Patcher
+
+__all__ = ["install", "uninstall"]
+
+_installed: list[Patcher] = []
+
+
+def install() -> None:
+    """Put this package's functions behind Paddle's names, in every module that has them. Twice is harmless.
+
+    It copies and communicates nothing. Call it on every rank. Dense tensors behave as before.
+
+    >>> dtx.install()
+    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+    >>> dtx.dtensor_to_local(dist.shard_tensor(paddle.arange(3), mesh, [dist.Shard(-1)])).tolist()
+    [0, 1]
+    >>> dtx.uninstall()
+    """
+    if _installed:
+        return
+    native.load()
+    patcher = Patcher()
+    try:
+        for part in (functions, methods, loading, training, cpu_ranks):
+            part.apply(patcher)
+    except BaseException:
+        patcher.undo()
+        raise
+    _installed.append(patcher)
+
+
+def uninstall() -> None:
+    """Give Paddle its own functions back, and remove the names that `install` added. Tensors stay valid.
+
+    >>> stock = dist.shard_tensor
+    >>> dtx.install()
+    >>> dtx.uninstall()
+    >>> dist.shard_tensor is stock
+    True
+    """
+    while _installed:
+        _installed.pop().undo()

@@ -1,0 +1,38 @@
+"""Telling the arguments that we handle from those that stay Paddle's."""
+
+from typing import Any
+
+from paddle.base import core
+
+from ..errors import UnsupportedError
+from ..layout import Shard
+from ..runtime import convert, tensors, version
+from ..runtime.tensors import Holding
+
+
+def held_by_us(value: Any) -> Holding | None:
+    """The holding of a DistTensor whose layout we can describe; None for anything else."""
+    try:
+        return tensors.holding_or_none(value)
+    except UnsupportedError:
+        return None
+
+
+def trimmed(placements: Any, mesh: Any) -> Any:
+    """Without the surplus Replicates that Paddle's own code passes, one per tensor dim."""
+    if not isinstance(placements, list | tuple) or not isinstance(mesh, core.ProcessMesh):
+        return placements
+    axes = len(mesh.shape)
+    is_padding = all(isinstance(placement, core.Replicate) for placement in placements[axes:])
+    return placements[:axes] if is_padding else placements
+
+
+def can_place(placements: Any) -> bool:
+    """False for valid placements that we lack. Invalid ones are ours to refuse, as Paddle may crash on them."""
+    if not isinstance(placements, list | tuple):
+        return True
+    try:
+        dims = [p.dim for p in convert.as_placements(placements) if isinstance(p, Shard)]
+    except UnsupportedError:
+        return False
+    return version.HAS_NESTED_SHARDS or len(set(dims)) == len(dims)

@@ -1,0 +1,35 @@
+"""Stock operators on CPU ranks: the reshards that they make, and ranks outside their mesh."""
+
+import paddle
+from paddle.base import core
+
+from ..runtime import devices, memory, native, tensors
+from ..runtime.transfer import transfer
+from .patcher import Patcher
+
+
+def apply(patcher: Patcher) -> None:
+    if not devices.current().is_host:
+        return
+    module = native.load()
+    module.set_host_reshard(_reshard)
+    patcher.on_undo(module.set_host_reshard, None)
+    if not core.get_all_device_type():
+        module.default_to_host(True)
+        patcher.on_undo(module.default_to_host, False)
+
+
+def _reshard(source: paddle.Tensor, target: paddle.Tensor) -> paddle.Tensor:
+    """This rank's shard of `source` in the layout of `target`, which has no data."""
+    held, dtype = tensors.holding_of(source), memory.dtype_of(source)
+    if held.box is None:
+        return source
+    layout, wanted = held.layout, tensors.holding_of(target)
+    if memory.has_data(source) and held.box.size:
+        local = memory.contiguous(held.unwrap(source))
+    elif any(0 in layout.sizes(dim) for dim in range(len(layout.shape))):
+        # A rank with an empty shard cannot tell whether the others have data, so all take part.
+        local = memory.fill(memory.allocate(held.box.shape, dtype, devices.HOST), 0)
+    else:
+        return wanted.hollow(dtype)  # a backward operator that keeps only its input's shape
+    return transfer(local, layout, wanted.layout, dtype)

@@ -1,0 +1,150 @@
+"""The functions of paddle.distributed. Each adapter takes Paddle's function, or None if it has none, first."""
+
+import functools
+import os
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.base import core
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.auto_parallel import api
+
+from ..errors import UnsupportedError
+from ..layout import Shard
+from ..runtime import convert, memory, superseded, tensors, world
+from ..tensor import boundary, creation, mapping, resharding, sharding
+from ..tensor.entry import in_any_mode
+from .arguments import can_place, held_by_us, trimmed
+from .patcher import Patcher
+
+
+def apply(patcher: Patcher) -> None:
+    for adapter in (
+        shard_tensor,
+        reshard,
+        dtensor_from_fn,
+        dtensor_from_local,
+        dtensor_to_local,
+        unshard_dtensor,
+        local_map,
+    ):
+        patcher.wrap_everywhere((api, dist), adapter.__name__, adapter)
+
+
+def shard_tensor(
+    stock: Any,
+    data: Any,
+    mesh: Any,
+    placements: Any,
+    dtype: Any = None,
+    place: Any = None,
+    stop_gradient: bool | None = None,
+) -> Any:
+    is_foreign = isinstance(data, paddle.Tensor) and not (tensors.is_dense(data) or held_by_us(data))
+    if not paddle.in_dynamic_mode() or is_foreign or not can_place(placements):
+        given = {} if stop_gradient is None else {"stop_gradient": stop_gradient}
+        return stock(data, mesh, placements, dtype, place, **given)
+    if place is None and not tensors.is_parameter(data):
+        place = paddle.framework._current_expected_place()  # as in Paddle, which moves a batch to the device
+    return sharding.shard_tensor(data, mesh, trimmed(placements, mesh), dtype, place, stop_gradient)
+
+
+def reshard(stock: Any, dist_tensor: Any, mesh: Any, placements: Any) -> Any:
+    # With that flag Paddle reads a change of mesh as a reshape of it.
+    is_ours = paddle.in_dynamic_mode() and os.getenv("FLAGS_enable_moe_utils") != "true"  # noqa: SIM112
+    if not (is_ours and held_by_us(dist_tensor) and can_place(placements)):
+        return stock(dist_tensor, mesh, placements)
+    return resharding.reshard(dist_tensor, mesh, trimmed(placements, mesh))
+
+
+def dtensor_from_fn(stock: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    leading = dict(zip(("mesh", "placements"), args, strict=False))
+    rest = leading | kwargs
+    mesh, placements = rest.pop("mesh", None), rest.pop("placements", None)
+    if not isinstance(mesh, core.ProcessMesh) or placements is None:
+        return creation.dtensor_from_fn(fn, *args, **kwargs)
+    if not can_place(placements):
+        return stock(fn, *args, **kwargs)
+    return creation.dtensor_from_fn(fn, mesh, trimmed(placements, mesh), *args[2:], **rest)
+
+
+def dtensor_from_local(stock: Any, local_tensor: Any, mesh: Any, placements: Any, **options: Any) -> Any:
+    """The DistTensor of which `local_tensor` is this rank's piece."""
+    # A pipeline's other stages pass on the DistTensor without data that their operators gave them.
+    passes_on = tensors.is_dist(local_tensor) and not local_tensor._is_initialized()
+    if stock and not options and (passes_on or not can_place(placements)):
+        return stock(local_tensor, mesh, placements)
+    placements = trimmed(placements, mesh)
+    if tensors.is_dense(local_tensor) and world.rank() not in convert.as_mesh(mesh):
+        options.setdefault("shape", _shape_if_even(local_tensor, mesh, placements))
+    return boundary.dtensor_from_local(local_tensor, mesh, placements, **options)
+
+
+def _shape_if_even(local: paddle.Tensor, mesh: Any, placements: Any) -> list[int] | None:
+    """Paddle's operators need a shape outside the mesh too, where nobody tells the real one."""
+    shape = list(memory.shape_of(local))
+    if min(shape, default=0) < 0:
+        return None
+    layout = convert.as_layout(shape, mesh, placements)
+    for count, placement in zip(layout.mesh.shape, layout.placements, strict=True):
+        if isinstance(placement, Shard):
+            shape[placement.dim] *= count
+    return shape
+
+
+def dtensor_to_local(stock: Any, dist_tensor: Any, mesh: Any = None, placements: Any = None) -> Any:
+    """This rank's piece of `dist_tensor`. `placements` are those of its gradient."""
+    if stock and tensors.is_dist(dist_tensor) and not (held_by_us(dist_tensor) and can_place(placements)):
+        return stock(dist_tensor, mesh, placements)
+    return boundary.dtensor_to_local(dist_tensor, mesh, trimmed(placements, mesh))
+
+
+def unshard_dtensor(stock: Any, dist_tensor: Any) -> Any:
+    """The whole value as a dense tensor, or as a dense parameter for a parameter."""
+    if stock and not (paddle.in_dynamic_mode() and held_by_us(dist_tensor)):
+        return stock(dist_tensor)
+    if not tensors.is_parameter(dist_tensor):
+        return boundary.full_tensor(dist_tensor)
+    with paddle.no_grad():
+        whole = boundary.full_tensor(dist_tensor)
+    parameter = EagerParamBase(
+        list(dist_tensor.shape), dist_tensor.dtype, **superseded.own_attributes(dist_tensor)
+    )
+    parameter._set_impl(whole)
+    parameter.stop_gradient = dist_tensor.stop_gradient
+    return parameter
+
+
+@in_any_mode
+def local_map(
+    stock: Any,
+    func: Any = None,
+    out_placements: Any = None,
+    in_placements: Any = None,
+    process_mesh: Any = None,
+    reshard_inputs: bool = False,
+    *,
+    in_grad_placements: Any = None,
+    out_shapes: Any = None,
+    check: bool | None = None,
+) -> Any:
+    """A function that runs `func` on this rank's pieces of its DistTensor arguments, and wraps the results."""
+    try:
+        options = mapping.Options.of(
+            out_placements,
+            in_placements,
+            process_mesh,
+            reshard_inputs,
+            in_grad_placements,
+            out_shapes,
+            check,
+            warn_of_order=True,
+        )
+    except UnsupportedError:
+        if stock is None or (in_grad_placements, out_shapes, check) != (None, None, None):
+            raise
+        return stock(func, out_placements, in_placements, process_mesh, reshard_inputs)
+    return (
+        functools.partial(mapping.mapped, options=options) if func is None else mapping.mapped(func, options)
+    )

@@ -1,0 +1,263 @@
+"""Programs written against paddle.distributed alone, before and after install()."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import install, uninstall
+from paddle_dtensor_ext.runtime import version, world
+from paddle_dtensor_ext.testing import run_ranks
+
+needs_paddle_3 = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no such feature")
+X, Y = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("float32")
+
+
+class MLP(nn.Layer):
+    def __init__(self, width=4, hidden=8, given=True):
+        super().__init__()
+        values = np.random.default_rng(1).normal(size=(width, hidden)) / 2 if given else None
+        up, down = (nn.initializer.Assign(v) for v in (values, values.T)) if given else (None, None)
+        self.up, self.down = nn.Linear(width, hidden, up), nn.Linear(hidden, width, down)
+
+    def forward(self, x):
+        return self.down(paddle.tanh(self.up(x)))
+
+
+def megatron(name, layer, mesh):
+    if name in ("up", "down"):
+        layer.weight = dist.shard_tensor(layer.weight, mesh, [S(1 if name == "up" else 0)])
+
+
+def adamw(model):
+    return paddle.optimizer.AdamW(0.05, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(0.5))
+
+
+def train(model, opt, batches):
+    losses = []
+    for x, y in batches:
+        error = model(x) - y
+        loss = (error * error).sum()
+        loss.backward()
+        opt.step()
+        opt.clear_grad()
+        if not loss.is_dist() or world.rank() in loss.process_mesh.process_ids:
+            losses.append(float(whole(loss) if loss.is_dist() else loss))
+    return losses
+
+
+def batches(mesh=None, *placements, steps=3):
+    return [[dist.shard_tensor(v, mesh, placements or [R()]) if mesh else dense(v) for v in (X, Y)]] * steps
+
+
+def dense_losses(steps=3):
+    model = MLP()
+    return train(model, adamw(model), batches(steps=steps))
+
+
+def with_shard_layer(mesh, folder):
+    model = dist.shard_layer(MLP(), mesh, megatron)
+    return train(model, adamw(model), batches(mesh))
+
+
+def with_shard_optimizer(mesh, folder):
+    model = dist.shard_layer(MLP(), mesh, megatron)
+    return train(model, dist.shard_optimizer(adamw(model)), batches(mesh))
+
+
+def with_shard_dataloader(mesh, folder):
+    class Rows(paddle.io.Dataset):
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, index):
+            return X[index % 8], Y[index % 8]
+
+    loader = paddle.io.DataLoader(Rows(), batch_sampler=paddle.io.BatchSampler(Rows(), batch_size=8))
+    model = dist.shard_layer(MLP(), mesh)
+    return train(model, dist.shard_optimizer(adamw(model)), dist.shard_dataloader(loader, [mesh])())
+
+
+def with_lazy_guard(mesh, folder):
+    with paddle.LazyGuard():
+        model = dist.shard_layer(MLP(given=False), mesh, megatron)
+    for parameter in model.parameters():
+        parameter.initialize()
+    assert 0 < np.abs(local(model.up.weight)).max() < 1 and not local(model.up.bias).any()
+    model.set_state_dict(MLP().state_dict())
+    return train(model, adamw(model), batches(mesh))
+
+
+def with_bfloat16(mesh, folder):
+    model = dist.shard_layer(MLP(), mesh, megatron)
+    before = local(model.up.weight)
+    np.testing.assert_allclose(
+        local(model.up.weight.astype("bfloat16")).astype("float32"), before, rtol=2**-7
+    )
+    model.to(dtype="bfloat16")
+    assert model.up.weight.dtype == paddle.bfloat16 and placements_of(model.up.weight) == "[Shard(1)]"
+    model.to(dtype="float32")
+    np.testing.assert_allclose(local(model.up.weight), before, rtol=2**-7)
+    model.set_state_dict(MLP().state_dict())
+    return train(model, adamw(model), batches(mesh))
+
+
+def with_recompute(mesh, folder):
+    model = dist.shard_layer(MLP(), mesh, megatron)
+
+    def block(hidden):
+        return model.down(dist.reshard(paddle.tanh(hidden), mesh, [R()]))
+
+    return train(
+        lambda x: recompute(block, model.up(x), preserve_rng_state=False), adamw(model), batches(mesh)
+    )
+
+
+def with_paddle_save(mesh, folder):
+    path = str(folder / f"{world.rank()}.pdparams")
+    model = dist.shard_layer(MLP(), mesh, megatron)
+    opt = adamw(model)
+    losses = train(model, opt, batches(mesh, steps=1))
+    paddle.save({name: dist.unshard_dtensor(tensor) for name, tensor in model.state_dict().items()}, path)
+    for parameter in model.parameters():
+        parameter.set_value(np.zeros(parameter.shape, "float32"))
+    model.set_state_dict(paddle.load(path))
+    return losses + train(model, opt, batches(mesh, steps=2))
+
+
+@pytest.mark.parametrize("installs", [False, True])
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(with_shard_layer, marks=pytest.mark.core),
+        with_shard_optimizer,
+        pytest.param(with_shard_dataloader, marks=needs_paddle_3),
+        pytest.param(with_lazy_guard, marks=needs_paddle_3),
+        with_bfloat16,
+        with_recompute,
+        pytest.param(with_paddle_save, marks=needs_paddle_3),
+    ],
+)
+def test_a_program_that_is_right_on_stock_paddle_stays_right(program, installs, tmp_path):
+    def run():
+        if installs:
+            install()
+        return program(mesh_of(), tmp_path)
+
+    for losses in run_ranks(run, 2, timeout=60):
+        assert losses == pytest.approx(dense_losses(), rel=1e-4)
+
+
+def test_paddle_save_takes_a_distributed_state_dict(tmp_path):
+    def run():
+        install()
+        paddle.save(
+            dist.shard_layer(MLP(), mesh_of(), megatron).state_dict(), str(tmp_path / str(world.rank()))
+        )
+
+    run_ranks(run, 2)
+    np.testing.assert_array_equal(
+        paddle.load(str(tmp_path / "1"))["up.weight"].numpy(), local(MLP().up.weight)
+    )
+
+
+def test_dense_programs_give_the_same_bits():
+    def run(installs):
+        if installs:
+            install()
+        paddle.seed(0)
+        with paddle.LazyGuard():
+            model = nn.Sequential(MLP(given=False), nn.LayerNorm(4))
+        for parameter in model.parameters():
+            parameter.initialize()
+        losses = train(model, adamw(model), batches())
+        traced = paddle.jit.to_static(lambda x: model(x).mean(0))
+        return losses, traced(dense(X)).tolist(), type(model[1].weight.get_tensor()).__name__
+
+    assert run_ranks(run, 1, args=(True,)) == run_ranks(run, 1, args=(False,))
+
+
+@pytest.mark.core
+def test_operators_reshard_on_cpu_ranks():
+    values = np.random.default_rng(2).normal(size=(6, 6)).astype("float32")
+
+    def check():
+        install()
+        line, grid = mesh_of(), mesh_of(2, 2)
+        for mesh, left, right in [
+            (line, [S(0)], [S(1)]),
+            (line, [P()], [S(0)]),
+            (grid, [S(0), R()], [S(1), P()]),
+            (grid, [P(), P()], [S(1), S(0)]),
+            (mesh_of(2, 2, ranks=[3, 1, 0, 2]), [R(), P()], [S(0), S(1)]),
+        ]:
+            a, b = sharded(values, mesh, *left, grad=True), sharded(values.T, mesh, *right, grad=True)
+            total = a + b
+            np.testing.assert_allclose(whole(total), values + values.T, atol=1e-6)
+            (total * total).sum().backward()
+            np.testing.assert_allclose(
+                [whole(a.grad), whole(b.grad)], [2 * (values + values.T)] * 2, atol=1e-5
+            )
+        with_empty_shard = sharded(values[:3], line, S(0))
+        np.testing.assert_allclose(paddle.tanh(with_empty_shard).numpy(), np.tanh(values[:3]), atol=1e-6)
+
+    run_ranks(check, 4, timeout=60)
+
+
+def test_a_failure_in_an_operators_reshard_is_an_error_and_uninstall_ends_the_help():
+    def check():
+        a, b = sharded(np.ones((2, 2)), mesh_of(), S(0)), sharded(np.ones((2, 2)), mesh_of(), S(1))
+        install()
+        with pytest.raises(RuntimeError, match="needs data from rank 3"):
+            paddle.cumsum(sharded(range(8), mesh_of(4), S(0)))
+        assert (whole(a + b) == 2).all()
+        uninstall()
+        with pytest.raises(Exception, match="(?i)cpu"):
+            a + b
+
+    run_ranks(check, 2, timeout=60)
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_sharding_stages_train_on_a_sharded_batch(stage):
+    def run():
+        install()
+        found = []
+        for mesh in (mesh_of(), mesh_of(2, 2)):
+            model = MLP(hidden=8)
+            if mesh.ndim == 2:
+                model.up.weight = dist.shard_tensor(model.up.weight, mesh, [R(), S(1)])
+                model.up.bias = dist.shard_tensor(model.up.bias, mesh, [R(), S(0)])
+                model.down.weight = dist.shard_tensor(model.down.weight, mesh, [R(), S(0)])
+            model = dist.shard_layer(model, mesh)
+            opt = dist.shard_optimizer(adamw(model), getattr(dist, f"ShardingStage{stage}")("x", mesh))
+            assert len(opt.state_dict()) == 16  # and takes no step
+            found.append(train(model, opt, batches(mesh, S(0))))
+        return found
+
+    for losses in run_ranks(run, 4, timeout=60)[3]:
+        assert losses == pytest.approx(dense_losses(), rel=1e-4)
+
+
+@needs_paddle_3
+def test_a_pipeline_trains_on_cpu_ranks():
+    def run():
+        install()
+        first, second = mesh_of(ranks=[0, 1]), mesh_of(ranks=[2, 3])
+        with paddle.LazyGuard():
+            model = MLP()
+        dtx.materialize(dtx.shard_parameters(model, first, {"up.weight": [S(1)], "down.*": (second, [R()])}))
+
+        def forward(x):
+            return model.down(dist.reshard(paddle.tanh(model.up(x)), second, [S(0)]))
+
+        pair = dist.shard_tensor(X, first, [R()]), dist.shard_tensor(Y, second, [S(0)])
+        return train(forward, dist.shard_optimizer(adamw(model)), [pair] * 3)
+
+    results = run_ranks(run, 4, timeout=60)
+    assert results[0] == [] and results[3] == pytest.approx(dense_losses(), rel=1e-4)
