@@ -1,0 +1,168 @@
+"""The measured jobs, each written once against a backend. Every result is checked against NumPy."""
+
+import shutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .measuring import timed
+
+SIDE = 4096  # a square of float32 with this side is 64 MiB
+
+
+def piece_of(backend, array, dim):
+    return np.array_split(array, backend.size, dim)[backend.rank]
+
+
+def pattern(shape, seed=0):
+    """Values that differ between neighbours, rows and tensors, cheap enough to make by the gigabyte."""
+    rows, columns = (np.arange(size, dtype="float32") for size in shape)
+    return np.add.outer(rows * 3 + seed, columns / 4)
+
+
+def require_equal(backend, tensor, whole, dim):
+    if not np.array_equal(backend.local(tensor), piece_of(backend, whole, dim)):
+        raise AssertionError(f"{backend.name} gave wrong values")
+
+
+def create(kind, mean, deviation):
+    def job(backend, folder, scale):
+        shape = [4 * SIDE * scale, 4 * SIDE]
+
+        def check(tensor):
+            values = backend.local(tensor)
+            sample = values[:: 64 * scale].astype("float64")
+            is_right = abs(sample.mean() - mean) < 0.01 and abs(sample.std() - deviation) < 0.01
+            if values.shape != (shape[0] // backend.size, shape[1]) or not is_right:
+                raise AssertionError(f"{backend.name} gave a wrong {kind} sample")
+
+        backend.random(kind, [8, 8])
+        return timed(backend, lambda: backend.random(kind, shape), check, repeats=backend.repeats)
+
+    return job
+
+
+def make_state(backend, count, side, dim, *, blank=False):
+    return {
+        f"w{index}": backend.shard(
+            np.full((side, side), -1, "float32") if blank else pattern((side, side), index), dim
+        )
+        for index in range(count)
+    }
+
+
+def check_state(backend, state, side, dim):
+    for index, tensor in enumerate(state.values()):
+        require_equal(backend, tensor, pattern((side, side), index), dim)
+
+
+def load(count, side, dim):
+    def job(backend, folder, scale):
+        backend.save(make_state(backend, count * scale, side, 0), folder)
+        state, blank = (
+            make_state(backend, count * scale, side, dim, blank=True),
+            np.full((side, side), -1, "float32"),
+        )
+
+        def erase():
+            for tensor in state.values():
+                backend.set_value(tensor, blank)
+
+        def check(_):
+            check_state(backend, state, side, dim)
+
+        return timed(
+            backend, lambda: backend.load(state, folder), check, before=erase, repeats=backend.repeats
+        )
+
+    return job
+
+
+def save(backend, folder, scale):
+    state = make_state(backend, 8 * scale, SIDE, 0)
+
+    def remove():
+        backend.barrier()
+        if backend.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    figures = timed(backend, lambda: backend.save(state, folder), lambda _: None, before=remove)
+    restored = make_state(backend, 8 * scale, SIDE, 0, blank=True)
+    backend.load(restored, folder)
+    check_state(backend, restored, SIDE, 0)
+    return figures
+
+
+def local_map(records):
+    def job(backend, folder, scale):
+        first, second = pattern((8, 8)), pattern((8, 8), 1)
+        inputs = [backend.shard(values, 0, records) for values in (first, second)]
+        mapped = backend.local_map(lambda a, b: (b, a))
+
+        def check(outputs):
+            for output, whole in zip(outputs, (second, first), strict=True):
+                require_equal(backend, output, whole, 0)
+                if backend.needs_gradient(output) != records or tuple(output.shape) != whole.shape:
+                    raise AssertionError(f"{backend.name} gave a wrongly labelled output")
+
+        return timed(backend, lambda: mapped(*inputs), check, repeats=9, calls=500)
+
+    return job
+
+
+def set_value(backend, folder, scale):
+    values = pattern((2 * SIDE * scale, 2 * SIDE))
+    blank = np.full_like(values, -1)
+    tensor = backend.shard(blank, 0)
+    return timed(
+        backend,
+        lambda: backend.set_value(tensor, values),
+        lambda _: require_equal(backend, tensor, values, 0),
+        before=lambda: backend.set_value(tensor, blank),
+        repeats=5,
+    )
+
+
+def shard_tensor(backend, folder, scale):
+    values = pattern((2 * SIDE * scale, 2 * SIDE))
+    backend.shard(values[:8], 0)
+    return timed(
+        backend,
+        lambda: backend.shard(values, 0),
+        lambda tensor: require_equal(backend, tensor, values, 0),
+        repeats=5,
+    )
+
+
+def reshard(backend, folder, scale):
+    values = pattern((2 * SIDE * scale, 2 * SIDE))
+    backend.reshard(backend.shard(values[:8], 0), 1)
+    tensor = backend.shard(values, 0)
+    return timed(
+        backend, lambda: backend.reshard(tensor, 1), lambda result: require_equal(backend, result, values, 1)
+    )
+
+
+class Job(NamedTuple):
+    """`must` is how many times faster than each peer ours has to be; a peer that is left out cannot do the job."""
+
+    title: str
+    run: Callable
+    must: dict[str, float | None]
+    floor: str | None = None
+
+
+JOBS = {
+    "uniform": Job("Uniform, 1 GiB", create("uniform", 0.5, 12**-0.5), {"stock": 8, "torch": 2}, "fill"),
+    "normal": Job("Normal, 1 GiB", create("normal", 0, 1), {"stock": 10, "torch": 1.5}, "fill"),
+    "load": Job("Load 512 MiB, same layout", load(8, SIDE, 0), {"stock": 3, "torch": 2}, "preadv"),
+    "load-swapped": Job("Load 512 MiB, S(0) as S(1)", load(8, SIDE, 1), {"stock": 5, "torch": 1.5}, "preadv"),
+    "load-tiny": Job("Load 2,000 tensors of 8x8", load(2000, 8, 0), {"stock": 3, "torch": 5}),
+    "save": Job("Save 512 MiB, synced", save, {"torch": 1}, "write_and_fsync"),
+    "map": Job("local_map, no gradient", local_map(False), {"stock": 2, "torch": 5}),
+    "map-grad": Job("local_map, recording", local_map(True), {"stock": 1, "torch": 2}),
+    "set-value": Job("set_value, 256 MiB", set_value, {"stock": 8, "torch": 3}, "copy_in_place"),
+    "shard-tensor": Job("shard_tensor, 256 MiB", shard_tensor, {"stock": 5, "torch": 1.5}, "copy"),
+    "reshard": Job("reshard S(0) to S(1), 256 MiB", reshard, {"torch": 2}, "send_and_receive"),
+}

@@ -1,0 +1,64 @@
+"""The jobs in terms of this package, and of stock Paddle."""
+
+import logging
+
+import paddle
+import paddle.distributed as dist
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.runtime import memory
+
+
+class Ours:
+    name, repeats, api = "ours", 3, dtx
+
+    def __init__(self):
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.mesh = dist.ProcessMesh(list(range(self.size)), dim_names=["x"])
+
+    barrier = staticmethod(dist.barrier)
+    local = staticmethod(memory.host_array)
+    set_value = staticmethod(dtx.set_value)
+
+    def needs_gradient(self, tensor):
+        return not tensor.stop_gradient
+
+    def random(self, kind, shape):
+        factory = paddle.rand if kind == "uniform" else paddle.randn
+        return self.api.dtensor_from_fn(factory, self.mesh, [dist.Shard(0)], shape)
+
+    def shard(self, array, dim, records=False):
+        return self.api.shard_tensor(array, self.mesh, [dist.Shard(dim)], stop_gradient=not records)
+
+    def reshard(self, tensor, dim):
+        return self.api.reshard(tensor, self.mesh, [dist.Shard(dim)])
+
+    def local_map(self, function):
+        placements = [[dist.Shard(0)], [dist.Shard(0)]]
+        return self.api.local_map(function, placements, placements, self.mesh)
+
+    def save(self, state, folder):
+        dtx.checkpoint.save(state, folder)
+
+    def load(self, state, folder):
+        dtx.checkpoint.load(state, folder)
+
+
+class Stock(Ours):
+    name, repeats, api = "stock", 2, dist
+
+    def __init__(self):
+        super().__init__()
+        logging.disable(logging.WARNING)
+        # A load that reshards moves every piece to a GPU, and fails on a CPU build without this.
+        paddle.Tensor.cuda = lambda tensor, *_, **__: tensor
+
+    def set_value(self, tensor, array):
+        tensor.set_value(array)
+
+    def save(self, state, folder):
+        dist.save_state_dict(state, str(folder))
+        dist.barrier()
+
+    def load(self, state, folder):
+        dist.load_state_dict(state, str(folder))
