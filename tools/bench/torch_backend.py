@@ -1,6 +1,7 @@
 """The jobs in terms of PyTorch, in a process of its own: it reads a request per line, and answers with a line."""
 
 import json
+import logging
 import multiprocessing
 import sys
 import tempfile
@@ -34,8 +35,9 @@ class Torch:
         return tensor.requires_grad
 
     def random(self, kind, shape):
-        factory = dtensor.rand if kind == "uniform" else dtensor.randn
-        return factory(shape, device_mesh=self.mesh, placements=[dtensor.Shard(0)])
+        # DTensor's rand and randn refuse a CPU mesh.
+        tensor = dtensor.empty(shape, device_mesh=self.mesh, placements=[dtensor.Shard(0)])
+        return tensor.uniform_() if kind == "uniform" else tensor.normal_()
 
     def shard(self, array, dim, records=False):
         # Without a source rank, each rank keeps its own part and nothing is sent: PyTorch's fastest way.
@@ -61,6 +63,7 @@ class Torch:
 
 def run_rank(rank, meeting_place, job, folder):
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{meeting_place}", rank=rank, world_size=2)
     figures = JOBS[job].run(Torch(), Path(folder), 1)
