@@ -14,7 +14,7 @@ from ..runtime import world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
 from .marks import PerRank, rank_step
-from .source import Source
+from .source import Source, prefix_of
 
 Path = tuple[Any, ...]
 Assign = Callable[[Any], object]
@@ -48,6 +48,8 @@ class Entries:
         self.layers: list[Path] = []
         # The key under which the source has an entry, where that is not the entry's own.
         self.stored_as: dict[str, str] = {}
+        # What to say of a key if it is missing, in place of near names.
+        self.advice: dict[str, str] = {}
         # Run when the walk is over, by a kind that must know the rest of the state.
         self.after_walk: list[Callable[[], object]] = []
         # Run when every tensor and value has been loaded.
@@ -60,6 +62,7 @@ class Entries:
                 "{'model': layer, 'step': 0} first, and the path second."
             )
         self.add((), state, None)
+        self._find_bare_model()
         for collect in self.after_walk:
             collect()
         # The keys that are this rank's alone.
@@ -104,12 +107,13 @@ class Entries:
         self._claim(key)
         self.values[key] = Value(path, value, assign)
 
-    def bare_prefix(self) -> str:
-        """The prefix of the state's only Layer, if the source has that model's keys without it."""
-        if self.source is None or not self.source.holds_bare_model or len(self.layers) != 1:
-            return ""
-        prefix = "".join(f"{step}." for step in self.layers[0])
-        return "" if self.source.under(prefix) else prefix
+    def _find_bare_model(self) -> None:
+        """Look for the state's only Layer at the top of a source that holds one model and no such prefix."""
+        if self.source is not None and self.source.holds_bare_model and len(self.layers) == 1:
+            prefix = prefix_of(self.layers[0])
+            if not self.source.under(prefix):
+                keys = [key for key in (*self.tensors, *self.values) if key.startswith(prefix)]
+                self.stored_as.update((key, key.removeprefix(prefix)) for key in keys)
 
     def _claim(self, key: str) -> None:
         if key in self.tensors or key in self.values:
@@ -130,7 +134,7 @@ class Entries:
     def _add_own(self, path: Path, mark: PerRank) -> None:
         step = rank_step(world.rank(), world.size())
         self.add((*path, step), mark.value, functools.partial(setattr, mark, "value"))
-        self._own_starts.append(f"{flat_key((*path, step))}.")
+        self._own_starts.append(prefix_of((*path, step)))
 
 
 def is_plain(item: Any, depth: int = 0) -> bool:

@@ -1,123 +1,26 @@
 """The stateful objects that a state may hold. To add a sort, write its `Kind` and list it in `KINDS`."""
 
-import functools
-import inspect
-import itertools
 import random
-from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import paddle
 
-from ..errors import ArgumentTypeError, CheckpointError
-from ..runtime import generators
-from ..storage import flat_key
-from .entries import Assign, Entries, Kind, Path, is_plain
-
-_SETTERS = ("set_state_dict", "load_state_dict", "set_dict")
-
-
-def _collect_layer(entries: Entries, path: Path, layer: paddle.nn.Layer, _: Assign | None) -> None:
-    # Paddle's own setter skips the hooks too: they hand out copies, such as AMP's casts.
-    has_hooks = "use_hook" in inspect.signature(layer.state_dict).parameters
-    state = dict(layer.state_dict(use_hook=False) if has_hooks else layer.state_dict())
-    if not state:
-        return
-    entries.layers.append(path)
-    entries.add(path, state, None)
-    if entries.source is None:
-        return
-    entries.source.open_at(path)
-
-    def find_without_prefix() -> None:
-        if prefix := entries.bare_prefix():
-            entries.stored_as.update((f"{prefix}{name}", str(name)) for name in state)
-
-    entries.after_walk.append(find_without_prefix)
-    live = set(map(id, itertools.chain(layer.parameters(), layer.buffers())))
-    if not live.issuperset(map(id, state.values())):
-        entries.after_load.append(functools.partial(layer.set_state_dict, state))
-
-
-def collect_object(entries: Entries, path: Path, stateful: Any, _: Assign | None = None) -> None:
-    """Anything with `state_dict` and a setter, such as a scheduler, a GradScaler or a data loader."""
-    setter = next((getattr(stateful, name) for name in _SETTERS if hasattr(stateful, name)), None)
-    if setter is None and entries.source is not None:
-        raise ArgumentTypeError(
-            f"the {type(stateful).__name__} at {flat_key(path)!r} has state_dict but no setter. "
-            f"Give it {' or '.join(_SETTERS[:2])}."
-        )
-    _collect_state(entries, path, stateful.state_dict(), setter)
-
-
-def _collect_state(entries: Entries, path: Path, state: Any, setter: Callable[[Any], object] | None) -> None:
-    holder = [state]
-    if not isinstance(state, Mapping):
-        entries.add(path, state, functools.partial(holder.__setitem__, 0))
-    else:
-        # A fresh object may lack plain entries that it had when it was saved, or have others inside them.
-        stored = entries.source.plain_dict(path) if entries.source is not None else {}
-        fresh = {str(name).split(".")[0] for name in state}
-        holder[0] = state = {
-            **state,
-            **{name: None for name in stored if str(name) not in fresh and name not in state},
-        }
-        for name, item in state.items():
-            add = entries.add_value if entries.source is not None and is_plain(item) else entries.add
-            add((*path, name), item, functools.partial(state.__setitem__, name))
-    if setter is not None:
-        entries.after_load.append(lambda: setter(holder[0]))
-
-
-def _add_generator_state(
-    entries: Entries, path: Path, plain: Any, revive: Callable[[Any], Any], assign: Assign | None
-) -> None:
-    """`revive` makes what `assign` takes from a stored value, and raises for one that does not fit."""
-    key = flat_key(path)
-    if entries.source is not None and key in entries.source.values:
-        try:
-            revive(entries.source.values[key])
-        except (LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
-            raise CheckpointError(
-                f"what is stored at {key!r} is not the state of this kind of generator. Leave it out of the state."
-            ) from error
-    entries.add_value(path, plain, assign and (lambda stored: assign(revive(stored))))
-
-
-def _collect_paddle_state(entries: Entries, path: Path, state: Any, assign: Assign | None) -> None:
-    _add_generator_state(entries, path, generators.plain_state(state), generators.state_from, assign)
-
-
-def _collect_paddle_generator(entries: Entries, path: Path, generator: Any, _: Assign | None) -> None:
-    _collect_paddle_state(entries, path, generator.get_state(), generator.set_state)
-
-
-def _collect_python_generator(entries: Entries, path: Path, generator: Any, _: Assign | None) -> None:
-    def revive(stored: Any) -> Any:
-        random.Random().setstate(stored)
-        return stored
-
-    _add_generator_state(entries, path, generator.getstate(), revive, generator.setstate)
-
-
-def _collect_numpy_generator(entries: Entries, path: Path, generator: Any, _: Assign | None) -> None:
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        _collect_state(entries, path, bits.state, functools.partial(setattr, bits, "state"))
-    else:
-        _collect_state(entries, path, generator.get_state(legacy=False), generator.set_state)
-
+from ..runtime import generators, optimizers
+from . import objects
+from .entries import Kind
+from .layers import collect_layer
+from .optimizer_entries import collect_optimizer
 
 # The first that matches an object collects it. The modules stand for their global generators.
 KINDS: tuple[Kind, ...] = (
-    Kind(lambda item: isinstance(item, paddle.nn.Layer), _collect_layer),
-    Kind(generators.is_state, _collect_paddle_state),
-    Kind(generators.is_generator, _collect_paddle_generator),
-    Kind(lambda item: item is random or isinstance(item, random.Random), _collect_python_generator),
+    Kind(lambda item: isinstance(item, paddle.nn.Layer), collect_layer),
+    Kind(optimizers.is_optimizer, collect_optimizer),
+    Kind(generators.is_state, objects.collect_paddle_state),
+    Kind(generators.is_generator, objects.collect_paddle_generator),
+    Kind(lambda item: item is random or isinstance(item, random.Random), objects.collect_python_generator),
     Kind(
         lambda item: item is np.random or isinstance(item, np.random.Generator | np.random.RandomState),
-        _collect_numpy_generator,
+        objects.collect_numpy_generator,
     ),
-    Kind(lambda item: callable(getattr(item, "state_dict", None)), collect_object),
+    Kind(lambda item: callable(getattr(item, "state_dict", None)), objects.collect_object),
 )

@@ -1,16 +1,19 @@
 """One rank's part of a load: which box of which stored tensor fills which target, and what does not fit."""
 
 import copy
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import dtypes
 from ..errors import CheckpointError
 from ..layout import Box, Shape
-from ..runtime import memory, tensors, world
+from ..runtime import memory, optimizers, tensors, world
 from ..storage import StoredTensor, can_cast, near_keys
 from ..storage.files import DataFile
 from ..storage.progress import progress
+from ..tensor import masters
 from .entries import Entries, Value
 from .marks import RANK_STEP
 from .source import Source
@@ -18,6 +21,9 @@ from .source import Source
 # Searching for near names takes far longer than anything else in a failing load.
 _MISSING_KEYS_WITH_ADVICE = 20
 _COMPARED_BYTES = 4 << 20
+
+# A model has thousands of tensors, and few distinct boxes.
+_placed_in = functools.lru_cache(maxsize=256)(Box.placed_in)
 
 
 class _Read(NamedTuple):
@@ -41,6 +47,7 @@ class LoadPlan:
         self._reads: list[_Read] = []
         self._assignments: list[tuple[Any, Any]] = []
         self._files: set[DataFile] = set()
+        self._nbytes = 0
         self._rank = world.rank()
         names_by_target: dict[int, tuple[Any, list[str]]] = {}
         for key, target in entries.tensors.items():
@@ -58,17 +65,36 @@ class LoadPlan:
             except CheckpointError as error:
                 self.problems.append(str(error))
 
-    def run(self, verify: bool) -> None:
-        sizes = [read.box.size * read.stored.dtype.itemsize if read.box else 0 for read in self._reads]
-        with progress("load", sum(sizes)) as advance:
-            for read, size in zip(self._reads, sizes, strict=True):
-                _fill(read, verify)
+    def read(self, verify: bool) -> None:
+        with progress("load", self._nbytes) as advance:
+
+            def produce(stored: StoredTensor, box: Box, part: Box, out: np.ndarray) -> None:
+                stored.read_unchecked(_placed_in(part, box), out, verify)
                 if not self._rank:
-                    advance(size)
+                    advance(out.nbytes)
+
+            for target, stored, box, identity in self._reads:
+                if box is None:
+                    tensors.writable_local(target)
+                elif identity is not None:
+                    memory.fill(tensors.writable_local(target), identity)
+                elif isinstance(target, np.ndarray):
+                    stored.read_into(box, target, verify)
+                else:
+                    memory.write(tensors.writable_local(target), functools.partial(produce, stored, box))
+
+    def finish(self) -> None:
+        """What follows once every rank has read its tensors. Setters and master weights may communicate."""
         for assign, value in self._assignments:
             assign(value)
         for finish in self._entries.after_load:
             finish()
+        loaded = {id(read.target): read.target for read in self._reads}
+        for target in loaded.values():
+            if not tensors.is_parameter(target) or not dtypes.is_narrow_float(memory.dtype_of(target)):
+                continue
+            if not any(id(master) in loaded for master in optimizers.masters_of(target)):
+                masters.follow(target)
 
     def explain_missing(self) -> list[str]:
         spare = [key for key in self.source.keys if key not in self.used] if self.missing else []
@@ -78,6 +104,8 @@ class LoadPlan:
         ]
 
     def _advice(self, key: str, spare: list[str]) -> str:
+        if key in self._entries.advice:
+            return f" {self._entries.advice[key]}"
         if key in self.source.skipped:
             return f" It is stored as a pickled {self.source.skipped[key]}, which is never run."
         if mark := RANK_STEP.search(key):
@@ -113,9 +141,10 @@ class LoadPlan:
         else:
             self.problems.append(f"{names[0]!r} is {tensors.describe(target)}. Use a dense one.")
             return
-        if not all(self._fits(key, shape, dtype) for key in found):
+        stored = self.source.tensors.get(found[0])
+        is_exact = len(found) == 1 and stored is not None and stored.shape == shape and stored.dtype == dtype
+        if not (is_exact or all(self._fits(key, shape, dtype) for key in found)) or stored is None:
             return
-        stored = self.source.tensors[found[0]]
         for other in found[1:]:
             if _differ(stored, self.source.tensors[other], box, dtype):
                 self.problems.append(
@@ -123,7 +152,9 @@ class LoadPlan:
                     "values. Untie them, or leave one out of the source."
                 )
         if identity is None:
-            self._files |= stored.files(box)
+            size = box.size
+            self._files.update(stored.files_unchecked(box) if size else ())
+            self._nbytes += size * dtype.itemsize
         self._reads.append(_Read(target, stored, box, identity))
 
     def _fits(self, key: str, shape: Shape, dtype: np.dtype) -> bool:
@@ -160,21 +191,6 @@ class LoadPlan:
             self.used.update(keys)
             value = copy.deepcopy(source.values[key]) if key in source.values else source.plain_dict((key,))
             self._assignments.append((entry.assign, value))
-
-
-def _fill(read: _Read, verify: bool) -> None:
-    target, stored, box, identity = read
-    if box is None:
-        tensors.writable_local(target)
-    elif isinstance(target, np.ndarray):
-        stored.read_into(box, target, verify)
-    elif identity is not None:
-        memory.fill(tensors.writable_local(target), identity)
-    else:
-        memory.write(
-            tensors.writable_local(target),
-            lambda part, out: stored.read_into(part.placed_in(box), out, verify),
-        )
 
 
 def _differ(first: StoredTensor, second: StoredTensor, box: Box, dtype: np.dtype) -> bool:

@@ -1,6 +1,10 @@
 """Fill a state from a checkpoint: plan and check on every rank first, and only then read."""
 
 import collections
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +44,23 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
     [0.0, 1.0]
     """
     flight.settle()
+    with _collector_paused():
+        return _load(state, source, strict, verify)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan's many small objects would set off a sweep of the whole heap, which outlasts a small load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _load(state: Any, source: Any, strict: bool, verify: bool) -> LoadResult:
     plans: list[LoadPlan] = []
 
     def prepare() -> dict[str, Any]:
@@ -50,21 +71,23 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
     agreed = together.exchange("load", prepare, _agree)
     plan = plans[0]
 
-    def fill() -> None:
-        try:
-            plan.run(verify)
-        except Exception as error:
-            cause = str(error) if isinstance(error, DTensorError) else f"{type(error).__name__}: {error}."
-            raise CheckpointError(
-                f"{cause} The targets are partly filled: load a sound checkpoint before using them."
-            ) from error
-
-    together.exchange("load", fill)
+    together.exchange("load", functools.partial(_changing, plan.read, verify))
+    together.exchange("load", functools.partial(_changing, plan.finish))
     keys = plan.source.keys
     used = np.unpackbits(np.frombuffer(bytes.fromhex(agreed["used"][_fingerprint(keys)]), np.uint8))
     return LoadResult(
         agreed["missing"], [key for key, flag in zip(keys, used.tolist(), strict=False) if not flag]
     )
+
+
+def _changing(step: Callable[..., None], *arguments: Any) -> None:
+    try:
+        step(*arguments)
+    except Exception as error:
+        cause = str(error) if isinstance(error, DTensorError) else f"{type(error).__name__}: {error}."
+        raise CheckpointError(
+            f"{cause} The targets are partly filled: load a sound checkpoint before using them."
+        ) from error
 
 
 def _findings(plan: LoadPlan, strict: bool) -> dict[str, Any]:

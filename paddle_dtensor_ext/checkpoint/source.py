@@ -18,6 +18,11 @@ from ..storage.native.reading import NativeCheckpoint
 from ..storage.tensor import ArrayTensor
 
 
+def prefix_of(path: tuple[Any, ...]) -> str:
+    """What the flat keys under `path` start with."""
+    return "".join(f"{step}." for step in path)
+
+
 class Source:
     """Stored tensors and plain values by flat key.
 
@@ -68,7 +73,7 @@ class Source:
 
     def plain_dict(self, path: tuple[Any, ...]) -> dict[Any, Any]:
         """The plain values under `path`, nested as they were saved, less the entries that hold a tensor."""
-        prefix = "".join(f"{step}." for step in path)
+        prefix = prefix_of(path)
         keys = self.under(prefix)
         with_tensors = {key[len(prefix) :].split(".")[0] for key in keys if key in self.tensors}
         wanted = {key for key in keys if key[len(prefix) :].split(".")[0] not in with_tensors}
@@ -87,7 +92,7 @@ class Source:
         return nested
 
     def _add(self, path: tuple[Any, ...], mapping: Mapping[Any, Any]) -> None:
-        prefix = "".join(f"{step}." for step in path)
+        prefix = prefix_of(path)
         if len(path) > MAX_NESTING:
             raise ArgumentError("the source is nested too deeply, or holds itself. Flatten it.")
         if isinstance(mapping, Checkpoint):
@@ -127,4 +132,6 @@ class Source:
             (self.skipped, checkpoint.skipped),
         ]
         for table, entries in tables:
-            table.update({prefix + key: entries[key] for key in entries})
+            table.update(
+                {prefix + key: entry for key, entry in entries.items()} if prefix else entries.items()
+            )

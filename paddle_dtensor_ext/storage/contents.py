@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import CheckpointError
@@ -73,6 +73,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._tensors.get(key, default)
+
+    def items(self) -> ItemsView[str, StoredTensor]:
+        return self._tensors.items()
 
     def __contains__(self, key: object) -> bool:
         return key in self._tensors

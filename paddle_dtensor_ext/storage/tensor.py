@@ -120,6 +120,14 @@ class StoredTensor(abc.ABC):
         self._check_box(box)
         return set(self._files(box)) if box.size else set()
 
+    def read_unchecked(self, box: Box, out: np.ndarray, verify: bool) -> None:
+        """`read_into` for a caller that has checked its arguments, and whose box has elements."""
+        self._read(box, out, verify)
+
+    def files_unchecked(self, box: Box) -> Iterable[DataFile]:
+        """`files` for such a caller. A file may come more than once."""
+        return self._files(box)
+
     def storage_order(self) -> Shape:
         """The dims from the slowest to the fastest in the file. A hint for reading in parts."""
         return tuple(range(self.ndim))

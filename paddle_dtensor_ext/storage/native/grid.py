@@ -63,7 +63,7 @@ class Grid:
     def first_blocks(self, block_size: int) -> np.ndarray:
         """How many blocks of `block_size` elements come before each piece; then how many there are in all."""
         if block_size not in self._first_blocks:
-            sizes = np.ones(1, np.int64)
+            sizes = np.ones(1 if self.files else 0, np.int64)
             for cuts in self.edges:
                 sizes = np.outer(sizes, np.diff(cuts)).ravel()
             self._first_blocks[block_size] = np.concatenate([[0], np.cumsum(-(-sizes // block_size))])

@@ -37,12 +37,12 @@ class PieceFile(DataFile):
 
     def __init__(self, path: str, size: int, header_size: int, header_hash: str) -> None:
         super().__init__(path, size)
-        self.data_range = range(header_size, size + 1)
+        self.header_size, self.data_end = header_size, size
         self.header_verified = False
         self._header_hash = header_hash
 
     def verify_header(self) -> None:
-        state, size = xxhash.xxh3_64(), self.data_range.start
+        state, size = xxhash.xxh3_64(), self.header_size
         for start in range(0, size, WINDOW_BYTES):
             state.update(self.read(start, min(WINDOW_BYTES, size - start)))
         if state.hexdigest() != self._header_hash:
@@ -215,7 +215,7 @@ class _GridTensor(StoredTensor):
         pieces, dtype = self._pieces, self.dtype
         file, offset = pieces.files[self._grid.files[number]], self._offsets[number]
         nbytes = math.prod(shape) * dtype.itemsize
-        if type(offset) is not int or offset not in file.data_range or offset + nbytes not in file.data_range:
+        if type(offset) is not int or not file.header_size <= offset <= file.data_end - nbytes:
             raise damaged(pieces.manifest_path, f"a piece of {brief(self._key)} lies outside its file")
         hashes = None
         if verify:

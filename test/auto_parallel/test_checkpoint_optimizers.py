@@ -1,0 +1,379 @@
+"""Optimizers through a checkpoint: against the unbroken run, and bit for bit across layouts."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from support import R, S, local, mesh_of, placements_of, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import checkpoint, dtypes
+from paddle_dtensor_ext.runtime import memory, optimizers, version
+from paddle_dtensor_ext.testing import run_ranks
+
+FIXTURES = Path(__file__).parents[1] / "storage/fixtures"
+X = np.linspace(-1, 1, 24, dtype="float32").reshape(4, 6)
+needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no sharding stages")
+
+
+def network(seed=0, *, lazy=False, dtype="float32"):
+    """Two layers of one shape, so that swapping their state would go unnoticed by a check of shapes."""
+    paddle.seed(seed)
+    paddle.set_default_dtype(dtype)
+    try:
+        with paddle.LazyGuard():
+            model = paddle.nn.Sequential(paddle.nn.Linear(6, 6), paddle.nn.Tanh(), paddle.nn.Linear(6, 6))
+    finally:
+        paddle.set_default_dtype("float32")
+    return model if lazy else dtx.materialize(model)
+
+
+def adamw(model, **options):
+    rate = paddle.optimizer.lr.LinearWarmup(paddle.optimizer.lr.StepDecay(0.1, 1, 0.5), 2, 0.01, 0.1)
+    return paddle.optimizer.AdamW(rate, parameters=model.parameters(), **options)
+
+
+def train(model, optimizer, steps):
+    for _ in range(steps):
+        # Gathered here, since stock operators on a CPU cannot take the shards of stage 3.
+        w0, b0, w2, b2 = (dtx.full_tensor(p) if p.is_dist() else p for p in model.parameters())
+        ((paddle.tanh(paddle.to_tensor(X) @ w0 + b0) @ w2 + b2) ** 2).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        if scheduler := optimizers.scheduler_of(optimizer):
+            scheduler.step()
+
+
+def all_tensors(model, optimizer):
+    return {
+        f"{name} {kind}": tensor
+        for name, parameter in model.named_parameters()
+        for kind, tensor in {"": parameter, **optimizers.state_of(optimizer, parameter)}.items()
+    }
+
+
+def bits(model, optimizer):
+    held = all_tensors(model, optimizer).items()
+    return {key: (whole(t) if t.is_dist() else local(t)).tobytes() for key, t in held if memory.has_data(t)}
+
+
+def scramble(model, optimizer):
+    """Distinct values in every tensor. A CPU has no AdamW step for half types that could make them."""
+    dtx.materialize(model)
+    dtx.materialize(optimizer)
+    for key, tensor in all_tensors(model, optimizer).items():
+        values = np.random.default_rng(list(key.encode())).random(tensor.shape, "float32")
+        dtx.set_value(tensor, values.astype(memory.dtype_of(tensor)))
+
+
+@pytest.mark.core
+def test_step_4_of_a_rebuilt_lazy_model_equals_the_unbroken_run(tmp_path):
+    def check():
+        def build(seed, lazy):
+            model = dtx.shard_parameters(network(seed, lazy=lazy), mesh_of(), {"0.weight": [S(1)]})
+            return {"model": model, "optimizer": adamw(model)}
+
+        first, second = build(0, False), build(1, True)
+        assert first["model"][0].weight.name != second["model"][0].weight.name
+        train(*first.values(), 3)
+        checkpoint.save(first, tmp_path)
+        assert checkpoint.load(second, tmp_path) == ([], [])
+        moment = optimizers.state_of(second["optimizer"], second["model"][0].weight)["moment1"]
+        assert memory.shape_of(moment) == (6, 3)
+        for state in (first, second):
+            train(*state.values(), 1)
+        assert bits(*second.values()) == bits(*first.values())
+
+    run_ranks(check, 2)
+
+
+def groups(model):
+    return [{"params": model[0].parameters(), "beta1": 0.5}, {"params": model[2].parameters(), "beta2": 0.6}]
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(
+            pytest.param(
+                lambda model, name=name: getattr(paddle.optimizer, name)(0.1, parameters=model.parameters()),
+                id=name,
+            )
+            for name in (
+                "SGD",
+                "Momentum",
+                "Adam",
+                "Adamax",
+                "Adagrad",
+                "Adadelta",
+                "RMSProp",
+                "Lamb",
+                "NAdam",
+                "RAdam",
+                "Rprop",
+                "ASGD",
+            )
+            if hasattr(paddle.optimizer, name)
+        ),
+        pytest.param(lambda model: paddle.optimizer.Adam(0.1, parameters=groups(model)), id="groups"),
+        pytest.param(
+            lambda model: paddle.optimizer.Adam(0.1, parameters=model.parameters(), use_multi_tensor=True),
+            id="multi",
+        ),
+    ],
+)
+def test_each_optimizer_resumes_as_if_it_had_never_been_saved(tmp_path, make, steps):
+    unbroken, saved, resumed = ([model, make(model)] for model in (network(0), network(0), network(1)))
+    train(*unbroken, steps + 2)
+    train(*saved, steps)
+    checkpoint.save(saved, tmp_path)
+    checkpoint.load(resumed, tmp_path)
+    train(*saved, 2)
+    train(*resumed, 2)
+    assert bits(*resumed) == bits(*saved) == bits(*unbroken)
+
+
+def staged(stage, dtype, lazy=False):
+    mesh = mesh_of()
+    model = dtx.shard_parameters(network(stage, lazy=lazy, dtype=dtype), mesh, {})
+    optimizer = adamw(model, multi_precision=dtype != "float32")
+    if stage:
+        optimizer = dist.shard_optimizer(optimizer, getattr(dist, f"ShardingStage{stage}")("x", mesh))
+    return {"model": model, "optimizer": optimizer}
+
+
+@needs_stages
+def test_weights_moments_and_masters_cross_sharding_stages_and_degrees_bit_for_bit(tmp_path):
+    def save():
+        expected = {}
+        for stage in range(4):
+            state = staged(stage, "bfloat16", lazy=True)
+            scramble(*state.values())
+            checkpoint.save(state, tmp_path / str(stage))
+            expected[stage] = bits(*state.values())
+        return expected
+
+    def resume(expected):
+        for saved_stage in range(4):
+            for stage in range(4):
+                state = staged(stage, "bfloat16", lazy=True)
+                assert checkpoint.load(state, tmp_path / str(saved_stage)) == ([], [])
+                assert bits(*state.values()) == expected[saved_stage]
+                held = all_tensors(*state.values())
+                rows = [
+                    memory.shape_of(held[f"0.weight {kind}"])[0] for kind in ("", "master_weight", "moment2")
+                ]
+                assert rows == [[6, 6, 6], [6, 2, 2], [6, 2, 2], [2, 2, 2]][stage]
+
+    expected, _ = run_ranks(save, 2)
+    assert len(expected[1]) == 4 * 6
+    run_ranks(resume, 3, args=(expected,))
+
+
+@needs_stages
+def test_training_goes_on_under_another_stage_and_saving_takes_no_step(tmp_path):
+    def check():
+        for saved_stage, stage in ((1, 3), (3, 2), (2, 1)):
+            first, second = staged(saved_stage, "float32"), staged(stage, "float32")
+            before = local(first["model"][0].weight)
+            checkpoint.save(first, tmp_path)
+            np.testing.assert_array_equal(local(first["model"][0].weight), before)
+            train(*first.values(), 3)
+            checkpoint.save(first, tmp_path)
+            checkpoint.load(second, tmp_path)
+            assert bits(*second.values()) == bits(*first.values())
+            for state in (first, second):
+                train(*state.values(), 1)
+            for ours, theirs in zip(
+                *(all_tensors(*state.values()).values() for state in (first, second)), strict=True
+            ):
+                np.testing.assert_allclose(whole(ours), whole(theirs), rtol=1e-5, atol=1e-7)
+
+    run_ranks(check, 2)
+
+
+@pytest.mark.parametrize("whole_model", [True, False], ids=["every rank has all keys", "own stage only"])
+def test_two_pipeline_stages_of_two_data_ranks_and_one_stage_exchange_state(tmp_path, whole_model):
+    def pipelined():
+        meshes = {"0": mesh_of(ranks=[0, 1]), "2": mesh_of(ranks=[2, 3])}
+        plan = {f"{name}.weight": (mesh, [S(0)]) for name, mesh in meshes.items()}
+        plan |= {f"{name}.bias": (mesh, [R()]) for name, mesh in meshes.items()}
+        model = dtx.shard_parameters(network(lazy=True, dtype="bfloat16"), meshes["0"], plan)
+        if not whole_model:
+            own = "02"[dist.get_rank() // 2]
+            model = paddle.nn.LayerDict({own: model[own]})
+        return {"model": model, "optimizer": adamw(model, multi_precision=True)}
+
+    def check():
+        single, stages = staged(0, "bfloat16"), pipelined()
+        scramble(*single.values())
+        expected = bits(*single.values())
+        checkpoint.save(single, tmp_path / "single")
+        assert checkpoint.load(stages, tmp_path / "single") == ([], [])
+        own = "02"[dist.get_rank() // 2]
+        assert bits(*stages.values()) == {key: data for key, data in expected.items() if key[0] == own}
+        checkpoint.save(stages, tmp_path / "stages")
+        single = staged(0, "bfloat16", lazy=True)
+        assert checkpoint.load(single, tmp_path / "stages") == ([], [])
+        assert bits(*single.values()) == expected
+
+    run_ranks(check, 4)
+
+
+def test_master_weights_follow_weights_that_are_loaded_without_them(tmp_path):
+    def check():
+        precise = staged(0, "float32")
+        checkpoint.save(precise, tmp_path)
+        weight = whole(precise["model"][0].weight)
+        state = staged(1 if version.NUMBERS >= (3,) else 0, "bfloat16")
+        scramble(*state.values())
+        master = optimizers.master_of(state["optimizer"], state["model"][0].weight)
+        checkpoint.load({"model": state["model"]}, tmp_path)
+        np.testing.assert_array_equal(whole(master), weight.astype(dtypes.BFLOAT16).astype("float32"))
+        assert checkpoint.load(state, tmp_path) == ([], [])
+        np.testing.assert_array_equal(whole(master), weight)
+
+    run_ranks(check, 2)
+
+
+def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path):
+    model = network()
+    optimizer = adamw(model)
+    train(model, optimizer, 3)
+    parts = {"model": tmp_path / "m.pdparams", "optimizer": str(tmp_path / "m.pdopt")}
+    paddle.save(model.state_dict(), str(parts["model"]))
+    paddle.save(optimizer.state_dict(), parts["optimizer"])
+    paddle.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, str(tmp_path / "nested"))
+    expected = bits(model, optimizer)
+
+    def check():
+        opened = {name: checkpoint.open(path) for name, path in parts.items()}
+        for source in (tmp_path / "m", tmp_path / "nested", parts, opened):
+            fresh = dtx.shard_parameters(network(lazy=True), mesh_of(), {"*.weight": [S(1)]})
+            state = {"optimizer": adamw(fresh), "model": fresh}
+            assert checkpoint.load(state, source) == ([], [])
+            assert bits(fresh, state["optimizer"]) == expected
+            assert state["optimizer"].get_lr() == optimizer.get_lr()
+        with pytest.raises(dtx.DTensorError, match="Put the model in the state too"):
+            checkpoint.load(adamw(fresh), parts["optimizer"])
+
+    run_ranks(check, 2)
+
+
+@pytest.mark.parametrize("release", ["2.6.2", "3.0.0", "3.2.2", "3.3.1"])
+def test_the_pair_of_each_paddle_release_resumes(release):
+    model = paddle.nn.Linear(3, 4)
+    rate = paddle.optimizer.lr.StepDecay(1.0, 2)
+    optimizer = paddle.optimizer.Adam(rate, parameters=model.parameters())
+    assert checkpoint.load([model, optimizer], FIXTURES / release / "pair") == ([], [])
+    state = optimizers.state_of(optimizer, model.weight)
+    assert (local(state["moment1"]) == 0.5).all() and local(state["beta1_pow_acc"]) == 0.25
+    assert rate.last_epoch == 1
+
+
+def test_master_weights_come_from_paddles_and_paddlenlps_files(tmp_path):
+    def build(seed):
+        model = network(seed, dtype="bfloat16")
+        return model, dtx.materialize(
+            paddle.optimizer.AdamW(parameters=model.parameters(), multi_precision=True)
+        )
+
+    model, optimizer = build(0)
+    for number, tensor in enumerate(all_tensors(model, optimizer).values()):
+        memory.fill(tensor, number + 1 / 3)
+    paddle.save(model.state_dict(), str(tmp_path / "m.pdparams"))
+    paddle.save(optimizer.state_dict(), str(tmp_path / "m.pdopt"))
+    families = {"model": {}, "master_weights": {}, "optimizer": {}}
+    for key, tensor in all_tensors(model, optimizer).items():
+        name, kind = key.split(" ")
+        family = {"": "model", "master_weight": "master_weights"}.get(kind, "optimizer")
+        families[family][f"{name}/{kind}_0" if family == "optimizer" else name] = local(tensor)
+    for family, arrays in families.items():
+        checkpoint.export(arrays, tmp_path / f"unified/{family}.safetensors")
+    for source in (tmp_path / "m", tmp_path / "unified"):
+        fresh = build(1)
+        assert checkpoint.load(dict(zip(("model", "optimizer"), fresh, strict=True)), source) == ([], [])
+        assert bits(*fresh) == bits(model, optimizer)
+
+
+def test_without_a_table_of_names_automatic_ones_are_used_with_a_warning(tmp_path):
+    model = network()
+    optimizer, fresh = adamw(model), adamw(model)
+    train(model, optimizer, 2)
+    paddle.save(optimizer.state_dict(), str(tmp_path / "m.pdopt"))
+    with pytest.warns(UserWarning, match="matched by Paddle's automatic names"):
+        checkpoint.load(fresh, tmp_path / "m.pdopt")
+    assert bits(model, fresh) == bits(model, optimizer)
+
+
+def test_an_optimizer_saved_without_its_model_goes_by_the_order_of_its_parameters(tmp_path):
+    model, other = network(), network()
+    optimizer, fresh = adamw(model), adamw(other)
+    train(model, optimizer, 2)
+    checkpoint.save(optimizer, tmp_path / "optimizer")
+    checkpoint.save(model, tmp_path / "model")
+    checkpoint.load(fresh, tmp_path / "optimizer")
+    checkpoint.load(other, tmp_path / "model")
+    assert bits(other, fresh) == bits(model, optimizer)
+
+
+def test_a_plateau_scheduler_gets_its_best_metric_back(tmp_path):
+    first, second = (paddle.optimizer.lr.ReduceOnPlateau(1.0, patience=1) for _ in range(2))
+    for metric in (3.0, 4.0, 5.0, 6.0):
+        first.step(paddle.to_tensor(metric))
+    checkpoint.save({"rate": first}, tmp_path)
+    checkpoint.load({"rate": second}, tmp_path)
+    assert second.state_dict() == first.state_dict() != paddle.optimizer.lr.ReduceOnPlateau(1.0).state_dict()
+
+
+def test_state_that_belongs_to_no_parameter_is_refused_by_name(tmp_path):
+    model = network()
+    lookahead = paddle.incubate.LookAhead(adamw(model))
+    for optimizer, name in (
+        (paddle.optimizer.LBFGS(parameters=model.parameters()), "LBFGS"),
+        (lookahead, "LookAhead"),
+    ):
+        with pytest.raises(dtx.DTensorError, match=f"cannot be checkpointed: a {name}"):
+            checkpoint.save([model, optimizer], tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.skipif(version.NUMBERS < (3, 3), reason="this Paddle has no fully_shard")
+def test_fully_shard_resumes_and_its_fused_form_is_refused_by_name(tmp_path):
+    from paddle.distributed.auto_parallel import fully_shard_fusion
+    from paddle.distributed.auto_parallel.fully_shard import FullyShardAuto
+
+    def check():
+        fusing = staged(1, "float32")
+        fusing["optimizer"]._shard_fn._enable_tensor_fusion()
+        with pytest.raises(dtx.DTensorError, match="tensor fusion"):
+            checkpoint.save(fusing, tmp_path)
+
+        mesh = dist.ProcessMesh([0, 1], dim_names=["dp"])
+        dist.auto_parallel.set_mesh(mesh)
+
+        def build(seed, fused=False):
+            model = dtx.shard_parameters(network(seed), mesh, {})
+            FullyShardAuto(model, mesh, fused)
+            return model, adamw(model)
+
+        first, second = build(0), build(1)
+        train(*first, 2)
+        checkpoint.save(first, tmp_path)
+        checkpoint.load(second, tmp_path)
+        for state in (first, second):
+            train(*state, 1)
+        assert bits(*second) == bits(*first)
+        assert placements_of(second[0][0].weight) == "[Shard(0)]"
+
+        # The fused form asks for a GPU only to choose an alignment.
+        fully_shard_fusion.get_current_device_type = lambda: "gpu"
+        for part in build(2, fused=True):
+            with pytest.raises(dtx.DTensorError, match="fully_shard"):
+                checkpoint.load([part], tmp_path)
+
+    run_ranks(check, 2)
