@@ -8,6 +8,7 @@ Without paths it uses the test fixtures, and safetensors and pickles that it wri
 import argparse
 import collections
 import contextlib
+import json
 import os
 import pickle
 import pickletools
@@ -25,6 +26,7 @@ import numpy as np
 from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.storage import export, open_checkpoint
 from paddle_dtensor_ext.storage.exporting import plan_export, write_files
+from paddle_dtensor_ext.storage.native.manifest import MANIFEST_NAME, checksum
 from paddle_dtensor_ext.storage.safetensors import is_safetensors
 from paddle_dtensor_ext.storage.tiles import read_tiles
 
@@ -74,6 +76,15 @@ def damage_structure(rng: random.Random, data: bytes) -> bytes:
     )
 
 
+def signed_again(data: bytes) -> bytes:
+    """Our manifest with a true checksum, so that the damage gets past that too."""
+    try:
+        manifest = json.loads(data)
+        return json.dumps({**manifest, "checksum": checksum(manifest)}).encode()
+    except (AttributeError, RecursionError, TypeError, ValueError):
+        return data
+
+
 def default_samples(folder: Path) -> list[Path]:
     arrays = {"w": np.arange(12, dtype="f4").reshape(3, 4), "b": np.ones(3, "f2"), "n": np.array(1)}
     export(arrays, folder / "single.safetensors")
@@ -82,7 +93,9 @@ def default_samples(folder: Path) -> list[Path]:
     for protocol in (2, 5):
         large = {"w": np.linspace(-1, 1, 600).reshape(20, 30).T}
         (folder / f"large{protocol}").write_bytes(pickle.dumps(large, protocol))
-    return sorted(folder.iterdir()) * 4 + sorted(FIXTURES.glob("[0-9]*/*"))
+    return [*sorted(folder.iterdir()), *sorted(FIXTURES.glob("native/*"))] * 4 + sorted(
+        FIXTURES.glob("[0-9]*/*")
+    )
 
 
 def read_everything(path: Path) -> None:
@@ -114,7 +127,7 @@ def fuzz(samples: list[Path], cases: int, seed: int) -> tuple[collections.Counte
             for _ in range(rng.choice([1, 1, 2, 3])):
                 with contextlib.suppress(ValueError, IndexError):  # Earlier damage can hide the structure.
                     data = rng.choice([damage_bytes, damage_structure, damage_structure])(rng, data)
-            victim.write_bytes(data)
+            victim.write_bytes(signed_again(data) if victim.name == MANIFEST_NAME and case % 8 else data)
             started, fault = time.process_time(), None
             try:
                 read_everything(path)
