@@ -44,6 +44,11 @@ def has_no_debris(folder):
     return sorted(os.listdir(folder)) == sorted(["dtx-manifest.json", *named])
 
 
+def kind_of_file(file):
+    path = os.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fspath(file)
+    return os.path.splitext(path.removesuffix(" (deleted)"))[1] or "folder"
+
+
 def around_each_operation(hook):
     """Run each file operation inside the context manager `hook(name, arguments)`, except the hook's own."""
     inside = threading.Lock()
@@ -96,34 +101,43 @@ def test_a_crash_before_any_file_operation_leaves_a_whole_checkpoint(tmp_path, t
 
 
 def test_a_failure_of_any_file_operation_on_any_rank_leaves_a_whole_checkpoint(tmp_path):
-    def check():
+    def save(step, failing=None):
+        """Returns this rank's operations, each as (rank, name, kind of file, how many such came before)."""
+        state, seen = state_at(step), []
+
+        def note(name, args):
+            kind = kind_of_file(args[0])
+            # Whichever rank finishes last reads the old manifest and writes the draft.
+            rank = None if kind in (".json", ".draft") else dist.get_rank()
+            seen.append((rank, name, kind, sum(each[1:3] == (name, kind) for each in seen)))
+            if seen[-1] == failing:
+                raise OSError(errno.EIO, "Input/output error")
+
+        with around_each_operation(note):
+            checkpoint.save(state, tmp_path)
+        return seen
+
+    def check(operations):
         outcomes = []
-        for failing_rank, position in itertools.product((0, 1), range(28)):
+        for operation in operations:
             old = 2 * len(outcomes)
-            checkpoint.save(state_at(old), tmp_path)
+            save(old)
             assert dist.get_rank() or has_no_debris(tmp_path)
-            count, state = itertools.count(), state_at(old + 1)
-
-            def fail(*_, count=count, when=(failing_rank, position)):
-                if (dist.get_rank(), next(count)) == when:
-                    raise OSError(errno.EIO, "Input/output error")
-
             try:
-                with around_each_operation(fail):
-                    checkpoint.save(state, tmp_path)
+                save(old + 1, operation)
                 raised = False
             except dtx.DTensorError as error:
                 assert str(tmp_path) in str(error) and "Input/output error" in str(error)
                 raised = True
-            assert next(count) <= 28
-            is_new = whole_step(tmp_path) - old
-            assert is_new in ((0, 1) if raised else (1,))
-            outcomes.append((raised, is_new))
+            outcomes.append((raised, whole_step(tmp_path) - old))
         return outcomes
 
-    first, second = run_ranks(check, 2, echo=False)
+    operations = sorted({*itertools.chain(*run_ranks(lambda: save(0) and save(1), 2))}, key=str)
+    assert len(operations) > 20
+    first, second = run_ranks(check, 2, args=(operations,), echo=False)
     assert first == second
-    assert {(True, 0), (True, 1), (False, 1)} == set(first)
+    # It failed and the old one stands; it failed after the commit; only the cleaning failed.
+    assert set(first) == {(True, 0), (True, 1), (False, 1)}
 
 
 def test_everything_is_synced_before_the_commit_and_removed_only_after_it(tmp_path):
@@ -132,8 +146,7 @@ def test_everything_is_synced_before_the_commit_and_removed_only_after_it(tmp_pa
 
     def record(name, args):
         if name in ("fsync", "replace", "unlink"):
-            path = os.readlink(f"/proc/self/fd/{args[0]}") if name == "fsync" else args[0]
-            events.append(f"{name} {os.path.splitext(path)[1] or 'folder'}")
+            events.append(f"{name} {kind_of_file(args[0])}")
 
     with around_each_operation(record):
         checkpoint.save(state_at(2), tmp_path)

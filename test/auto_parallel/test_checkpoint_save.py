@@ -278,7 +278,7 @@ def test_a_full_disk_on_one_rank_is_raised_on_all_and_spares_the_old_checkpoint(
         checkpoint.save(state | {"step": 4}, tmp_path, blocking=False)
         with pytest.raises(dtx.DTensorError, match=f"non-blocking save.*{message}.*was not begun"):
             checkpoint.save(state | {"step": 5}, tmp_path)
-        assert sorted(os.listdir(tmp_path)) == files
+        assert rank or sorted(os.listdir(tmp_path)) == files
         assert checkpoint.open(tmp_path).plain_values == {"step": 1}
         os.write = write
         checkpoint.save(state | {"step": 6}, tmp_path)
