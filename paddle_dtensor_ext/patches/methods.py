@@ -10,7 +10,7 @@ from paddle.base.framework import EagerParamBase
 
 from .. import dtypes
 from ..layout import REPLICATE, Partial, Placement, Shard
-from ..runtime import convert, lazy, memory, parameters, superseded, tensors
+from ..runtime import convert, lazy, memory, parameters, superseded, tensors, version
 from ..tensor import boundary, handle, initializing, resharding, values
 from .arguments import held_by_us
 from .patcher import Patcher
@@ -99,11 +99,12 @@ def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.T
 def _mean(stock: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Paddle averages the ranks' means, which is right only where their shards are of one size."""
     held = held_by_us(x)
-    if held is None or held.box is None or not held.layout.shard_axes:
+    if held is None or held.box is None or not (held.layout.shard_axes or held.layout.partials):
         return stock(x, *args, **kwargs)
     layout, (axis, keepdim) = held.layout.reduced, args or (None, False)
     dims = _dims_of(axis, len(layout.shape))
-    if all(len(set(layout.sizes(dim))) == 1 for dim in dims):
+    drops_partials = held.layout.partials and version.NUMBERS < (3,)
+    if not dims or (all(len(set(layout.sizes(dim))) == 1 for dim in dims) and not drops_partials):
         return stock(x, *args, **kwargs)
 
     def reduced(placement: Placement) -> Placement:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+from paddle.base import core
 from paddle.base.framework import EagerParamBase
 from paddle.nn import initializer as stock
 
 from ..errors import LayoutError
 from ..layout import Shape
-from . import convert, formulas, memory, scalars, tensors
+from . import convert, devices, formulas, memory, scalars, tensors
 from .formulas import Formula
 from .lazy import InitFunction
 
@@ -65,13 +66,14 @@ def run_whole(function: InitFunction, like: paddle.Tensor, key: int) -> paddle.T
 
 @contextlib.contextmanager
 def _seeded(key: int) -> Iterator[None]:
-    states = {device: paddle.get_rng_state(device) for device in ("cpu", paddle.get_device())}
-    paddle.seed(key % 2**31)
-    try:
+    generator, seed = core.default_cpu_generator(), key % 2**31
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(generator.set_state, generator.get_state())
+        if not devices.current().is_host:
+            restoring.callback(paddle.set_rng_state, paddle.get_rng_state())
+            paddle.seed(seed)
+        generator.manual_seed(seed)
         yield
-    finally:
-        for device, state in states.items():
-            paddle.set_rng_state(state, device)
 
 
 def _constant(initializer: Any, shape: Shape, dtype: np.dtype) -> Formula:

@@ -261,7 +261,7 @@ def test_load_state_dict_reshards_and_checks(tmp_path):
     def check():
         mesh, path = mesh_of(), str(tmp_path)
         stored = np.arange(24, dtype="float32").reshape(4, 6)
-        dist.save_state_dict({"model": {"w": sharded(stored, mesh, S(0))}}, path)
+        dist.save_state_dict({"model.w": sharded(stored, mesh, S(0))}, path)
         target, absent = sharded(0 * stored, mesh, S(1)), sharded([7], mesh)
         with pytest.warns(UserWarning, match="absent"):
             dist.load_state_dict({"model": {"w": target}, "absent": absent}, path)

@@ -81,6 +81,18 @@ def test_state_is_sharded_like_its_parameter_and_training_matches_dense():
         np.testing.assert_allclose(weight, dense_run(kind), rtol=1e-4, atol=1e-5)
 
 
+def test_a_group_keeps_its_own_betas():
+    def make(layer):
+        return OPTIMIZERS["AdamW"]([{"params": [layer.bias]}, {"params": [layer.weight], "beta1": 0.5}])
+
+    def run():
+        layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"*": [S(-1)]}))
+        return train(layer, dtx.materialize(make(layer)), 2)
+
+    layer = dtx.materialize(linear())
+    np.testing.assert_allclose(run_ranks(run, 2)[0], train(layer, make(layer), 2), rtol=1e-4, atol=1e-5)
+
+
 def test_a_rank_with_an_empty_shard_has_empty_state_and_keeps_in_step():
     def run():
         found = {}
@@ -90,7 +102,7 @@ def test_a_rank_with_an_empty_shard_has_empty_state_and_keeps_in_step():
             dtx.shard_parameters(layer, mesh_of(), {"weight": [S(0)]})
             opt = dtx.materialize(OPTIMIZERS[kind](layer.parameters()))
             for _ in range(2):
-                dtx.dtensor_to_local(layer.weight).sum().backward()
+                dtx.full_tensor(layer.weight).sum().backward()
                 opt.step()
                 opt.clear_grad()
             moment = next(iter(optimizers.state_of(opt, layer.weight).values()))
@@ -216,6 +228,8 @@ def test_one_parameter_sharded_twice_has_two_sets_of_moments():
         weight = paddle.create_parameter([2], "float32", default_initializer=nn.initializer.Constant(0))
         pair = [dtx.shard_tensor(weight, mesh_of(), [S(0)]) for _ in range(2)]
         opt = OPTIMIZERS["Adam"](pair)
+        if version.NUMBERS < (3,):
+            dtx.materialize(opt)  # or Paddle's Adam mislabels the shards
         for _ in range(3):
             (pair[0] - pair[1]).sum().backward()
             opt.step()
@@ -267,5 +281,5 @@ def test_an_optimizer_may_go_on_training_a_parameter_that_was_copied():
     layer = dtx.materialize(linear())
     opt = OPTIMIZERS["SGD"](layer.parameters())
     copied = dtx.shard_tensor(layer.weight, mesh_of(1), [S(0)])
-    copied.sum().backward()
+    dtx.dtensor_to_local(copied).sum().backward()
     np.testing.assert_array_equal(train(layer, opt, 3), dense_run("SGD"))

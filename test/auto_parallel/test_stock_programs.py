@@ -203,7 +203,7 @@ def test_operators_reshard_on_cpu_ranks():
                 [whole(a.grad), whole(b.grad)], [2 * (values + values.T)] * 2, atol=1e-5
             )
         with_empty_shard = sharded(values[:3], line, S(0))
-        np.testing.assert_allclose(paddle.tanh(with_empty_shard).numpy(), np.tanh(values[:3]), atol=1e-6)
+        np.testing.assert_allclose(whole(paddle.tanh(with_empty_shard)), np.tanh(values[:3]), atol=1e-6)
 
     run_ranks(check, 4, timeout=60)
 

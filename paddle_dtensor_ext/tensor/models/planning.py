@@ -10,10 +10,11 @@ import paddle
 
 from ...errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, UnsupportedError
 from ...layout import Layout, Mesh
-from ...runtime import convert, lazy, optimizers, parameters, tensors
+from ...runtime import convert, lazy, optimizer_state, optimizers, parameters, tensors
 from ...runtime.parameters import Slot
 from ..entry import in_any_mode
 from ..initializing import initialize
+from ..masters import shard_for
 from ..sharding import sharded_value
 
 _Layer = TypeVar("_Layer")
@@ -156,6 +157,7 @@ def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[
     parameters.name_as_distributed(parameter, old_name)
     for holder in holders:
         optimizers.rename(holder, old_name, parameter.name)
+        optimizer_state.update_shards_locally(holder, shard_for)
     if was_lazy:
         lazy.defer(parameter, initialize)
 
