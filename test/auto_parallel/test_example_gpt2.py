@@ -1,3 +1,6 @@
+import os
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -93,3 +96,19 @@ def test_a_variant_that_the_model_would_get_wrong_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"activation_function": "relu"}')
     with pytest.raises(ValueError, match="activation_function='relu'"):
         weights.read_config(tmp_path)
+
+
+def test_the_demo_runs_offline_under_the_launcher_resumes_on_three_ranks_and_leaves_nothing(tmp_path):
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "TMPDIR": str(tmp_path)}
+    environment["PYTHONPATH"] = str(Path(dtx.__file__).parents[1])
+    command = [sys.executable, EXAMPLES / "gpt2" / "demo.py"]
+    demo = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
+    assert demo.returncode == 0, demo.stdout + demo.stderr
+    against_dense = np.array(re.findall(r"loss +(\S+)  \(dense: (\S+)\)", demo.stdout), float)
+    against_unbroken = np.array(re.findall(r"^ +\d +([\d.]+) +([\d.]+)$", demo.stdout, re.MULTILINE), float)
+    assert (len(against_dense), len(against_unbroken)) == (8, 3)
+    np.testing.assert_allclose(*against_dense.T, atol=1e-4)
+    np.testing.assert_allclose(*against_unbroken.T, atol=1e-4)
+    assert re.search(r"rank 2 holds .* of weights \(\d+%\), peak memory \d+ MiB", demo.stdout)
+    assert "LAUNCH INFO" not in demo.stdout + demo.stderr
+    assert list(tmp_path.iterdir()) == []
