@@ -45,7 +45,8 @@ def enter(inputs: list[paddle.Tensor], tracked: list[Tracked], scope: Scope) -> 
     for each, tensor in zip(tracked, inputs, strict=True):
         pieces.append(each.held.unwrap(tensor) if each.held.box else new_token())
         metas.append(LocalMeta.of(tensor))
-    entered = _Enter.record(inputs, _Result((*pieces, new_token()), (tracked, metas, scope)))
+    # One argument each: of a list, Paddle 2.6 gives the last tensor the first gradient, and the others none.
+    entered = _Enter.record(*inputs, _Result((*pieces, new_token()), (tracked, metas, scope)))
     scope.token = entered[-1]
     return entered
 
@@ -121,7 +122,7 @@ class _Given(Node):
 
 class _Enter(_Given):
     @staticmethod
-    def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple[list[paddle.Tensor]]:
+    def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple[paddle.Tensor, ...]:
         tracked, metas, scope = ctx.state
         at_start, scope.stock_calls = scope.stock_calls, -1
         if not scope.is_manual and 0 <= at_start != watch.stock_calls:
@@ -136,7 +137,7 @@ class _Enter(_Given):
             if scope.check:
                 _check_gradient(each, local, scope)
             results.append(each.held.of_gradient.wrap(local))
-        return (results,)
+        return tuple(results)
 
 
 def _check_gradient(each: Tracked, local: paddle.Tensor, scope: Scope) -> None:
