@@ -23,6 +23,8 @@ from . import version
 SOURCES = Path(__file__).resolve().parent.parent / "csrc"
 MODULE_NAME = "dtx_native"
 _SHOWN_LINES = 40
+# When each failure log was last written, as of this process's first try.
+_old_failures: dict[Path, int | None] = {}
 
 
 def cache_folder() -> Path:
@@ -82,12 +84,12 @@ def ensure_built() -> Path:
     failure = path.with_suffix(".failed")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        earlier_failure = _modified(failure)
+        old_failure = _old_failures.setdefault(failure, _modified(failure))
         with _lock(path):
             if path.exists():
                 return path
-            # Or each rank in turn would repeat the build that failed while it waited.
-            if _modified(failure) not in (None, earlier_failure):
+            # Or each waiting rank, and each later call, would repeat a build that has just failed.
+            if _modified(failure) not in (None, old_failure):
                 raise _build_error(failure)
             _build(path, failure)
     except OSError as error:
