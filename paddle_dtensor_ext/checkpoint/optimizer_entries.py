@@ -37,6 +37,7 @@ def collect_optimizer(entries: Entries, path: Path, optimizer: Any, _: Assign | 
 
 
 def _collect(entries: Entries, path: Path, optimizer: Any) -> None:
+    saved_state.restore_meshes(optimizer)
     # In a save too, so that a parameter that has had no gradient yet is not missing afterwards.
     create_state(optimizer)
     keys_by_tensor: dict[int, list[str]] = {}

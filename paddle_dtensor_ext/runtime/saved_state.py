@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from . import optimizers
+from . import convert, memory, optimizers, parameters, tensors, version
 
 _FULLY_SHARD_FUSION = "paddle.distributed.auto_parallel.fully_shard_fusion"
 _STATE_ELSEWHERE = ("LookAhead", "ModelAverage", "DistributedFusedLamb", "DygraphShardingOptimizerV2")
@@ -26,6 +26,17 @@ def is_in_fused_buffer(parameter: paddle.Tensor) -> bool:
     return "_fusion_buffer" in attributes or "fw_storage" in attributes
 
 
+def restore_meshes(optimizer: Any) -> None:
+    """A step of Paddle 2.6 leaves replicated state whole, but on a mesh without ranks."""
+    if version.NUMBERS >= (3,):
+        return
+    for parameter in filter(tensors.is_dist, optimizers.parameters_of(optimizer)):
+        for tensor in optimizers.state_of(optimizer, parameter).values():
+            if tensor.is_dist() and not tensor.process_mesh.process_ids:
+                layout = convert.as_layout(tensor.shape, tensors.layout_of(parameter).mesh, [])
+                parameters.replace_value(tensor, tensors.wrap(memory.detached(tensor), layout))
+
+
 def obstacle(optimizer: Any) -> str | None:
     """Why this optimizer's state cannot be told apart by parameter, if it cannot."""
     inner, wrapper = optimizers.inner_of(optimizer), optimizer
@@ -41,10 +52,9 @@ def obstacle(optimizer: Any) -> str | None:
         wrapper = vars(wrapper).get("_inner_opt")
     if type(inner).state_dict is not paddle.optimizer.Optimizer.state_dict:
         return f"a {type(inner).__name__} has a state_dict of its own, not keyed by parameter. {remedy}"
-    parameters = optimizers.parameters_of(inner)
     owners = {
         tensor.name
-        for p in parameters
+        for p in optimizers.parameters_of(inner)
         for tensor in (p, optimizers.master_of(inner, p))
         if tensor is not None
     }

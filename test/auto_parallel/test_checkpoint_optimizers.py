@@ -11,7 +11,7 @@ from support import R, S, local, mesh_of, placements_of, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, dtypes
-from paddle_dtensor_ext.runtime import memory, optimizers, version
+from paddle_dtensor_ext.runtime import memory, optimizers, saved_state, version
 from paddle_dtensor_ext.testing import run_ranks
 
 FIXTURES = Path(__file__).parents[1] / "storage/fixtures"
@@ -48,6 +48,7 @@ def train(model, optimizer, steps):
 
 
 def all_tensors(model, optimizer):
+    saved_state.restore_meshes(optimizer)
     return {
         f"{name} {kind}": tensor
         for name, parameter in model.named_parameters()

@@ -210,15 +210,15 @@ def test_generators_go_on_where_they_were_saved(tmp_path):
 @pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no state for its CPU generator")
 def test_paddles_generator_goes_on_where_it_was_saved(tmp_path):
     generator = paddle.seed(5)
-    paddle.rand([3])
-    checkpoint.save({"states": paddle.get_rng_state(), "generator": generator}, tmp_path)
-    expected = paddle.rand([3]).tolist()
-    state = {"states": paddle.get_rng_state()}
+    generator.random()
+    checkpoint.save({"states": paddle.get_rng_state("cpu"), "generator": generator}, tmp_path)
+    expected = generator.random()
+    state = {"states": paddle.get_rng_state("cpu")}
     checkpoint.load(state, tmp_path)
-    paddle.set_rng_state(state["states"])
-    assert paddle.rand([3]).tolist() == expected
+    paddle.set_rng_state(state["states"], "cpu")
+    assert generator.random() == expected
     checkpoint.load({"generator": generator}, tmp_path)
-    assert paddle.rand([3]).tolist() == expected
+    assert generator.random() == expected
 
 
 def test_a_grad_scaler_gets_its_scale_back(tmp_path):
