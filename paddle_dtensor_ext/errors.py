@@ -42,3 +42,11 @@ class SetupError(DTensorError, RuntimeError):
 
 class CheckpointError(DTensorError, ValueError):
     """A checkpoint is missing, damaged, cannot be written, or does not fit its targets."""
+
+
+def name_in(error: DTensorError, function: str) -> None:
+    """Start the message with the innermost public function that the error passed through."""
+    if not vars(error).get("named") and error.args:
+        vars(error)["named"] = True
+        if not str(error).startswith(function):
+            error.args = (f"{function}: {error}",)

@@ -1,46 +1,52 @@
 """The edge of the public functions: the mode is decided here, and errors get the function's name."""
 
 import functools
+import importlib
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import paddle
 
-from ..errors import DTensorError, UnsupportedError
+from ..errors import DTensorError, name_in
+from ..static import modes
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def name_in(error: DTensorError, function: str) -> None:
-    """Start the message with the innermost public function that the error passed through."""
-    if not vars(error).get("named") and error.args:
-        vars(error)["named"] = True
-        if not str(error).startswith(function):
-            error.args = (f"{function}: {error}",)
-
-
 def in_any_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """For functions on concrete tensors, which work the same while static mode is on."""
 
+    def on_concrete_tensors(*args: Any, **kwargs: Any) -> _R:
+        with modes.concrete():
+            return function(*args, **kwargs)
+
+    return _entry(function, on_concrete_tensors)
+
+
+def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For functions that take part in a graph. In static mode, their namesake in `programs` runs."""
+    return _entry(function, lambda *args, **kwargs: in_programs(function.__name__)(*args, **kwargs))
+
+
+def in_each_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For functions whose one body serves both dygraph mode and programs."""
+    return _entry(function, function)
+
+
+def in_programs(name: str) -> Any:
+    # On first use, since that package builds on the dygraph functions.
+    return getattr(importlib.import_module(".programs", __package__), name)
+
+
+def _entry(function: Callable[_P, _R], in_static_mode: Callable[..., _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
-            return function(*args, **kwargs)
+            return (function if paddle.in_dynamic_mode() else in_static_mode)(*args, **kwargs)
         except DTensorError as error:
             name_in(error, function.__name__)
             raise
 
+    vars(entry).update(modes.UNCONVERTED)
     return entry
-
-
-def public(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For functions that take part in a graph."""
-
-    @functools.wraps(function)
-    def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not paddle.in_dynamic_mode():
-            raise UnsupportedError("this needs dygraph mode. Call paddle.disable_static() first.")
-        return function(*args, **kwargs)
-
-    return in_any_mode(entry)

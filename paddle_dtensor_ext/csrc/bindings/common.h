@@ -29,6 +29,7 @@ void BindGloo(py::module_& module);
 void BindHandle(py::module_& module);
 void BindMemory(py::module_& module);
 void BindSelfCheck(py::module_& module);
+void BindSteps(py::module_& module);
 
 [[noreturn]] inline void Raise(const char* error_class, const std::string& message) {
   py::object type = py::module_::import("paddle_dtensor_ext.errors").attr(error_class);

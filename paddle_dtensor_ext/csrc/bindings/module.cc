@@ -8,4 +8,5 @@ PYBIND11_MODULE(dtx_native, module) {
   dtx::BindHandle(module);
   dtx::BindMemory(module);
   dtx::BindSelfCheck(module);
+  dtx::BindSteps(module);
 }

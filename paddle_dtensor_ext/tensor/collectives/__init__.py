@@ -5,10 +5,11 @@ from typing import Any
 
 import paddle
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, UnsupportedError
 from ...layout import Box
-from ...runtime import convert, memory, tensors, version
-from ..entry import public
+from ...runtime import convert, tensors, version
+from ...static import values
+from ..entry import in_each_mode, in_programs
 from ..mapping import scope
 from . import steps
 from .line import Axis, Line
@@ -16,7 +17,7 @@ from .line import Axis, Line
 _REDUCTIONS = ("sum", "avg", "max", "min")
 
 
-@public
+@in_each_mode
 def all_reduce(x: paddle.Tensor, axis: Axis, op: str = "sum", *, mesh: Any = None) -> paddle.Tensor:
     """The sum, avg, max or min of `x` over the ranks of `axis`, as a new tensor on each.
 
@@ -27,13 +28,13 @@ def all_reduce(x: paddle.Tensor, axis: Axis, op: str = "sum", *, mesh: Any = Non
     >>> dtx.full_tensor(total(dtx.shard_tensor([1, 2], mesh, [dist.Shard(0)]))).item()
     3
     """
-    line = Line.along(axis, mesh, x)
+    line = _line_kind().along(axis, mesh, x)
     _require_reduction(op)
     line.check_alike(x, f"all_reduce({op})")
     return line.run(x, steps.AllReduce(line.ranks, op))
 
 
-@public
+@in_each_mode
 def all_gather(x: paddle.Tensor, axis: Axis, *, dim: int = 0, mesh: Any = None) -> paddle.Tensor:
     """The ranks' tensors joined along `dim`, as a new tensor on each. Their sizes there may differ.
 
@@ -41,13 +42,13 @@ def all_gather(x: paddle.Tensor, axis: Axis, *, dim: int = 0, mesh: Any = None) 
     >>> dtx.collectives.all_gather(paddle.arange(2), "x", mesh=mesh).tolist()
     [0, 1]
     """
-    line = Line.along(axis, mesh, x)
+    line = _line_kind().along(axis, mesh, x)
     dim = _as_dim(dim, x)
     sizes = line.sizes_to_join(line.share_shapes(x, [dim]), dim)
     return line.run(x, steps.AllGather(line.ranks, dim, sizes))
 
 
-@public
+@in_each_mode
 def reduce_scatter(
     x: paddle.Tensor, axis: Axis, *, dim: int = 0, op: str = "sum", mesh: Any = None
 ) -> paddle.Tensor:
@@ -57,7 +58,7 @@ def reduce_scatter(
     >>> dtx.collectives.reduce_scatter(paddle.arange(2), "x", mesh=mesh).tolist()
     [0, 1]
     """
-    line = Line.along(axis, mesh, x)
+    line = _line_kind().along(axis, mesh, x)
     dim = _as_dim(dim, x)
     _require_reduction(op)
     line.check_alike(x, f"reduce_scatter({op}, dim {dim})")
@@ -65,7 +66,7 @@ def reduce_scatter(
     return line.run(x, steps.ReduceScatter(line.ranks, op, dim, sizes))
 
 
-@public
+@in_each_mode
 def all_to_all(
     x: paddle.Tensor,
     axis: Axis,
@@ -83,7 +84,7 @@ def all_to_all(
     >>> dtx.collectives.all_to_all(paddle.arange(3), "x", send_sizes=[3], mesh=mesh).tolist()
     [0, 1, 2]
     """
-    line = Line.along(axis, mesh, x)
+    line = _line_kind().along(axis, mesh, x)
     split_dim, concat_dim = _as_dim(split_dim, x), _as_dim(concat_dim, x)
     count, length = len(line.ranks), x.shape[split_dim]
     sizes = (
@@ -110,7 +111,7 @@ def all_to_all(
     return line.run(x, steps.AllToAll(line.ranks, split_dim, sizes, concat_dim, receive_sizes))
 
 
-@public
+@in_each_mode
 def permute(
     x: paddle.Tensor, axis: Axis, pairs: Sequence[tuple[int, int]], *, mesh: Any = None
 ) -> paddle.Tensor:
@@ -122,7 +123,7 @@ def permute(
     >>> dtx.collectives.permute(paddle.ones([2]), "x", [], mesh=mesh).tolist()
     [0.0, 0.0]
     """
-    line = Line.along(axis, mesh, x)
+    line = _line_kind().along(axis, mesh, x)
     count, pairs = len(line.ranks), [convert.as_shape(pair) for pair in pairs]  # type: ignore[misc]
     is_valid = all(len(pair) == 2 and min(pair) >= 0 and max(pair) < count for pair in pairs)
     if not is_valid or any(len({pair[end] for pair in pairs}) != len(pairs) for end in (0, 1)):
@@ -133,31 +134,31 @@ def permute(
     shapes = line.share_shapes(x, [hash(tuple(sorted(pairs))) % 2**62])
     source = next((start for start, end in pairs if end == line.index), None)
     destination = next((end for start, end in pairs if start == line.index), None)
-    shape = memory.shape_of(x) if source is None else shapes[source]
+    shape = tuple(x.shape) if source is None else shapes[source]
     return line.run(x, steps.Permute(line.ranks, source, destination, shape))
 
 
-@public
+@in_each_mode
 def axis_index(axis: Axis, *, mesh: Any = None) -> int:
     """This rank's position along `axis`. Use it, not `get_rank()`: it tells local_map that the ranks differ.
 
     >>> dtx.collectives.axis_index("x", mesh=dist.ProcessMesh([1, 0], dim_names=["x"]))
     1
     """
-    return Line.along(axis, mesh).index
+    return _line_kind().along(axis, mesh).index
 
 
-@public
+@in_each_mode
 def axis_size(axis: Axis, *, mesh: Any = None) -> int:
     """The number of ranks along `axis`.
 
     >>> dtx.collectives.axis_size(["x", "y"], mesh=dist.ProcessMesh([[0, 1], [2, 3]], dim_names=["x", "y"]))
     4
     """
-    return len(Line.along(axis, mesh, varies=False).ranks)
+    return len(_line_kind().along(axis, mesh, varies=False).ranks)
 
 
-@public
+@in_each_mode
 def local_box(local_input: paddle.Tensor) -> tuple[slice, ...]:
     """The slices of the global tensor that this argument of the running mapped function holds.
 
@@ -166,15 +167,20 @@ def local_box(local_input: paddle.Tensor) -> tuple[slice, ...]:
     '(slice(0, 3, None), slice(0, 2, None))'
     """
     running = scope.current.get()
-    if running is not None and running.mesh is None and tensors.is_dense(local_input):
-        return Box.whole(memory.shape_of(local_input)).slices
+    is_dense = tensors.is_dense(local_input) or values.is_dense(local_input)
+    if running is not None and running.mesh is None and is_dense:
+        return values.slices_of(Box.whole(local_input.shape))
     for piece, held in zip(*running.inputs, strict=True) if running and running.inputs else ():
         if piece is local_input and held is not None:
-            return held.box.slices
+            return values.slices_of(held.box)
     raise ArgumentError(
         "only a mapped function's own arguments have boxes, and only those passed as DistTensors. "
         "Call it inside the function, on the argument as it arrived."
     )
+
+
+def _line_kind() -> type[Line]:
+    return Line if paddle.in_dynamic_mode() else in_programs("TracedLine")
 
 
 def _require_reduction(op: str) -> None:
@@ -186,4 +192,9 @@ def _as_dim(dim: int, x: paddle.Tensor) -> int:
     if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
         remedy = f"Use one from {-x.ndim} to {x.ndim - 1}" if x.ndim else "Add one with unsqueeze(0)"
         raise ArgumentError(f"a {x.ndim}-d tensor has no dim {dim!r}. {remedy}.")
+    if x.shape[dim] < 0:
+        raise UnsupportedError(
+            f"dim {dim} of a value of shape {list(x.shape)} is dynamic, so its pieces cannot be planned when the "
+            "program is built. Give that dim a size, or use reshard outside the function."
+        )
     return dim % x.ndim

@@ -18,7 +18,7 @@ from .steps import Step
 
 Axis = int | str | Sequence[int | str]
 _MAX_DIMS = 9
-_NO_TENSOR: Any = object()
+NO_TENSOR: Any = object()
 
 
 class Line(NamedTuple):
@@ -29,9 +29,9 @@ class Line(NamedTuple):
     running: Scope | None
 
     @classmethod
-    def along(cls, axis: Axis, mesh: Any, x: Any = _NO_TENSOR, *, varies: bool = True) -> "Line":
+    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> "Line":
         running, rank = scope.current.get(), world.rank()
-        if x is not _NO_TENSOR:
+        if x is not NO_TENSOR:
             if running is not None and tensors.is_dist(x):
                 raise scope.closed_over_error("the input")
             require_local(x)

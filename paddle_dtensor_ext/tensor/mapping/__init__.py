@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..entry import in_any_mode
+from ...static.modes import UNCONVERTED
+from ..entry import in_each_mode
 from .call import call
 from .options import Options
 
 __all__ = ["local_map", "mapped"]
 
 
-@in_any_mode
+@in_each_mode
 def local_map(
     func: Callable[..., Any] | None = None,
     out_placements: Any = None,
@@ -48,5 +49,9 @@ def mapped(func: Callable[..., Any], options: Options) -> Callable[..., Any]:
     def mapped_function(*args: Any, **kwargs: Any) -> Any:
         return call(func, identity, options, args, kwargs)
 
+    mapped_function.__dict__.update(UNCONVERTED)
     # Not its __dict__: a Layer's holds the whole layer's state.
     return functools.update_wrapper(mapped_function, func, updated=())
+
+
+vars(mapped).update(UNCONVERTED)

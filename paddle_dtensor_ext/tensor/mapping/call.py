@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from ...errors import ArgumentTypeError, DTensorError, GradientError, UnsupportedError
+from ...errors import ArgumentTypeError, DTensorError, GradientError, name_in
 from ...layout import Mesh
 from ...layout.placement import normalize, without_partials
 from ...runtime import convert, memory, tensors, watch
@@ -13,7 +13,7 @@ from ...runtime.autograd import reaches_outside
 from ...runtime.tensors import Holding
 from ..agreement import Piece, check_replicas
 from ..boundary import wrap_piece
-from ..entry import name_in
+from ..entry import in_programs
 from ..gradients import GradientRule, is_differentiable, needs_gradient
 from ..resharding import reshard_to
 from . import graph, scope, trees
@@ -34,7 +34,7 @@ def call(
 ) -> Any:
     try:
         if not paddle.in_dynamic_mode():
-            raise UnsupportedError("this needs dygraph mode. Call paddle.disable_static() first.")
+            return in_programs("call_mapped")(func, options, args, kwargs)
         return _call(func, identity, options, args, kwargs)
     except DTensorError as error:
         name_in(error, "local_map")

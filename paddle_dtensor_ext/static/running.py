@@ -1,0 +1,208 @@
+"""Lowering and running a program that was built by hand."""
+
+import contextlib
+import os
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.base.libpaddle import pir
+
+from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, name_in
+from ..layout import Layout, Mesh, Shape
+from ..runtime import convert, devices, memory, tensors, world
+from ..runtime.transfer import transfer
+from . import modes, moves, steps, values
+from .values import Value
+
+_MAX_LOWERED = 16
+
+
+def run(
+    program: Any = None,
+    feed: Mapping[str, Any] | None = None,
+    fetch_list: Sequence[Any] | None = None,
+    *,
+    executor: Any = None,
+    scope: Any = None,
+) -> list[paddle.Tensor]:
+    """Lower a PIR program for this rank, run it, and return a copy of each value in `fetch_list`.
+
+    Every rank calls it. Feeds are global values: arrays, of which a rank copies its box, or DistTensors. A
+    distributed value comes back as a DistTensor. `program` is left as it is, and its lowered form is remembered.
+
+    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+    >>> paddle.enable_static()
+    >>> with paddle.static.program_guard(program := paddle.static.Program()):
+    ...     rows = dtx.dtensor_from_fn(paddle.arange, mesh, [dist.Shard(0)], 5)
+    >>> (result,) = dtx.static.run(program, fetch_list=[rows])
+    >>> paddle.disable_static()
+    >>> list(result.shape), dtx.dtensor_to_local(result).tolist()
+    ([5], [0, 1, 2])
+    """
+    try:
+        with modes.building():
+            modes.require_distributed_pir()
+            program = paddle.static.default_main_program() if program is None else program
+            fetches = [fetch_list] if values.is_value(fetch_list) else list(fetch_list or ())
+            return _lowered(program, fetches).run({} if feed is None else feed, executor, scope)
+    except DTensorError as error:
+        name_in(error, "static.run")
+        raise
+
+
+class _Port(NamedTuple):
+    """A feed or a fetch. `layout` is None for a dense one."""
+
+    shape: Shape
+    dtype: np.dtype
+    layout: Layout | None
+
+    @classmethod
+    def of(cls, value: Value) -> "_Port":
+        return cls(tuple(value.shape), values.dtype_of(value), values.layout_or_none(value))
+
+
+class _Lowered:
+    def __init__(self, program: Any, fetches: Sequence[Value]) -> None:
+        from . import lowering
+
+        mapping = pir.IrMapping()
+        # Kept, so that no other program takes its address, by which it is remembered.
+        self._original, self._program = program, program.clone(mapping)
+        for name in ("lr_scheduler", "lr_name"):
+            if hasattr(program, name):
+                setattr(self._program, name, getattr(program, name))
+        self._results = list(map(_Port.of, fetches))
+        self._fetches: dict[int, Value] = {}
+        self._feeds: dict[str, _Port] = {}
+        self._executor = paddle.static.Executor(modes.place())
+        # The passes replace values, so each fetch is followed as the operand of a step that does nothing.
+        holders = {steps.Step("static.run", lambda x, _: x): index for index in range(len(fetches))}
+        with paddle.static.program_guard(self._program):
+            for step, index in holders.items():
+                layout = self._results[index].layout
+                steps.append(step, mapping.look_up(fetches[index]), (), layout and layout.mesh)
+        self._declared = {op.attrs()["name"] for op in self._data_ops()}
+        lowering.lower(self._program, self._note_feeds)
+        for op in self._program.global_block().ops:
+            if (found := steps.step_of(op)) in holders:
+                self._fetches[holders[found]] = op.operand_source(0)  # type: ignore[index]
+                op.erase()
+        self._fetched = list({value.id: value for value in self._fetches.values()}.values())
+
+    def _data_ops(self) -> list[Any]:
+        return [op for op in self._program.global_block().ops if op.name() == "pd_op.data"]
+
+    def _note_feeds(self) -> None:
+        for op in self._data_ops():
+            if not op.result(0).persistable:
+                self._feeds[op.attrs()["name"]] = _Port.of(op.result(0))
+
+    def run(self, feed: Mapping[str, Any], executor: Any, scope: Any) -> list[paddle.Tensor]:
+        if not isinstance(feed, Mapping):
+            raise ArgumentTypeError(f"feed is {tensors.describe(feed)}. Pass a dict from names to values.")
+        if wrong := sorted((self._feeds.keys() - feed.keys()) | (feed.keys() - self._declared), key=str):
+            raise ArgumentError(
+                f"feed lacks or wrongly has {wrong}. Give a value for each of {[*self._feeds]}."
+            )
+        with modes.concrete():
+            pieces = {name: _fed_piece(name, feed[name], port) for name, port in self._feeds.items()}
+            fed = {name: piece.get_tensor() for name, piece in pieces.items()}
+        with _in_program_order(), _own_errors():
+            outputs = (executor or self._executor).run(
+                self._program, fed, self._fetched, scope=scope, return_numpy=False
+            )
+        found = {value.id: output for value, output in zip(self._fetched, outputs, strict=True)}
+        with modes.concrete():
+            return [
+                _result(port, found[self._fetches[index].id] if index in self._fetches else None)
+                for index, port in enumerate(self._results)
+            ]
+
+
+_remembered: OrderedDict[Hashable, _Lowered] = OrderedDict()
+os.register_at_fork(after_in_child=_remembered.clear)
+
+
+def _lowered(program: Any, fetches: Sequence[Value]) -> _Lowered:
+    if not isinstance(program, pir.Program):
+        raise ArgumentTypeError(f"the program is {tensors.describe(program)}. Pass a paddle.static.Program.")
+    for value in fetches:
+        if not values.is_value(value) or value.block.program is not program:
+            raise ArgumentTypeError(
+                f"fetch_list holds {values.describe(value)}. List values of this program."
+            )
+    key = (id(program), str(program), *(value.id for value in fetches))
+    lowered = _remembered[key] = _remembered.pop(key, None) or _Lowered(program, fetches)
+    if len(_remembered) > _MAX_LOWERED:
+        _remembered.popitem(last=False)
+    return lowered
+
+
+def _fed_piece(name: str, value: Any, port: _Port) -> paddle.Tensor:
+    if not isinstance(value, paddle.Tensor):
+        value = convert.as_array(value)
+    shape, rank = tuple(value.shape), world.rank()
+    dtype = np.dtype(value.dtype.name) if isinstance(value, np.ndarray) else memory.dtype_of(value)
+    fits = len(shape) == len(port.shape) and all(
+        want in (-1, size) for want, size in zip(port.shape, shape, strict=True)
+    )
+    if not fits or dtype != port.dtype:
+        raise LayoutError(
+            f"the feed {name!r} is {dtype} of shape {list(shape)}, but the program takes {port.dtype} of the "
+            f"global shape {list(port.shape)}. Pass the whole value, or your piece through dtensor_from_local."
+        )
+    held = tensors.holding_or_none(value)
+    mesh = port.layout.mesh if port.layout else held.layout.mesh if held else Mesh.of([1], [rank])
+    layout = convert.layout_from(shape, mesh, port.layout.placements if port.layout else ())
+    if held is not None and not (held.layout.mesh.same_grid(mesh) and rank in mesh):
+        raise LayoutError(
+            f"the feed {name!r} is on {held.layout.mesh}, not on this rank's. Reshard it first."
+        )
+    piece = memory.allocate(layout.box(rank).shape, dtype, devices.current())
+    if not isinstance(value, np.ndarray):
+        tensors.check_has_data(value)
+        local, source = (held.unwrap(value), held.layout) if held else (value, layout.replicated)
+        return transfer(local, source, layout, dtype, out=piece)
+    if (identity := layout.identity_held_by(rank)) is not None:
+        return memory.fill(piece, identity)
+    memory.write_array(piece, value[layout.box(rank).view_index])
+    return piece
+
+
+def _result(port: _Port, fetched: Any) -> paddle.Tensor | None:
+    layout = port.layout
+    if fetched is None:
+        if layout is not None and values.is_dynamic(layout):
+            layout = tensors.placeholder_layout(layout.mesh, layout.placements)
+        return layout and tensors.holding(layout).hollow(port.dtype)
+    local = values.tensor_over(fetched, port.dtype)
+    if devices.device_of(local) != devices.current():
+        local = local._copy_to(modes.place(), True)
+    return local if layout is None else tensors.wrap(local, moves.sized(layout, local))
+
+
+@contextlib.contextmanager
+def _in_program_order() -> Iterator[None]:
+    """Otherwise the executor's threads would start collectives, and draw keys, in any order."""
+    flags = {"FLAGS_new_executor_sequential_run": True}
+    before = paddle.get_flags(list(flags))
+    paddle.set_flags(flags)
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)
+
+
+@contextlib.contextmanager
+def _own_errors() -> Iterator[None]:
+    steps.failures.clear()
+    try:
+        yield
+    except Exception:
+        if steps.failures:
+            raise steps.failures.pop() from None
+        raise

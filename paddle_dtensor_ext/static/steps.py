@@ -1,0 +1,170 @@
+"""Steps: ops of a static program that run the package's own code on local tensors.
+
+Paddle's static collectives lack CPU kernels, and its boundary ops mislabel uneven shards and give wrong gradients
+for a Partial. A step runs what dygraph mode runs instead, and builds its own backward out of more steps. Its code
+stays in this process, so a program with steps cannot be saved.
+
+Each step also passes on a token, a scalar with no meaning. A chain of them makes a backward reach every step on
+it, even on a rank that has no use for that step's result.
+"""
+
+import functools
+import itertools
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle.autograd import ir_backward
+from paddle.base import core
+from paddle.base.libpaddle import pir
+
+from ..errors import DTensorError, GradientError, name_in
+from ..layout import Layout, Mesh, Shape
+from ..runtime import convert, memory, native, notes, world
+from . import modes, values
+from .values import Operation, Value
+
+_OP = "dtx_step"
+Run = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]
+
+
+class Made(NamedTuple):
+    value: Value
+    token: Value
+
+
+@dataclass(eq=False)
+class Step:
+    """`function` is the public function that errors name.
+
+    `run(x, saved)` gives the result. Without it the step only relabels `x`, and lowering drops it.
+    `backward(x, gradient, token)` appends the steps that make the gradient of `x`.
+    `peers` run the step together, and check the first time that they agree on `purpose`.
+    """
+
+    function: str
+    run: Run | None = None
+    backward: Callable[[Value, Value, Value], Made] | None = None
+    peers: Sequence[int] = ()
+    purpose: str = ""
+    is_random: bool = False
+
+
+_steps: dict[int, Step] = {}
+# From a random start, so that a program of another process finds none of its steps.
+_numbers = itertools.count(secrets.randbits(62))
+# What the last step that failed raised. Paddle passes on only its text.
+failures: list[BaseException] = []
+
+
+def append(
+    step: Step,
+    x: Value | None,
+    result: Layout | Shape,
+    mesh: Mesh | None,
+    *,
+    dtype: np.dtype | None = None,
+    after: Value | None = None,
+    saved: Value | None = None,
+) -> Made:
+    """Add `step` for the ranks of `mesh`. Its result is distributed if `result` is a layout, and else dense."""
+    hook_into_paddle()
+    number = next(_numbers)
+    _steps[number] = step
+    # Paddle wants a sharding rule of a custom op with distributed operands, so they are put in afterwards.
+    anchor = _new_token(mesh) if after is None or not values.is_dense(after) else after
+    code = convert.DTYPE_CODES[values.dtype_of(x) if dtype is None else dtype]
+    out, token = native.run_op(_OP, anchor, anchor, anchor, number, code)
+    op = out.get_defining_op()
+    for index, operand in enumerate((x, after, saved)):
+        if operand is not None:
+            op.operand(index).set_source(operand)
+    out.set_type(pir.create_shaped_type(out.type(), result.shape if isinstance(result, Layout) else result))
+    if isinstance(result, Layout):
+        values.set_layout(out, result)
+    if mesh is not None:
+        if world.rank() not in mesh:
+            # Paddle removes another rank's ops by their mesh, which the sum of dense tokens would lack.
+            values.set_layout(token, values.layout_from([1], mesh, ()))
+        values.place_on(op, mesh)
+    is_tracked = any(operand is not None and values.needs_gradient(operand) for operand in (x, after))
+    out.stop_gradient = token.stop_gradient = not is_tracked
+    # Paddle crashes on reading an op's attributes if this one is set for only some of its results.
+    out.persistable = token.persistable = False
+    return Made(out, token)
+
+
+def step_of(op: Operation) -> Step | None:
+    return _steps.get(op.attrs()["step"]) if op.name() == f"custom_op.{_OP}" else None
+
+
+def _new_token(mesh: Mesh | None) -> Value:
+    token = paddle._C_ops.full([1], 0.0, core.DataType.FLOAT32, modes.place())
+    token.stop_gradient = True
+    if mesh is not None:
+        values.place_on(token.get_defining_op(), mesh)
+    return token
+
+
+def _run(number: int, x: paddle.Tensor, saved: paddle.Tensor) -> paddle.Tensor:
+    step = _steps.get(number)
+    if step is None:
+        raise DTensorError("this program was built by another process. Build it again in this one.")
+    try:
+        if len(step.peers) > 1:
+            notes.exchange("programs", sorted(step.peers), None, purpose=step.purpose)
+            step.peers = ()
+        with modes.concrete():
+            result = x if step.run is None else step.run(x, saved)
+            # The executor overwrites values that it thinks are dead, and cannot see an alias.
+            return memory.copy_of(result) if memory.shares_memory(result, x) else memory.contiguous(result)
+    except BaseException as error:
+        if isinstance(error, DTensorError):
+            name_in(error, step.function)
+        failures[:] = [error]
+        raise
+
+
+def _gradients(step: Step, inputs: Any, gradients: Any, unwanted: Any) -> list[list[Value | None]]:
+    try:
+        if step.backward is None:
+            raise GradientError(
+                "second derivatives through it are not supported. Take the first derivative inside a local_map."
+            )
+        (x,), (gradient,), (token,) = inputs[0], *gradients
+        made = step.backward(x, gradient, token)
+    except DTensorError as error:
+        name_in(error, step.function)
+        raise
+    return [[None if skipped else value] for value, (skipped,) in zip(made, unwanted, strict=True)]
+
+
+@functools.cache
+def hook_into_paddle() -> None:
+    """Have Paddle's backward ask Python for the gradient of a step. What Paddle could build without us is unchanged."""
+    native.load().set_step_runner(_run)
+    stock_vjp, stock_keeps_order = core.call_vjp, ir_backward.is_inplace_net
+
+    def call_vjp(op: Operation, inputs: Any, outputs: Any, gradients: Any, unwanted: Any) -> Any:
+        if step := step_of(op):
+            return _gradients(step, inputs, gradients, unwanted)
+        try:
+            return stock_vjp(op, inputs, outputs, gradients, unwanted)
+        except RuntimeError as error:
+            # The rule of matmul's gradient fails on an uneven shard, which dygraph mode gathers for it.
+            if "infer spmd" not in str(error):
+                raise
+        inputs, gradients = (
+            [list(map(values.evened, group)) for group in each] for each in (inputs, gradients)
+        )
+        return stock_vjp(op, inputs, outputs, gradients, unwanted)
+
+    # Otherwise ops are visited by their depth in the graph, which may differ between ranks, and so would the
+    # order of the backward's collectives.
+    def keeps_order(ops: Sequence[Operation]) -> bool:
+        return any(map(step_of, values.ops_in(ops))) or bool(stock_keeps_order(ops))
+
+    core.call_vjp, ir_backward.is_inplace_net = call_vjp, keeps_order

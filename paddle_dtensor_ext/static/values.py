@@ -1,0 +1,245 @@
+"""The values of a PIR program: reading their layouts, and giving them one.
+
+A layout here may have -1 for a dim whose size is known only when the program runs.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+from paddle.base.libpaddle import pir
+
+from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
+from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
+from ..runtime import convert, devices, memory, tensors, world
+from . import modes
+
+Value = Any
+Operation = Any
+
+
+def is_value(item: Any) -> bool:
+    return modes.HAS_DISTRIBUTED_PIR and isinstance(item, pir.Value)
+
+
+def captured(item: Any) -> Any:
+    """Under `to_static`, a concrete tensor as the parameter that stands for it. Anything else as it is."""
+    if isinstance(item, paddle.Tensor) and modes.is_converting():
+        return paddle.pir.core._convert_into_value(item)
+    return item
+
+
+def dtype_of(value: Value) -> np.dtype:
+    return convert.as_dtype(value.dtype)
+
+
+def layout_from(shape: Sequence[int], mesh: Mesh, placements: Placements) -> Layout:
+    known = convert.layout_from(tuple(max(size, 0) for size in shape), mesh, placements)
+    if any(len(axes) > 1 for axes in known.dim_axes):
+        raise UnsupportedError(
+            f"{list(placements)} splits one dim over several mesh axes, which Paddle's static sharding rules "
+            "cannot follow. Use a mesh with those axes merged, or dygraph mode."
+        )
+    return Layout(tuple(max(size, -1) for size in shape), mesh, known.placements, known.rule)
+
+
+def is_dynamic(layout: Layout) -> bool:
+    return -1 in layout.shape
+
+
+def uneven_axes(layout: Layout) -> list[int]:
+    """The mesh axes whose ranks are known to hold pieces of different sizes."""
+    dims = zip(layout.shape, layout.dim_axes, strict=True)
+    return [axis for size, axes in dims for axis in axes if size > 0 and size % layout.mesh.size(axes)]
+
+
+def local_shape(layout: Layout) -> Shape:
+    """The shape of this rank's piece. A rank outside the mesh builds its program as the first rank does."""
+    rank = world.rank() if world.rank() in layout.mesh else layout.mesh.ranks[0]
+    known = convert.layout_from(tuple(max(size, 0) for size in layout.shape), layout.mesh, layout.placements)
+    return tuple(
+        -1 if size < 0 else piece for size, piece in zip(layout.shape, known.box(rank).shape, strict=True)
+    )
+
+
+def layout_in(attr: Any, shape: Sequence[int]) -> Layout:
+    """The layout that a PIR tensor dist attribute gives a value of `shape`."""
+    mesh = convert.as_mesh(attr.process_mesh)
+    placements: list[Placement] = [REPLICATE] * len(mesh.shape)
+    for dim, axis in enumerate(attr.dims_mapping):
+        if axis >= 0:
+            placements[axis] = Shard(dim)
+    for axis, reduction in attr.partial_status.items():
+        placements[axis] = Partial(convert.REDUCTIONS[int(reduction)])
+    # A dims_mapping holds one axis per dim, so only the placements show a nested split.
+    for axis, stated in enumerate(getattr(attr, "placements_attr", None) or ()):
+        if stated.is_shard() and placements[axis] == REPLICATE:
+            placements[axis] = Shard(stated.get_dim())
+    return layout_from(shape, mesh, tuple(placements))
+
+
+def layout_or_none(item: Any) -> Layout | None:
+    if is_value(item) and item.initialized() and item.is_dist_dense_tensor_type():
+        return layout_in(item.dist_attr(), item.shape)
+    return None
+
+
+def layout_of(item: Any) -> Layout:
+    layout = layout_or_none(item)
+    if layout is None:
+        raise ArgumentTypeError(
+            f"expected a distributed value, but got {describe(item)}. "
+            "Make one with shard_tensor or dtensor_from_local."
+        )
+    return layout
+
+
+def is_dense(item: Any) -> bool:
+    return is_value(item) and item.is_dense_tensor_type() and not item.is_dist()
+
+
+def require_dense(item: Any) -> None:
+    if not is_dense(item):
+        remedy = "Use reshard on it" if layout_or_none(item) else "Make one with paddle.assign or static.data"
+        raise ArgumentTypeError(f"expected a dense value of the program, but got {describe(item)}. {remedy}.")
+
+
+def describe(item: Any) -> str:
+    if not is_value(item):
+        return tensors.describe(item)
+    if item.is_dist_dense_tensor_type() or item.is_dense_tensor_type():
+        return f"a {'distributed' if item.is_dist() else 'dense'} value of shape {list(item.shape)}"
+    return f"a value of type {item.type()}"
+
+
+def needs_gradient(value: Value) -> bool:
+    return not value.stop_gradient and paddle.is_grad_enabled()
+
+
+def _attr_for(layout: Layout) -> Any:
+    mapping = [axes[0] if axes else -1 for axes in layout.dim_axes]
+    partials = {axis: core.ReduceType(convert.REDUCTIONS.index(p.op)) for axis, p in layout.partials.items()}
+    return pir.create_tensor_dist_attribute(convert.to_paddle_mesh(layout.mesh), mapping, partials)
+
+
+def set_layout(value: Value, layout: Layout) -> None:
+    """Label `value`, and nothing else. Paddle would round the local shape of an uneven shard up."""
+    value.set_type(pir.cvt_to_dist_type(value.type(), _attr_for(layout), list(local_shape(layout))))
+
+
+def resharded_by_paddle(value: Value, layout: Layout) -> Value:
+    return paddle._C_ops.reshard_v2(value, _attr_for(layout))
+
+
+def evened(value: Value) -> Value:
+    """`value`, gathered along the axes that split it unevenly."""
+    layout = layout_or_none(value)
+    if layout is None or not (axes := uneven_axes(layout)):
+        return value
+    placements = tuple(REPLICATE if axis in axes else p for axis, p in enumerate(layout.placements))
+    return resharded_by_paddle(value, layout_from(layout.shape, layout.mesh, placements))
+
+
+def place_on(op: Operation, mesh: Mesh) -> None:
+    """Make the ranks of `mesh` run `op`, on its operands as they are laid out now."""
+
+    def attrs(values: Sequence[Value]) -> list[Any]:
+        return [value.dist_attr() or pir.Attribute() for value in values]
+
+    op.dist_attr = pir.create_op_dist_attribute(
+        convert.to_paddle_mesh(mesh), attrs(op.operands_source()), attrs(op.results())
+    )
+
+
+def distribute_leaf(value: Value, layout: Layout) -> None:
+    """Give a parameter or a feed `layout`, in place."""
+    set_layout(value, layout)
+    place_on(value.get_defining_op(), layout.mesh)
+
+
+def replicated_if_parameter(value: Value, mesh: Mesh) -> Value:
+    """Treat a dense parameter as Paddle's ops do on meeting a mesh. A DistModel takes no dense ones."""
+    if is_dense(value) and made_by(value, "builtin.parameter"):
+        distribute_leaf(value, layout_from(value.shape, mesh, ()))
+    return value
+
+
+def made_by(value: Value, name: str) -> bool:
+    op = value.get_defining_op()
+    return op is not None and op.name() == name
+
+
+def ops_in(ops: Sequence[Operation]) -> Iterator[Operation]:
+    """`ops` and all that are nested in them, each after those that it holds."""
+    for op in ops:
+        for block in op.blocks():
+            yield from ops_in(block.ops)
+        yield op
+
+
+def current_ops() -> list[Operation]:
+    """Those of the block that is being built."""
+    return list(pir.get_current_insertion_point().block().ops)
+
+
+@contextlib.contextmanager
+def recording_ops() -> Iterator[list[Operation]]:
+    """Afterwards, the ops that were appended. Parameters are not among them, as they go in at the start."""
+    recorded: list[Operation] = []
+    last = current_ops()[-1:]
+    yield recorded
+    ops = current_ops()
+    appended = ops[ops.index(last[0]) + 1 :] if last else ops
+    recorded += [op for op in appended if op.name() != "builtin.parameter"]
+
+
+def used_from_outside(ops: Sequence[Operation], given: Sequence[Value]) -> Iterator[Value]:
+    """The tensors that `ops` read, and that they neither make nor were given."""
+    nested = list(ops_in(ops))
+    inside = {value.id for op in nested for value in op.results()} | {value.id for value in given}
+    for op in nested:
+        for value in op.operands_source():
+            if value.initialized() and value.id not in inside and value.get_defining_op() is not None:
+                yield value
+
+
+def stand_in(value: Value) -> paddle.Tensor:
+    """A tensor with the shape and dtype of `value`, and no data. A dynamic dim has size 1."""
+    layout = convert.layout_from(tuple(map(abs, value.shape)), Mesh.of([1], [world.rank()]), ())
+    return memory.detached(tensors.holding(layout).hollow(dtype_of(value)))
+
+
+def tensor_over(storage: Any, dtype: np.dtype) -> paddle.Tensor:
+    """A tensor that aliases a DenseTensor of a scope or of a fetch."""
+    if 0 in storage.shape():
+        return memory.allocate(storage.shape(), dtype, devices.current())
+    tensor = memory.allocate([0], dtype, devices.HOST)
+    tensor.get_tensor()._share_data_with(storage)
+    return tensor
+
+
+def check_piece(layout: Layout, shape: Sequence[int]) -> None:
+    """Refuse a piece that is not this rank's part of `layout`, as far as their known sizes tell."""
+    wanted = local_shape(layout)
+    fits = len(shape) == len(wanted) and all(
+        -1 in pair or pair[0] == pair[1] for pair in zip(shape, wanted, strict=True)
+    )
+    if not fits and (world.rank() in layout.mesh or len(shape) != len(wanted)):
+        raise LayoutError(
+            f"rank {world.rank()} has a piece of shape {list(shape)}, but its part of {layout} has shape "
+            f"{list(wanted)}. Slice it so, or correct the shape."
+        )
+
+
+def slices_of(box: Box) -> tuple[slice, ...]:
+    """A box whose dynamic dims stop at -1 when they are whole, and start there too when they are sharded."""
+    if -1 in box.start:
+        raise UnsupportedError(
+            "a dynamic dim is sharded, so its box is unknown when the program is built. Give that dim a size."
+        )
+    return tuple(
+        slice(start, None if stop < 0 else stop) for start, stop in zip(box.start, box.stop, strict=True)
+    )

@@ -1,0 +1,138 @@
+"""shard_tensor, dtensor_from_fn and dtensor_from_callback in a program."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from ...errors import ArgumentTypeError
+from ...layout import Layout, Mesh, Placements
+from ...runtime import convert, tensors
+from ...static import creation, legacy, modes, parameters, values
+from ...static.values import Value
+from .. import creation as eager_creation
+from .. import sharding
+from ..creation.from_fn import Target, split_target
+from ..creation.recipes import Recipe, recipe_for
+from ..creation.whole import shard_result_of
+from . import crossing
+from .boundary import reshard_to
+
+
+def shard_tensor(
+    data: Any,
+    mesh: Any,
+    placements: Sequence[Any],
+    dtype: Any = None,
+    place: Any = None,
+    stop_gradient: bool | None = None,
+) -> Value:
+    mesh, placed = convert.as_mesh(mesh), convert.as_placements(placements)
+    if modes.is_legacy():
+        modes.refuse_plain_to_static()
+        result = legacy.annotate(legacy.as_variable(data, dtype), mesh, placed)
+    else:
+        modes.require_distributed_pir()
+        data = values.captured(data)
+        if values.is_value(data):
+            result = _shard_value(data, mesh, placed, dtype)
+        else:
+            with modes.concrete(), paddle.no_grad():
+                constant = sharding.shard_tensor(data, mesh, placed, dtype, place)
+            result = creation.from_tensor(constant, "shard_tensor")
+    if stop_gradient is not None:
+        result.stop_gradient = bool(stop_gradient)
+    return result
+
+
+def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -> Value:
+    if not value.is_dist():
+        values.require_dense(value)
+    layout = values.layout_from(value.shape, mesh, placements)
+    dtype = values.dtype_of(value) if dtype is None else convert.as_dtype(dtype)
+    # Under to_static the parameters and feeds are dygraph's, whose layouts are not the program's to change.
+    owns_leaves = not modes.is_converting()
+    if owns_leaves and values.made_by(value, "builtin.parameter") and not value.is_dist():
+        value = parameters.shard(value, layout)
+    elif owns_leaves and values.made_by(value, "pd_op.data") and value.use_empty() and not value.is_dist():
+        values.distribute_leaf(value, layout)
+    elif values.layout_or_none(values.replicated_if_parameter(value, mesh)):
+        value = reshard_to(value, mesh, placements, "shard_tensor")
+    else:
+        value = crossing.moved(value, values.layout_from(value.shape, mesh, ()), layout, "shard_tensor")
+    return value if dtype == values.dtype_of(value) else _cast(value, layout, dtype.name)
+
+
+def _cast(value: Value, layout: Layout, dtype: str) -> Value:
+    """Piece by piece, since Paddle's cast would reduce a Partial."""
+    placements, function = layout.placements, "shard_tensor"
+    piece = crossing.to_piece(
+        value, "data", layout.mesh, placements, lambda: placements, function, check=False
+    )
+    return crossing.from_piece(piece.value.astype(dtype), "data", layout, lambda: 1, function, check=False)
+
+
+def dtensor_from_callback(*args: Any, **kwargs: Any) -> Value:
+    modes.require_distributed_pir()
+    with modes.concrete():
+        constant = eager_creation.dtensor_from_callback(*args, **kwargs)
+    return creation.from_tensor(constant, "dtensor_from_callback")
+
+
+def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
+    if not callable(fn):
+        raise ArgumentTypeError(f"fn is {tensors.describe(fn)}. Pass a factory itself, such as paddle.zeros.")
+    target, args, kwargs = split_target(args, kwargs)
+    if modes.is_legacy():
+        modes.refuse_plain_to_static()
+        variable = legacy.as_variable(fn(*args, **kwargs))
+        return legacy.annotate(variable, target.mesh, _layout(target, variable.shape).placements)
+    modes.require_distributed_pir()
+    recipe = _recipe(fn, args, kwargs)
+    if recipe is None:
+        return _shard_result(values.captured(modes.converted(fn)(*args, **kwargs)), target)
+    layout = _layout(target, recipe.shape)
+    result = creation.from_formula(recipe.formula, layout, recipe.dtype, "dtensor_from_fn", recipe.seed)
+    result.stop_gradient = not recipe.requires_grad
+    return result
+
+
+def _layout(target: Target, shape: Sequence[int]) -> Layout:
+    if target.dist_attr is not None:
+        target.dist_attr.require_ndim(shape)
+    return values.layout_from(shape, target.mesh, target.placements)
+
+
+def _recipe(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Recipe | None:
+    """None if the result depends on a value of the program, other than on the known shape of one."""
+    while isinstance(fn, functools.partial):
+        fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+
+    def model(item: Any) -> Any:
+        return values.stand_in(item) if values.is_value(item) and -1 not in item.shape else item
+
+    with modes.concrete():
+        if getattr(fn, "__name__", "").endswith("_like"):
+            args = [*map(model, args[:1]), *args[1:]]
+            kwargs = {key: model(item) if key in ("x", "input") else item for key, item in kwargs.items()}
+        if any(map(values.is_value, paddle.utils.flatten([list(args), kwargs]))):
+            return None
+        return recipe_for(fn, args, kwargs)
+
+
+def _shard_result(whole: Any, target: Target) -> Value:
+    if not values.is_value(whole):
+        with modes.concrete():
+            constant = shard_result_of(lambda: whole, target.mesh, target.layout)
+        return creation.from_tensor(constant, "dtensor_from_fn")
+    layout = _layout(target, whole.shape)
+    if whole.is_dist() or values.made_by(whole, "builtin.parameter"):
+        return _shard_value(whole, layout.mesh, layout.placements, None)
+
+    # A random factory differs between ranks, and the lowest rank's result is the one that counts.
+    def agreed(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
+        return tensors.local_of(shard_result_of(lambda: local, target.mesh, target.layout))
+
+    source = values.layout_from(whole.shape, layout.mesh, ())
+    return crossing.moved(whole, source, layout, "dtensor_from_fn", run=agreed)

@@ -1,0 +1,365 @@
+"""The public functions in PIR programs that are built by hand, against NumPy and dygraph mode."""
+
+import random
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from programs import building, fed, needs_pir
+from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, sharded, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import collectives
+from paddle_dtensor_ext.errors import CommunicationError, GradientError, LayoutError, UnsupportedError
+from paddle_dtensor_ext.runtime import convert
+from paddle_dtensor_ext.testing import run_ranks
+
+pytestmark = needs_pir
+gradients = paddle.static.gradients
+
+
+def numbers(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+@pytest.mark.core
+def test_factories_give_dygraphs_values_and_fresh_random_ones_on_each_run():
+    def on_rank():
+        mesh = mesh_of()
+
+        def make():
+            return [
+                dtx.dtensor_from_fn(paddle.rand, mesh, [S(0)], [5, 3]),
+                dtx.dtensor_from_fn(paddle.randn, dist.DistAttr(mesh, [None, "x"]), shape=[2, 3]),
+                dtx.dtensor_from_fn(paddle.randint, mesh, [R()], 0, 99, [4]),
+                dtx.dtensor_from_fn(paddle.ones, mesh, [P()], [3], "bfloat16"),
+                dtx.dtensor_from_fn(paddle.arange, mesh, [S(0)], 1),
+                dtx.dtensor_from_fn(paddle.zeros_like, mesh, [S(1)], paddle.ones([2, 3], "int32")),
+                dtx.dtensor_from_fn(lambda: paddle.tril(paddle.ones([3, 3])), mesh, [S(1)]),
+                dtx.dtensor_from_callback(lambda box: np.arange(7)[box], [7], mesh, [S(0)]),
+                dtx.shard_tensor(np.arange(6.0).reshape(3, 2), mesh, [S(0)], dtype="float32"),
+            ]
+
+        paddle.seed(dist.get_rank())
+        expected = [make(), make()]
+        with building() as program:
+            made = make()
+            assert all(isinstance(value, paddle.pir.Value) and value.is_dist() for value in made)
+            assert [value.shape for value in made] == [list(tensor.shape) for tensor in expected[0]]
+            assert made[1].dist_attr().dims_mapping == [-1, 0]
+            assert made[1].dist_attr().process_mesh == mesh
+            with pytest.raises(AssertionError, match="dtensor_from_fn: the dist_attr describes 1 dims"):
+                dtx.dtensor_from_fn(paddle.ones, dist.DistAttr(mesh, ["x"]), shape=[2, 3])
+        paddle.seed(dist.get_rank())
+        for run in expected:
+            for got, wanted in zip(dtx.static.run(program, fetch_list=made), run, strict=True):
+                assert (placements_of(got), got.dtype) == (placements_of(wanted), wanted.dtype)
+                assert_array_equal(local(got), local(wanted))
+        assert not np.array_equal(whole(expected[0][0]), whole(expected[1][0]))
+
+        with building():
+            (order,) = dtx.static.run(None, {}, [dtx.dtensor_from_fn(paddle.randperm, mesh, [S(0)], 9)])
+        assert sorted(whole(order)) == list(range(9))
+
+    run_ranks(on_rank, 2)
+
+
+def test_creation_and_parameters_allocate_the_shard_only():
+    def on_rank():
+        mesh, shape = mesh_of(), [4096, 4096]
+        with building() as program:
+            weight = dtx.shard_tensor(paddle.nn.Linear(*shape, bias_attr=False).weight, mesh, [S(1)])
+            with peak_memory() as peak:
+                dtx.static.run(paddle.static.default_startup_program())
+            assert 16 * MIB <= peak.bytes < 40 * MIB
+            total = dtx.dtensor_from_fn(paddle.ones, mesh, [S(0)], shape).sum() + 0 * weight.sum()
+            with peak_memory() as peak:
+                (found,) = dtx.static.run(program, fetch_list=[total])
+            assert peak.bytes < 40 * MIB
+        assert whole(found) == 4096**2
+
+    run_ranks(on_rank, 4)
+
+
+@pytest.mark.core
+def test_a_sharded_parameter_is_named_dist_and_trains_as_the_dense_one():
+    x, mesh = numbers(5, 4).astype("float32"), mesh_of(2)
+
+    def on_rank():
+        with building() as program:
+            layer = paddle.nn.Linear(
+                4, 3, paddle.ParamAttr("w"), paddle.nn.initializer.Assign(np.arange(3.0))
+            )
+            layer.weight = dtx.shard_tensor(layer.weight, mesh, [S(1)])
+            layer.bias = dtx.shard_tensor(layer.bias, mesh, [S(0)])
+            assert layer.weight.name == "w.dist"
+            out = layer(fed("x", x, mesh, [R()]))
+            loss = (out * out).sum()
+            rate = paddle.optimizer.lr.ExponentialDecay(0.1, 0.5)
+            with paddle.static.program_guard(reading := program.clone()):
+                initial = reading.global_block().all_parameters()
+            paddle.optimizer.Adam(rate).minimize(loss)
+            dtx.static.run(paddle.static.default_startup_program())
+            start = {
+                value.name: whole(tensor)
+                for value, tensor in zip(initial, dtx.static.run(reading, {"x": x}, initial), strict=True)
+            }
+            losses = []
+            for _ in range(3):
+                losses.append(whole(dtx.static.run(program, {"x": x}, [loss])[0]))
+                rate.step()
+        weight, bias = (
+            paddle.create_parameter(list(v.shape), "float32")
+            for v in sorted(start.values(), key=np.ndim)[::-1]
+        )
+        weight.set_value(start.pop("w.dist"))
+        assert_array_equal(*start.values(), [0, 1, 2])
+        bias.set_value(*start.values())
+        assert 0.2 < weight.std() < 1
+        rate = paddle.optimizer.lr.ExponentialDecay(0.1, 0.5)
+        optimizer = paddle.optimizer.Adam(rate, parameters=[weight, bias])
+        for found in losses:
+            wanted = ((paddle.to_tensor(x) @ weight + bias) ** 2).sum()
+            assert_allclose(found, wanted.item(), rtol=1e-5)
+            wanted.backward(), optimizer.step(), optimizer.clear_grad(), rate.step()
+
+    run_ranks(on_rank, 2)
+
+
+def test_any_two_layouts_of_a_mesh_keep_the_value_and_the_gradient():
+    def on_rank():
+        draw, mesh = random.Random(0), mesh_of(2, 2, ranks=[2, 0, 3, 1])
+        choices = [R(), S(0), S(1), P(), P("avg")]
+        pairs = [[first, second] for first in choices for second in choices]
+        pairs = [pair for pair in pairs if not (pair[0].is_shard() and pair[0] is pair[1])]
+        for before in pairs:
+            after, shape = draw.choice(pairs), (draw.choice([1, 4, 5]), draw.choice([2, 3]))
+            array, weights = numbers(*shape), numbers(*shape, seed=1)
+            with building() as program:
+                x = fed("x", array, mesh, before, grad=True, shape=draw.choice([shape, [-1, shape[1]]]))
+                moved = dtx.reshard(x, mesh, after)
+                gathered = dtx.full_tensor(dtx.dtensor_from_local(dtx.dtensor_to_local(moved), mesh, after))
+                loss = (gathered * fed("weights", weights)).sum()
+                feed = {"x": array, "weights": weights}
+                moved, gathered, gradient = dtx.static.run(
+                    program, feed, [moved, gathered, *gradients(loss, x)]
+                )
+            assert placements_of(moved) == str(list(convert.as_placements(after)))
+            assert_allclose(whole(moved), array)
+            assert_allclose(local(gathered), array)
+            assert_allclose(whole(gradient), weights)
+
+    run_ranks(on_rank, 4)
+
+
+def mapped_cases():
+    """Functions of rows `x` and a replicated `w`, their dense twins, and their outputs' placements."""
+
+    def one_rank_only(x, w):
+        total = collectives.all_reduce((x * w).sum(), "x")
+        return total * 2 if collectives.axis_index("x") else paddle.zeros([], "float64")
+
+    def by_box(x, w):
+        return x * paddle.arange(5, dtype="float64")[collectives.local_box(x)[0]].unsqueeze(1) + w
+
+    def shifted(x, w):
+        return collectives.permute((x * w).sum(0), "x", [(0, 1)])
+
+    def pieces_of(total):
+        return collectives.reduce_scatter(total, "x")
+
+    return [
+        (lambda x, w: paddle.tanh(x * w), None, S(0)),
+        (lambda x, w: (x * w).sum(0), None, P()),
+        (lambda x, w: (x * w).sum() * 2, lambda x, w: (x * w).sum(), P("avg")),
+        (lambda x, w: w * w, None, R()),
+        (lambda x, w: collectives.all_reduce((x * w).sum(0), "x") * w, lambda x, w: (x * w).sum(0) * w, R()),
+        (lambda x, w: collectives.all_reduce((x * w).max(0), "x", "max"), lambda x, w: (x * w).max(0), R()),
+        (lambda x, w: collectives.all_gather(x * x, "x") * w, lambda x, w: x * x * w, R()),
+        (lambda x, w: pieces_of((x * w).sum(0)), lambda x, w: (x * w).sum(0), S(0)),
+        (lambda x, w: collectives.all_to_all(x * w, "x", split_dim=1), lambda x, w: x * w, S(1)),
+        (shifted, lambda x, w: (x * w)[:3].sum(0), P()),
+        (one_rank_only, lambda x, w: (x * w).sum() * 2, P()),
+        (by_box, lambda x, w: x * paddle.arange(5, dtype="float64").unsqueeze(1) + w, S(0)),
+    ]
+
+
+@pytest.mark.core
+def test_mapped_functions_have_the_dense_values_and_gradients_on_uneven_rows():
+    feed = {"x": numbers(5, 3), "w": numbers(3, seed=1)}
+
+    def on_rank():
+        mesh = mesh_of()
+        for function, twin, placement in mapped_cases():
+            x, w = (paddle.to_tensor(array, stop_gradient=False) for array in feed.values())
+            wanted = (twin or function)(x, w)
+            (paddle.sin(wanted).sum() + 0 * x.sum()).backward()
+            with building() as program:
+                inputs = [
+                    fed("x", feed["x"], mesh, [S(0)], grad=True),
+                    fed("w", feed["w"], mesh, [R()], grad=True),
+                ]
+                out = dtx.local_map(function, [[placement]], check=placement.is_replicated())(*inputs)
+                assert out.shape == wanted.shape
+                found = dtx.static.run(program, feed, [out, *gradients(paddle.sin(out).sum(), inputs)])
+            for got, dense_value in zip(found, (wanted, x.grad, w.grad), strict=True):
+                assert_allclose(whole(got), dense_value.numpy(), atol=1e-12)
+
+    run_ranks(on_rank, 2)
+
+
+def test_manual_gradients_dense_arguments_and_trees():
+    feed = {"x": numbers(4, 3), "w": numbers(3, seed=1)}
+    x, w = feed.values()
+
+    def summed_by_paddle(x, w):
+        total = (x * w).sum(0)
+        dist.all_reduce(total)
+        return total
+
+    def on_rank():
+        mesh = mesh_of()
+        with building() as program:
+            rows, shared = fed("x", x, mesh, [S(0)], grad=True), fed("w", w, grad=True)
+            both = dtx.local_map(
+                lambda rows, w, count: {"z": rows * w, "a": (rows * w).sum(), "n": count},
+                {"z": [S(0)], "a": [P()], "n": None},
+                {"rows": [S(0)], "w": [R()]},
+                reshard_inputs=True,
+            )(dtx.reshard(rows, mesh, [S(1)]), w=shared, count=3)
+            assert both["n"] == 3
+            (gradient,) = dtx.static.run(program, feed, gradients(both["z"].sum() + both["a"], shared))
+            assert_allclose(local(gradient), 2 * x.sum(0))
+
+            weight = dtx.shard_tensor(shared * 1, mesh, [R()])
+            manual = dtx.local_map(summed_by_paddle, [[R()]], in_grad_placements=[[S(0)], [P()]])(
+                rows, weight
+            )
+            total, gradient = dtx.static.run(program, feed, [manual, *gradients(manual.sum(), shared)])
+            assert_allclose(whole(total), (x * w).sum(0))
+            assert_allclose(local(gradient), x.sum(0))
+            with pytest.raises(GradientError, match="local_map: .*paddle.distributed.*in_grad_placements"):
+                gradients(dtx.local_map(summed_by_paddle, [[R()]])(rows, weight).sum(), rows)
+
+    run_ranks(on_rank, 2)
+
+
+def test_branches_whose_depth_differs_by_rank_keep_their_collectives_in_step():
+    feed = {"a": numbers(4), "b": numbers(4, seed=1)}
+
+    def total_after(scalings):
+        def function(x):
+            total = collectives.all_reduce(x, "x")
+            for _ in range(scalings):
+                total = total * 1.0
+            return total
+
+        return dtx.local_map(function, [[R()]])
+
+    def on_rank():
+        mesh, rank = mesh_of(), dist.get_rank()
+        with building() as program:
+            a, b = (fed(name, array, mesh, [S(0)], grad=True) for name, array in feed.items())
+            loss = total_after(9 * rank)(a).sum() + 5 * total_after(9 - 9 * rank)(b).sum()
+            found = dtx.static.run(program, feed, gradients(loss, [a, b]))
+        assert [whole(gradient).tolist() for gradient in found] == [[1] * 4, [5] * 4]
+
+    run_ranks(on_rank, 2)
+
+
+def test_a_value_crosses_to_another_mesh_and_its_gradient_comes_back():
+    x = numbers(4, 3)
+
+    def on_rank():
+        first, second, rank = mesh_of(ranks=[0, 1]), mesh_of(ranks=[2]), dist.get_rank()
+        with building() as program:
+            rows = fed("x", x, first, [S(0)], grad=True)
+            halves = dtx.local_map(lambda x: paddle.concat(paddle.split(x * x, 3, 1)[::-1], 1), [[S(0)]])(
+                rows
+            )
+            gathered = dtx.local_map(lambda x: collectives.all_gather(x, "x"), [[R()]])(halves)
+            out = dtx.local_map(paddle.sin, [[S(1)]])(dtx.reshard(gathered, second, [S(1)]))
+            out, gradient = dtx.static.run(program, {"x": x}, [out, *gradients(out.sum(), rows)])
+        assert list(out.shape) == list(gradient.shape) == [4, 3]
+        if rank == 2:
+            assert_allclose(local(out), np.sin(x * x)[:, ::-1])
+        elif rank < 2:
+            assert_allclose(whole(gradient), 2 * x * np.cos(x * x))
+
+    run_ranks(on_rank, 4)
+
+
+def test_concrete_tensors_are_built_assigned_fed_and_read_while_static_mode_is_on():
+    def on_rank():
+        mesh, rank = mesh_of(), dist.get_rank()
+        piece, source = paddle.full([3 - rank, 2], rank, "float32"), sharded(numbers(5, 2), mesh, S(1))
+        piece.stop_gradient = False
+        with building() as program:
+            built = dtx.build_distributed_tensor(piece, dist.DistAttr(mesh, ["x", None]))
+            assert whole(built)[:, 0].tolist() == [0, 0, 0, 1, 1]
+            dtx.set_value(built, source)
+            assert program.num_ops() == 0
+            doubled = fed("x", numbers(5, 2).astype("float32"), mesh, [S(1)]) * 2
+            (result,) = dtx.static.run(program, {"x": built}, [doubled])
+            assert_allclose(whole(result), 2 * numbers(5, 2), rtol=1e-6)
+
+    run_ranks(on_rank, 2)
+
+
+def test_what_a_program_cannot_do_is_refused_by_name():
+    def on_rank():
+        mesh, rank, x = mesh_of(), dist.get_rank(), numbers(5, 2)
+        with building() as program:
+            rows, loose = fed("x", x, mesh, [S(0)], grad=True), fed("y", x, mesh, [S(0)], shape=[-1, 2])
+            weight = dtx.dtensor_from_fn(paddle.ones, mesh, [R()], [2], "float64")
+            refusals = {
+                "reshard: .*one dim over several mesh axes": lambda: dtx.reshard(
+                    rows, mesh_of(2, 1), [S(0), S(0)]
+                ),
+                "reshard: .*cannot move to another mesh": lambda: dtx.reshard(loose, mesh_of(1), [R()]),
+                "all_gather: dim 0 .* is dynamic": lambda: dtx.local_map(
+                    lambda x: collectives.all_gather(x, "x"), [[R()]]
+                )(loose),
+                "local_box: a dynamic dim": lambda: dtx.local_map(collectives.local_box, [None])(loose),
+                r"dtensor_from_local: .*sizes \[1, 4\]": lambda: dtx.dtensor_from_local(
+                    paddle.ones([1 + 3 * rank]), mesh, [S(0)]
+                ),
+                "dtensor_from_local: .*piece of shape": lambda: dtx.dtensor_from_local(
+                    paddle.ones([1]), mesh, [S(0)], shape=[5]
+                ),
+                "dtensor_from_local: expected a dense": lambda: dtx.dtensor_from_local(rows, mesh, [S(0)]),
+                "dtensor_to_local: expected a distributed": lambda: dtx.dtensor_to_local(paddle.ones([1])),
+                "local_map: .*Pass that tensor in": lambda: dtx.local_map(lambda x: x * weight, [[S(0)]])(
+                    rows
+                ),
+                "all_reduce: the ranks are in different calls": lambda: collectives.all_reduce(
+                    paddle.ones([1 + rank]), "x", mesh=mesh
+                ),
+                r"local_map: a gradient through Partial\(max\)": lambda: gradients(
+                    dtx.local_map(paddle.max, [[P("max")]])(rows), rows
+                ),
+            }
+            for message, call in refusals.items():
+                with pytest.raises(dtx.DTensorError, match=message):
+                    call()
+        with building() as program:
+            rows = fed("x", x, mesh, [S(0)])
+            with pytest.raises(LayoutError, match=r"static.run: the feed 'x' .* global shape \[5, 2\]"):
+                dtx.static.run(program, {"x": x[:3]}, [rows])
+            with pytest.raises(ValueError, match=r"static.run: feed lacks .*'x'"):
+                dtx.static.run(program, {}, [rows])
+            with pytest.raises(LayoutError, match="local_map: output 0 is placed Replicate"):
+                dtx.static.run(program, {"x": x}, [dtx.local_map(paddle.sum, [[R()]], check=True)(rows)])
+        with building() as program, pytest.raises(UnsupportedError, match="mean: .*uneven"):
+            dtx.static.run(program, {"x": x}, [fed("x", x, mesh, [S(0)]).mean()])
+        with (
+            building() as program,
+            pytest.raises(CommunicationError, match="reshard: the ranks are in different"),
+        ):
+            dtx.static.run(
+                program, {"x": x}, [dtx.reshard(fed("x", x, mesh, [S(0)]), mesh, [[R(), S(1)][rank]])]
+            )
+
+    run_ranks(on_rank, 2)
