@@ -2,7 +2,9 @@
 
 import contextlib
 
+import numpy as np
 import paddle
+import paddle.distributed as dist
 import pytest
 
 import paddle_dtensor_ext as dtx
@@ -29,3 +31,22 @@ def fed(name, array, mesh=None, placements=(), *, grad=False, shape=None):
     value = paddle.static.data(name, shape or array.shape, array.dtype.name)
     value.stop_gradient = not grad
     return value if mesh is None else dtx.shard_tensor(value, mesh, list(placements))
+
+
+def batches(count, mesh=None):
+    """Pairs of inputs and labels with 8 rows of 4, split over the first axis of `mesh`."""
+    arrays = np.random.default_rng(1).normal(size=(count, 2, 8, 4)).astype("float32")
+    make = paddle.to_tensor if mesh is None else lambda array: dtx.shard_tensor(array, mesh, [dist.Shard(0)])
+    return [list(map(make, pair)) for pair in arrays]
+
+
+def to_static(model, data, loss, optimizer, strategy=None):
+    """A DistModel in training mode, for batches like the first of `data`."""
+    from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+
+    specs = [
+        [DistributedInputSpec.from_dtensor(part, name)] for part, name in zip(data[0], "xy", strict=True)
+    ]
+    static = dist.to_static(model, None, loss, optimizer, strategy, input_spec=specs)
+    static.train()
+    return static

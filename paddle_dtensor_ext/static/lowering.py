@@ -19,20 +19,39 @@ _OUTPUTS = ("builtin.shadow_output", "builtin.set_parameter", "pd_op.fetch", "cf
 
 
 class ReshardBySteps:
-    """A reshard function for Paddle's pass that takes any two layouts, with uneven shards and on a CPU too."""
+    """A reshard function for Paddle's pass that takes any two layouts, with uneven shards and on a CPU too.
 
-    def __init__(self, applies: Callable[[], bool] = lambda: True) -> None:
-        self._applies = applies
+    Where `prefers_stock()`, it leaves Paddle's own functions the cases that they get right.
+    """
 
-    def is_suitable(self, source: Any, target: Any) -> bool:
-        return self._applies()
+    def __init__(self, prefers_stock: Callable[[], bool] = lambda: False) -> None:
+        self._prefers_stock = prefers_stock
+
+    def is_suitable(self, source_attr: Any, target_attr: Any) -> bool:
+        return True
 
     def reshard(self, source_attr: Any, target_attr: Any, value: Value, target_type: Any) -> Value:
         source, target = (values.layout_in(attr, target_type.shape) for attr in (source_attr, target_attr))
+        if self._prefers_stock() and _suits_stock(source, target):
+            for function in reshard_functions():
+                if not isinstance(function, ReshardBySteps) and function.is_suitable(
+                    source_attr, target_attr
+                ):
+                    return function.reshard(source_attr, target_attr, value, target_type)
         step = moves.step_between(source, target, values.dtype_of(value), "reshard")
         result = moves.append(step, value, source, target, as_piece=False).value
         result.set_type(target_type)
         return result
+
+
+def _suits_stock(source: Layout, target: Layout) -> bool:
+    """Paddle's functions sort a mesh's ranks, need even and known sizes, and give a new Partial to rank 0."""
+    return target.partials.keys() <= source.partials.keys() and all(
+        not values.uneven_axes(layout)
+        and not values.is_dynamic(layout)
+        and [*layout.mesh.ranks] == sorted(layout.mesh.ranks)
+        for layout in (source, target)
+    )
 
 
 def reshard_functions() -> list[Any]:

@@ -1,0 +1,195 @@
+"""Models under dist.to_static on CPU ranks, against the same model run densely in dygraph mode."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+from programs import batches, needs_pir, to_static
+from support import P, R, S, mesh_of, placements_of, sharded, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext import collectives
+from paddle_dtensor_ext.errors import LayoutError
+from paddle_dtensor_ext.static import lowering
+from paddle_dtensor_ext.testing import run_ranks
+
+pytestmark = needs_pir
+
+
+class Net(nn.Layer):
+    """`mesh` has the batch on its first axis. Without one, this is the dense model."""
+
+    def __init__(self, mesh=None, hidden=6, *, mapped=True, recomputes=False):
+        super().__init__()
+        self.mesh, self.mapped, self.recomputes = mesh, mapped, recomputes
+        draw = np.random.default_rng(0)
+        for name, shape in {"scale": [4], "up": [4, hidden], "down": [hidden, 4], "bias": [4]}.items():
+            start = nn.initializer.Assign(draw.normal(size=shape).astype("float32") / 2)
+            setattr(self, name, self.create_parameter(shape, default_initializer=start))
+        if mesh is not None:
+            others = [R()] * (mesh.ndim - 1)
+            dtx.shard_parameters(self, mesh, {"up": [*others, S(1)], "down": [*others, S(0)]})
+
+    def forward(self, x):
+        if not self.mapped:
+            return paddle.tanh((x * self.scale) @ self.up) @ self.down + self.bias
+        x = recompute(self.centred, x) if self.recomputes else self.centred(x)
+        rows = [S(0)] * (self.mesh.ndim - 1) if self.mesh else []
+        addends = dtx.local_map(
+            lambda x, up, down: paddle.tanh(x @ up) @ down,
+            [[*rows, P()]],
+            self.mesh and [[*rows, R()], None, None],
+            reshard_inputs=True,
+        )(x, self.up, self.down)
+        return addends + self.bias
+
+    def centred(self, x):
+        return dtx.local_map(centred_and_scaled, [[S(0)]])(x, self.scale)
+
+
+def centred_and_scaled(x, scale):
+    return (x - collectives.all_reduce(x.sum(0), 0) / 8) * scale + x
+
+
+def squared_error(out, labels):
+    return ((out - labels) * (out - labels)).sum() / 8
+
+
+def sgd(model):
+    # Unlike Adam, it shows a gradient of the wrong scale.
+    return paddle.optimizer.SGD(0.05, parameters=model.parameters())
+
+
+def adamw(model):
+    rate, clip = paddle.optimizer.lr.ExponentialDecay(0.05, 0.7), nn.ClipGradByGlobalNorm(0.5)
+    return paddle.optimizer.AdamW(rate, parameters=model.parameters(), grad_clip=clip)
+
+
+def after_step(optimizer):
+    if not isinstance(optimizer._learning_rate, float):
+        optimizer._learning_rate.step()
+
+
+def train_dygraph(model, optimizer, data, loss=squared_error):
+    losses = []
+    for x, labels in data:
+        value = loss(model(x), labels)
+        value.backward(), optimizer.step(), optimizer.clear_grad(), after_step(optimizer)
+        losses.append((whole(value) if value.is_dist() else value).item())
+    return losses
+
+
+def train_static(model, optimizer, data):
+    losses = []
+    for x, labels in data:
+        losses.append(model(x, labels).item())
+        after_step(optimizer)
+    return losses
+
+
+def replicated(loss, mesh):
+    return lambda *arguments: dtx.reshard(loss(*arguments), mesh, [R()] * mesh.ndim)
+
+
+def compare(
+    mesh, make_optimizer, *, loss=squared_error, wrap=lambda optimizer: optimizer, strategy=None, **options
+):
+    dense = Net(**options | {"recomputes": False})
+    expected = train_dygraph(dense, make_optimizer(dense), batches(4), loss)
+    model = Net(mesh, **options)
+    optimizer, data = make_optimizer(model), batches(4, mesh)
+    static = to_static(model, data, replicated(loss, mesh), wrap(optimizer), strategy)
+    assert_allclose(train_static(static, optimizer, data), expected, rtol=1e-5)
+    state = static.state_dict("param")
+    for key, parameter in dense.state_dict().items():
+        assert_allclose(whole(state[key]), parameter.numpy(), atol=1e-5)
+    return static
+
+
+@pytest.mark.parametrize("shape", [pytest.param((2,), marks=pytest.mark.core), (2, 2)], ids=str)
+def test_a_model_with_mapped_functions_trains_as_the_dense_one(shape):
+    def on_rank():
+        dtx.install()
+        mesh = mesh_of(*shape)
+        compare(mesh, sgd)
+        static = compare(mesh, adamw, hidden=5)
+        static.eval()
+        first, second = (static(*batches(1, mesh)[0]) for _ in range(2))
+        assert first == second > 0
+
+    run_ranks(on_rank, int(np.prod(shape)))
+
+
+def test_stock_operators_train_on_two_axes_with_a_sharded_optimizer_and_unsorted_ranks():
+    def on_rank():
+        dtx.install()
+        mesh = mesh_of(2, 2)
+        compare(mesh_of(2, 2, ranks=[3, 1, 0, 2]), sgd, mapped=False, loss=nn.MSELoss())
+        compare(mesh, sgd, mapped=False, hidden=5)
+        compare(
+            mesh,
+            adamw,
+            mapped=False,
+            wrap=lambda inner: dist.shard_optimizer(inner, dist.ShardingStage1("x", mesh)),
+        )
+
+    run_ranks(on_rank, 4)
+
+
+def test_paddles_own_collectives_run_on_the_right_groups():
+    """A GPU job keeps Paddle's reshards, and some strategies add collectives on any device."""
+
+    def on_rank():
+        dtx.install()
+        lowering.reshard_functions()[0]._prefers_stock = lambda: True
+        static = compare(mesh_of(2, 2), sgd, mapped=False)
+        assert "pd_op.all_reduce" in {op.name() for op in static.dist_main_program().global_block().ops}
+
+    run_ranks(on_rank, 4)
+
+
+def test_recompute_keeps_the_gradients():
+    def on_rank():
+        dtx.install()
+        compare(mesh_of(), sgd, recomputes=True)
+
+    run_ranks(on_rank, 2)
+
+
+def test_set_state_dict_reshards_and_refuses_another_shape():
+    def on_rank():
+        dtx.install()
+        mesh, values = mesh_of(), np.arange(32, dtype="float32").reshape(8, 4)
+        model = Net(mesh, hidden=8)
+        static = to_static(model, batches(1, mesh), squared_error, sgd(model))
+        static.set_state_dict({"down": sharded(values, mesh, S(1)), "bias": np.ones(4, "float32")})
+        with pytest.raises(LayoutError, match=r"set_state_dict: 'up' is float32 of shape \[8, 4\]"):
+            static.set_state_dict({"bias": np.zeros(4, "float32"), "up": sharded(values, mesh, S(0))})
+        with pytest.warns(UserWarning, match=r"no tensors named \['other'\]"):
+            static.set_state_dict({"other": values})
+        state = static.state_dict()
+        assert placements_of(state["down"]) == "[Shard(0)]"
+        assert_array_equal(whole(state["down"]), values)
+        assert_array_equal(whole(state["bias"]), np.ones(4))
+
+    run_ranks(on_rank, 2)
+
+
+def test_a_run_that_began_in_dygraph_mode_goes_on_with_its_optimizer_state():
+    def on_rank():
+        dtx.install()
+        mesh, dense = mesh_of(), Net(hidden=5)
+        expected = train_dygraph(dense, adamw(dense), batches(5))
+        with paddle.LazyGuard():
+            model, unfilled = Net(mesh, hidden=5), Net(mesh, hidden=5)
+        optimizer, data = adamw(dtx.materialize(model)), batches(5, mesh)
+        losses = train_dygraph(model, optimizer, data[:2])
+        static = to_static(model, data, replicated(squared_error, mesh), optimizer)
+        assert_allclose(losses + train_static(static, optimizer, data[2:]), expected, rtol=1e-5)
+        static = to_static(unfilled, data, replicated(squared_error, mesh), sgd(unfilled))
+        assert_allclose(static(*data[0]), expected[0], rtol=1e-5)
+
+    run_ranks(on_rank, 2)
