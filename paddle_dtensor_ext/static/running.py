@@ -84,12 +84,12 @@ class _Lowered:
         with paddle.static.program_guard(self._program):
             for step, index in holders.items():
                 layout = self._results[index].layout
-                steps.append(step, mapping.look_up(fetches[index]), (), layout and layout.mesh)
+                steps.append(step, mapping.look_up(fetches[index]), (), layout.mesh if layout else None)
         self._declared = {op.attrs()["name"] for op in self._data_ops()}
         lowering.lower(self._program, self._note_feeds)
         for op in self._program.global_block().ops:
             if (found := steps.step_of(op)) in holders:
-                self._fetches[holders[found]] = op.operand_source(0)  # type: ignore[index]
+                self._fetches[holders[found]] = op.operand_source(0)
                 op.erase()
         self._fetched = list({value.id: value for value in self._fetches.values()}.values())
 
@@ -136,7 +136,7 @@ def _lowered(program: Any, fetches: Sequence[Value]) -> _Lowered:
                 f"fetch_list holds {values.describe(value)}. List values of this program."
             )
     key = (id(program), str(program), *(value.id for value in fetches))
-    lowered = _remembered[key] = _remembered.pop(key, None) or _Lowered(program, fetches)
+    lowered = _remembered[key] = _remembered.pop(key) if key in _remembered else _Lowered(program, fetches)
     if len(_remembered) > _MAX_LOWERED:
         _remembered.popitem(last=False)
     return lowered

@@ -134,8 +134,8 @@ def _gradients(step: Step, inputs: Any, gradients: Any, unwanted: Any) -> list[l
             raise GradientError(
                 "second derivatives through it are not supported. Take the first derivative inside a local_map."
             )
-        (x,), (gradient,), (token,) = inputs[0], *gradients
-        made = step.backward(x, gradient, token)
+        (gradient,), (token,) = gradients
+        made = step.backward(inputs[0][0], gradient, token)
     except DTensorError as error:
         name_in(error, step.function)
         raise

@@ -106,8 +106,8 @@ def _layout(target: Target, shape: Sequence[int]) -> Layout:
 
 def _recipe(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Recipe | None:
     """None if the result depends on a value of the program, other than on the known shape of one."""
-    while isinstance(fn, functools.partial):
-        fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+    if isinstance(fn, functools.partial):
+        return _recipe(fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
 
     def model(item: Any) -> Any:
         return values.stand_in(item) if values.is_value(item) and -1 not in item.shape else item

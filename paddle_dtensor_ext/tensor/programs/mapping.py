@@ -227,7 +227,8 @@ class _Call:
         token: Value | None,
     ) -> list[Any]:
         """Replace what a rank outside the mesh has traced by steps that Paddle knows to be another rank's."""
-        self.scope.token, stubs = token, [None] * len(results)
+        self.scope.token = token
+        stubs: list[Any] = [None] * len(results)
         for index in layouts:
             step = steps.Step("local_map", backward=lambda x, gradient, token: steps.Made(token, token))
             value = results[index]
