@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import math
 import os
 import socket
+import struct
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paddle.base import core
@@ -16,6 +18,8 @@ from ..errors import CommunicationError
 from . import world
 
 _USERS = "dtx/users"
+_MIN_REPLY_SECONDS = 2
+_opening = threading.Lock()
 _connections = threading.local()
 _job_store: list[Any] = []
 
@@ -25,14 +29,27 @@ def connection() -> Any:
     if not hasattr(_connections, "store"):
         host, port = _address()
         if threading.current_thread() is threading.main_thread():
-            _connections.store = core.create_or_get_global_tcp_store()
-        else:
+            core.create_or_get_global_tcp_store()
+        # Ours is apart from Paddle's, whose gloo groups race without Nagle's delay, and whose waits are its own.
+        with _opening:
+            before = {link.fileno() for link in _sockets_on(port)}
             # A world size of 0 skips the roll call that the job's own connections take part in.
-            _connections.store = core.TCPStore(host, port, False, 0)
-        _send_without_delay(port)
+            _connections.store, _connections.timeout = core.TCPStore(host, port, False, 0), None
+            for link in _sockets_on(port):
+                is_server = link.getsockname()[1] == port
+                if is_server or link.fileno() not in before:
+                    # Paddle sends a message in pieces, so Nagle's algorithm would hold each for 40 ms.
+                    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    if not is_server:
+                        _connections.descriptor = link.fileno()
         if not _job_store:
             _job_store.append(_connections.store)
             _connections.store.add(_USERS, 1)
+    if _connections.timeout != (timeout := world.timeout()):
+        # A host that is frozen or cut off closes no socket, and Paddle's client would wait forever.
+        _connections.timeout, seconds = timeout, max(math.ceil(timeout), _MIN_REPLY_SECONDS)
+        with _borrowed(_connections.descriptor) as link:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
     return _connections.store
 
 
@@ -47,17 +64,22 @@ def _address() -> tuple[str, int]:
     return host, int(port)
 
 
-def _send_without_delay(port: int) -> None:
-    """Paddle's client sends a request in pieces, so Nagle's algorithm would hold each for 40 ms."""
+def _sockets_on(port: int) -> Iterator[socket.socket]:
+    """This process's sockets that have `port` at either end, the listener among them."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        # Stated as non-blocking, so that Python leaves the mode of Paddle's socket alone.
-        with contextlib.suppress(OSError):
-            borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor)
-            try:
-                if port in (*borrowed.getpeername()[1:2], *borrowed.getsockname()[1:2]):
-                    borrowed.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            finally:
-                borrowed.detach()
+        with contextlib.suppress(OSError), _borrowed(descriptor) as link:
+            if link.getsockname()[1:2] == (port,) or link.getpeername()[1:2] == (port,):
+                yield link
+
+
+@contextlib.contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    # Stated as non-blocking, so that Python leaves the mode of Paddle's socket alone.
+    link = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor)
+    try:
+        yield link
+    finally:
+        link.detach()
 
 
 def poll(done: Callable[[], bool], seconds: float) -> bool:
