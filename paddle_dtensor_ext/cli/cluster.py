@@ -150,6 +150,4 @@ def _tensor(values: np.ndarray) -> paddle.Tensor:
 
 
 def _array(tensor: paddle.Tensor) -> np.ndarray:
-    copy = memory.allocate(memory.shape_of(tensor), memory.dtype_of(tensor), devices.HOST)
-    memory.copy_into(copy, tensor)
-    return memory.host_array(copy)
+    return memory.host_array(memory.on_device(tensor, devices.HOST))

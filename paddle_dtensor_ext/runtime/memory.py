@@ -177,6 +177,15 @@ def copy_of(tensor: paddle.Tensor, box: Box | None = None) -> paddle.Tensor:
     return copy
 
 
+def on_device(tensor: paddle.Tensor, device: Device) -> paddle.Tensor:
+    """The tensor itself if it is there, or else a copy."""
+    if devices.device_of(tensor) == device:
+        return tensor
+    copy = allocate(shape_of(tensor), dtype_of(tensor), device)
+    copy_into(copy, tensor)
+    return copy
+
+
 def packed(tensor: paddle.Tensor, box: Box) -> paddle.Tensor:
     """A box, which is not empty, as a contiguous tensor: a view if it can be, or else a copy."""
     run = run_of(tensor, box)

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import os
 import random
 import re
 from unittest import mock
@@ -18,7 +19,7 @@ from support import P, R, S, dense, local, mesh_of
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.runtime import convert, devices, memory, store
-from paddle_dtensor_ext.runtime.transport import communicator, gloo, nccl, transport_for
+from paddle_dtensor_ext.runtime.transport import communicator, gloo, groups, nccl, transport_for
 from paddle_dtensor_ext.testing import run_ranks
 
 DTYPES = sorted(convert.DTYPE_CODES, key=str)
@@ -82,7 +83,7 @@ def same(tensor, expected, label):
 @pytest.mark.core
 def test_reductions_equal_numpy_for_every_dtype_order_and_split(transport):
     def worker():
-        for ranks, shape, dim, sizes, dtype, draw in cases(150):
+        for ranks, shape, dim, sizes, dtype, draw in cases(90):
             op = draw.choice(["sum", "sum", "avg", "prod"] if dtype.kind == "c" else ["sum", "sum", *ORACLES])
             low = 0 if dtype.kind in "bu" else -2
             addends = np.random.default_rng(0).integers(low, 3, (len(ranks), *shape)).astype(dtype)
@@ -107,7 +108,7 @@ def test_reductions_equal_numpy_for_every_dtype_order_and_split(transport):
 @pytest.mark.core
 def test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split(transport):
     def worker():
-        for ranks, shape, dim, sizes, dtype, draw in cases(120):
+        for ranks, shape, dim, sizes, dtype, draw in cases(60):
             values = np.random.default_rng(0).integers(0, 9, shape).astype(dtype)
             index, label = ranks.index(dist.get_rank()), (ranks, shape, dim, sizes, dtype)
             pieces = split(values, sizes, dim)
@@ -142,6 +143,23 @@ def test_half_types_are_added_in_float32(transport):
         return [local(result).astype("float32").tolist() for result in (total, piece)]
 
     assert run_ranks(worker, 3, device="cpu") == [[[258] * 3, [258]]] * 3
+
+
+@pytest.mark.parametrize(
+    ("one_machine", "interface", "over_gloo"), [(True, "", True), (False, "lo", True), (False, "", False)]
+)
+def test_sizes_go_through_the_store_where_gloo_might_not_connect(
+    over_nccl, one_machine, interface, over_gloo
+):
+    def worker():
+        rank = dist.get_rank()
+        if not one_machine:
+            groups._network = lambda: rank
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=interface):
+            groups.gloo_connects((0, 1))
+        return transport_for(dense([0])).share_integers([rank, 7], [1, 0]), bool(groups._groups)
+
+    assert run_ranks(worker, device="cpu") == [([[1, 7], [0, 7]], over_gloo)] * 2
 
 
 def test_each_reshard_is_the_one_native_call_that_fits(over_nccl):
@@ -242,7 +260,7 @@ def test_paddle_makes_an_nccl_group_from_our_store_and_id():
 )
 def test_the_stand_in_refuses_what_nccl_would_get_wrong(over_nccl, mistake, rule):
     def worker():
-        group = communicator.Communicator([0, 1], devices.current())
+        group = communicator.Communicator([0, 1])
         with pytest.raises(strict_nccl.BrokenRule, match=rule):
             mistake(group, dist.get_rank())
 

@@ -4,15 +4,18 @@ import random
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_array_equal
-from support import MIB, P, S, dense, local, mesh_of
+from support import MIB, P, R, S, dense, local, mesh_of
 
 import paddle_dtensor_ext as dtx
 from fake_device import counters, reset_counters
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.layout import Box
 from paddle_dtensor_ext.runtime import convert, devices, memory
+from paddle_dtensor_ext.runtime.transport import communicator
+from paddle_dtensor_ext.testing import run_ranks
 
 DTYPES = sorted(convert.DTYPE_CODES, key=str)
 
@@ -101,3 +104,43 @@ def test_a_tensor_on_the_device_is_sharded_without_a_visit_to_the_host():
     dtx.shard_tensor(values, mesh, [P()])
     assert (counters().waits, counters().uploaded, counters().downloaded) == (0, 0, 0)
     assert local(columns).astype(int).tolist() == [[0, 1], [4, 5], [8, 9]]
+
+
+@pytest.mark.parametrize(("current", "nccl"), [("fake:0", True), ("fake:0", False), ("cpu", False)])
+def test_ranks_whose_tensors_are_on_different_places_still_meet(current, nccl, monkeypatch):
+    monkeypatch.setattr(communicator, "reaches", lambda device: nccl)
+
+    def worker():
+        paddle.set_device(current)
+        values, mesh = np.arange(15, dtype="float32").reshape(5, 3), mesh_of()
+        place = ["cpu", "fake:0"][dist.get_rank()]
+        for before, other, after in [
+            (P(), mesh, R()),
+            (P(), mesh, S(1)),
+            (S(0), mesh, S(1)),
+            (S(1), mesh_of(ranks=[1, 0]), S(0)),
+        ]:
+            result = dtx.reshard(dtx.shard_tensor(values, mesh, [before], place=place), other, [after])
+            assert devices.device_of(result) == devices.as_device(place)
+            assert_array_equal(local(dtx.full_tensor(result)), values)
+
+    run_ranks(worker)
+
+
+def test_a_steady_local_map_neither_waits_for_the_device_nor_visits_the_host():
+    def function(x, w):
+        whole = dtx.collectives.all_reduce(dtx.collectives.all_gather(x, "x", dim=1), "x")
+        rows = dtx.collectives.reduce_scatter(whole, "x", dim=1)
+        turned = dtx.collectives.all_to_all(rows, "x", split_dim=0, concat_dim=1)
+        return dtx.collectives.permute(turned, "x", [(0, 1)]), w
+
+    def worker():
+        mesh = mesh_of()
+        x, w = (dtx.shard_tensor(np.ones((4, 5), "float32"), mesh, [p]) for p in (S(1), S(0)))
+        for _ in range(2):
+            reset_counters()
+            first, _ = dtx.local_map(function, [[S(0)], [S(0)]])(x, w)
+        steady = counters().waits, counters().uploaded, counters().downloaded
+        return steady, local(first)[0, 0]
+
+    assert run_ranks(worker) == [((0, 0, 0), 0), ((0, 0, 0), 4)]

@@ -7,13 +7,18 @@ from . import communicator
 from .base import Transport
 from .gloo import GlooTransport
 from .nccl import NcclTransport
+from .visiting import VisitingTransport
 
 __all__ = ["Transport", "transport_for"]
 
 _GLOO = GlooTransport()
 _NCCL = NcclTransport(through_host=_GLOO)
+_VISITING = VisitingTransport(_NCCL)
 
 
 def transport_for(tensor: paddle.Tensor) -> Transport:
-    """The transport that reaches the memory of `tensor`. All ranks of a call must be on one kind of device."""
-    return _NCCL if communicator.reaches(devices.device_of(tensor)) else _GLOO
+    """The transport for `tensor`. The current device picks the backend, as ranks must agree on that unasked."""
+    device = devices.current()
+    if not communicator.reaches(device):
+        return _GLOO
+    return _NCCL if devices.device_of(tensor) == device else _VISITING

@@ -22,7 +22,7 @@ import paddle
 from paddle.base import core
 
 from ... import dtypes
-from .. import memory, native, notes, streams, world
+from .. import devices, memory, native, notes, streams, world
 from ..devices import Device
 from .groups import failures_explained, group_of
 
@@ -45,11 +45,11 @@ def reaches(device: Device) -> bool:
 class Communicator:
     """The ranks `members`, in ascending order, so that all orders of one set share NCCL's buffers."""
 
-    def __init__(self, ranks: Sequence[int], device: Device) -> None:
+    def __init__(self, ranks: Sequence[int]) -> None:
         """All of `ranks` call this; the first time, they wait for each other."""
         self.members = sorted(ranks)
         self.index = self.members.index(world.rank())
-        self._device = device
+        self._device = devices.current()
         self._group = group_of("nccl", self.members, self._connect)
 
     def all_reduce(self, values: paddle.Tensor, op: str) -> None:

@@ -67,9 +67,14 @@ class GlooTransport(Transport):
         result = memory.copy_of(local)
         if len(ranks) == 1 or not size:
             return result
-        if op == "sum" and dtype in _SUMMED_BY_GLOO and memory.on_host(result):
+        if op == "sum" and dtype in _SUMMED_BY_GLOO and devices.current().is_host:
             members = sorted(ranks)
             group = _group(members)
+            if not memory.on_host(result):
+                return memory.on_device(
+                    self.all_reduce(memory.on_device(local, devices.HOST), ranks, op),
+                    devices.device_of(local),
+                )
             with failures_explained(members):
                 group.sum_in_place(result)
             return result

@@ -4,8 +4,10 @@
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from ...errors import CommunicationError, DTensorError
@@ -33,6 +35,29 @@ def group_of(backend: str, ranks: Sequence[int], create: Callable[[Any, int, int
     return _groups[key]
 
 
+@functools.cache
+def gloo_connects(members: tuple[int, ...]) -> bool:
+    """Whether gloo is sure to work among ranks whose job has not tried it. They all ask, the first time together.
+
+    Unless it is told an interface, it listens where the host's name points, which may be the loopback.
+    """
+    return notes.exchange(
+        "groups",
+        members,
+        [_network(), bool(os.environ.get("GLOO_SOCKET_IFNAME"))],
+        purpose=f"choosing a way for sizes among {notes.name_ranks(members)}",
+        combine=lambda found: all(told for _, told in found) or len({network for network, _ in found}) == 1,
+    )
+
+
+def _network() -> str:
+    """Equal for processes that share a loopback."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    except OSError:
+        return f"unknown to rank {world.rank()}"
+
+
 @contextlib.contextmanager
 def failures_explained(ranks: Sequence[int]) -> Iterator[None]:
     try:
@@ -48,3 +73,4 @@ def failures_explained(ranks: Sequence[int]) -> Iterator[None]:
 
 
 os.register_at_fork(after_in_child=_groups.clear)
+os.register_at_fork(after_in_child=gloo_connects.cache_clear)

@@ -16,6 +16,7 @@ from ...layout import Box, Move
 from .. import devices, memory, notes, world
 from .base import Ranks, Transport
 from .communicator import DTYPES, Communicator
+from .groups import gloo_connects
 
 # A round takes an eighth of the data, within these limits.
 _ROUNDS = 8
@@ -30,7 +31,7 @@ class NcclTransport(Transport):
     name = "NCCL"
 
     def __init__(self, through_host: Transport) -> None:
-        """`through_host` takes the reductions that NCCL cannot express."""
+        """`through_host` carries sizes, and the reductions that NCCL cannot express."""
         self._through_host = through_host
 
     def move(
@@ -50,7 +51,7 @@ class NcclTransport(Transport):
         if len(running) == 1:
             return
         # Also without messages, since the others cannot open the group without this rank.
-        group = _group(running, target)
+        group = Communicator(running)
         for sent, received in _rounds(
             memory.dtype_of(source if outgoing else target), outgoing, incoming, group
         ):
@@ -62,7 +63,7 @@ class NcclTransport(Transport):
             return self._through_host.all_reduce(local, ranks, op)
         if len(ranks) == 1 or not whole.size:
             return memory.copy_of(local)
-        group = _group(ranks, local)
+        group = Communicator(ranks)
         if reduction.is_direct:
             result = memory.copy_of(local)
             group.all_reduce(reduction.on_wire(result), reduction.op)
@@ -85,7 +86,7 @@ class NcclTransport(Transport):
         own = Box.whole(pieces[world.rank()].shape)
         if len(ranks) == 1 or not whole.size:
             return memory.copy_of(local, pieces[world.rank()])
-        group, result = _group(ranks, local), memory.allocate_like(local, own.shape)
+        group, result = Communicator(ranks), memory.allocate_like(local, own.shape)
         # Every rank must choose alike, so the choice cannot depend on this rank's strides.
         if reduction.is_direct and len(set(sizes)) == 1 and _is_concatenation(whole, dim, ranks):
             values = memory.contiguous(local)
@@ -113,7 +114,7 @@ class NcclTransport(Transport):
         result = memory.allocate_like(local, whole.shape)
         if not whole.size:
             return result
-        group = _group(ranks, local)
+        group = Communicator(ranks)
         if _is_concatenation(whole, dim, ranks):
             group.all_gather(_as_bytes(result), _as_bytes(memory.contiguous(local)))
             return result
@@ -143,7 +144,7 @@ class NcclTransport(Transport):
             concat_dim, 0, sum(receive_sizes)
         )
         places = whole.split(concat_dim, receive_sizes)
-        group, result = _group(ranks, local), memory.allocate_like(local, whole.shape)
+        group, result = Communicator(ranks), memory.allocate_like(local, whole.shape)
         outgoing, incoming = (
             {rank: box for rank, box in sorted(zip(ranks, boxes, strict=True)) if box.size}
             for boxes in (pieces, places)
@@ -159,7 +160,9 @@ class NcclTransport(Transport):
         return result
 
     def share_integers(self, values: Sequence[int], ranks: Ranks) -> list[list[int]]:
-        # Through the store: NCCL's answer could be read only after a device sync.
+        # Not over NCCL, whose answer could be read only after a device sync.
+        if gloo_connects(tuple(sorted(ranks))):
+            return self._through_host.share_integers(values, ranks)
         return notes.exchange(
             "sizes", ranks, list(map(int, values)), purpose="exchanging the sizes of pieces"
         )
@@ -210,10 +213,6 @@ class _Reduction:
         return memory.scaled(values, 1, self._divisor)
 
 
-def _group(ranks: Ranks, tensor: paddle.Tensor) -> Communicator:
-    return Communicator(ranks, devices.device_of(tensor))
-
-
 def _round_size(size: int, dtype: np.dtype, messages: int = 1) -> int:
     """How many of `size` elements go in one round, when it has up to `messages` like this one."""
     wanted = max(math.ceil(size / _ROUNDS), _MIN_ROUND_BYTES // dtype.itemsize)
@@ -238,14 +237,22 @@ def _rounds(
 def _swap(
     group: Communicator, source: paddle.Tensor, sent: _Boxes, target: paddle.Tensor, received: _Boxes
 ) -> None:
-    """One round as a batch of sends and receives, in place where a box has no gaps."""
+    """One round as a batch of sends and receives, in place where a box is on the device and has no gaps."""
     rank = world.rank()
     if rank in received:
         memory.copy_box(target, received.pop(rank), source, sent.pop(rank))
-    packed = {box: _as_bytes(memory.packed(source, box)) for box in set(sent.values())}
-    runs = {peer: memory.run_of(target, box) for peer, box in received.items()}
+    device = devices.current()
+    packed = {
+        box: _as_bytes(memory.on_device(memory.packed(source, box), device)) for box in set(sent.values())
+    }
+    runs = {
+        peer: memory.run_of(target, box) if devices.device_of(target) == device else None
+        for peer, box in received.items()
+    }
     buffers = {
-        peer: memory.allocate_like(target, received[peer].shape) for peer in runs if runs[peer] is None
+        peer: memory.allocate(received[peer].shape, memory.dtype_of(target), device)
+        for peer, run in runs.items()
+        if run is None
     }
     group.swap(
         [(peer, packed[box]) for peer, box in sent.items()],

@@ -1,0 +1,44 @@
+"""Every feature with its tensors in device memory: chosen tests run again, on the fake device."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from paddle.base import core
+
+from paddle_dtensor_ext.runtime import native
+
+TESTS = Path(__file__).parents[1]
+CHOSEN = [
+    "fake_device/check_memory.py",
+    "auto_parallel/test_transports.py::test_reductions_equal_numpy_for_every_dtype_order_and_split",
+    "auto_parallel/test_transports.py::test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split",
+    "auto_parallel/test_reshard.py::test_any_two_layouts_give_the_same_value_and_gradient[0]",
+    "auto_parallel/test_collectives.py::test_mapped_functions_have_the_values_and_gradients_of_dense_paddle[0]",
+    "auto_parallel/test_assignment.py::test_set_value_takes_the_global_value_of_any_source",
+    "auto_parallel/test_creation.py::test_any_other_callable_gives_the_lowest_ranks_result",
+    "auto_parallel/test_checkpoint_load.py::test_views_of_a_hub_file_fill_any_layout",
+    "auto_parallel/test_checkpoint_save.py::test_a_partial_is_saved_as_its_value",
+    "cli/test_environment_commands.py::test_doctor_on_ranks_tries_the_job_and_leaves_nothing_behind",
+]
+
+
+@pytest.mark.skipif(not hasattr(core, "ProcessGroupCustom"), reason="this Paddle has no custom devices")
+def test_the_features_work_on_a_device_whose_memory_the_host_cannot_touch():
+    native.load()
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent)))}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "fake_device.session",
+        "-p",
+        "no:cacheprovider",
+        "-q",
+        *CHOSEN,
+    ]
+    result = subprocess.run(command, cwd=TESTS, env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
