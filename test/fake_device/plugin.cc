@@ -56,8 +56,10 @@ struct {
   int64_t waits, uploaded, downloaded, largest_transfer, most_uploads_in_flight;
 } counters;
 
+void drain() { RunUntil(enqueued); }
+
 void* reach(const void* pointer) {
-  RunUntil(enqueued);
+  drain();
   return Reach(pointer);
 }
 

@@ -4,9 +4,11 @@ import os
 
 import pytest
 
-from . import path
+from . import library, path
 
 os.environ["CUSTOM_DEVICE_ROOT"] = str(path().parent)
+# A rank drops its parent's host buffers, so no copy from them may be left for it to run.
+os.register_at_fork(before=library().drain)
 
 
 def pytest_addoption(parser):
