@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
-from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whole
+from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import install, uninstall
@@ -261,3 +261,45 @@ def test_a_pipeline_trains_on_cpu_ranks():
 
     results = run_ranks(run, 4, timeout=60)
     assert results[0] == [] and results[3] == pytest.approx(dense_losses(), rel=1e-4)
+
+
+@needs_paddle_3
+def test_a_parallelized_model_goes_from_lazy_to_a_resume_on_another_mesh(tmp_path):
+    width, hidden = 2048, 4096
+    x, y = np.random.default_rng(3).normal(size=(2, 4, width)).astype("float32")
+
+    def build(shape, level, sizes=(width, hidden)):
+        mesh = dist.ProcessMesh(np.arange(4).reshape(shape), ["dp", "mp"])
+        with paddle.LazyGuard():
+            model = MLP(*sizes, given=False)
+        opt = paddle.optimizer.AdamW(1e-4, parameters=model.parameters())
+        plan = {"up": dist.ColWiseParallel(), "down": dist.RowWiseParallel()}
+        config = {"mp_config": {"parallelize_plan": plan}, "dp_config": {"sharding_level": level}}
+        dist.auto_parallel.set_mesh(mesh)
+        model, opt = dist.parallelize(model, opt, mesh, config)
+        return model, opt, [[dist.shard_tensor(v[:, : sizes[0]], mesh, [S(0), R()]) for v in (x, y)]]
+
+    def run():
+        install()
+        small = build((1, 4), 0, (4, 8))
+        dtx.materialize(small[0])
+        train(*small)
+        dtx.checkpoint.save({"model": small[0], "opt": small[1]}, tmp_path / "small")
+        with peak_memory() as first:
+            model, opt, batch = build((1, 4), 0)
+            for parameter in model.parameters():
+                parameter.initialize()
+            losses = train(model, opt, batch * 2)
+            dtx.checkpoint.save({"model": model, "opt": opt}, tmp_path / "step")
+        losses += train(model, opt, batch * 2)
+        with peak_memory() as second:
+            model, opt, batch = build((2, 2), 3)
+            dtx.checkpoint.load({"model": model, "opt": opt}, tmp_path / "step")
+        return losses, train(model, opt, batch * 2), first.bytes, second.bytes
+
+    shard = 2 * width * hidden * 4 // 4
+    for losses, resumed, first, second in run_ranks(run, 4):
+        assert losses[3] < losses[0] and resumed == pytest.approx(losses[2:], rel=1e-4)
+        # Weights and two moments; and in training, gradients and their temporaries.
+        assert second <= 1.1 * 3 * shard + 16 * MIB
+        assert first <= 1.1 * 6 * shard + 16 * MIB
