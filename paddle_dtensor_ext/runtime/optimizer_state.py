@@ -109,7 +109,10 @@ class _Maker:
     def master(self, parameter: paddle.Tensor) -> paddle.Tensor:
         masters = self.inner._master_weights
         if not tensors.is_dist(parameter):
-            tensors.check_has_data(parameter)
+            if lazy.is_lazy(parameter) and parameter.name not in masters:
+                masters[parameter.name] = master = paddle.Tensor()
+                master._set_impl(paddle.base.framework.EagerParamBase(parameter.shape, paddle.float32))
+                master.name = self.inner._gen_master_weight_var_name(parameter)
             return self.stock_master(parameter)
         given = masters.get(parameter.name)
         if tensors.is_dist(given):

@@ -301,6 +301,19 @@ def test_master_weights_come_from_paddles_and_paddlenlps_files(tmp_path):
         assert bits(*fresh) == bits(model, optimizer)
 
 
+def test_a_lazy_dense_model_resumes_with_its_master_weights(tmp_path):
+    saved, resumed = (
+        [m, adamw(m, multi_precision=True)]
+        for m in (network(dtype="bfloat16"), network(lazy=True, dtype="bfloat16"))
+    )
+    dtx.materialize(saved[1])
+    for number, tensor in enumerate(all_tensors(*saved).values()):
+        memory.fill(tensor, number + 1 / 3)
+    checkpoint.save(saved, tmp_path)
+    checkpoint.load(resumed, tmp_path)
+    assert bits(*resumed) == bits(*saved)
+
+
 def test_without_a_table_of_names_automatic_ones_are_used_with_a_warning(tmp_path):
     model = network()
     optimizer, fresh = adamw(model), adamw(model)

@@ -1,6 +1,7 @@
 """shard_parameters, materialize of a layer, and the names of parameters."""
 
 import math
+import os
 
 import numpy as np
 import paddle
@@ -73,6 +74,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_a_model_has_the_dense_bits_on_any_mesh(ranks):
     def build():
+        os.environ["PADDLE_DTENSOR_ISA"] = ("portable", "avx2", "avx512")[world.rank() % 3]
         layouts = [(mesh_of(), {"*.weight": [S(0)]}), (mesh_of(), {"*.weight": [S(1)], "*.bias": [P()]})]
         if ranks == 4:
             layouts.append((mesh_of(2, 2), {"*.weight": [S(1), S(0)], "table": [R(), S(0)]}))

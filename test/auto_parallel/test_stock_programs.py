@@ -69,7 +69,7 @@ def with_shard_optimizer(mesh, folder):
     return train(model, dist.shard_optimizer(adamw(model)), batches(mesh))
 
 
-def with_shard_dataloader(mesh, folder):
+def loader_on(mesh, shard_dims=None):
     class Rows(paddle.io.Dataset):
         def __len__(self):
             return 24
@@ -78,8 +78,12 @@ def with_shard_dataloader(mesh, folder):
             return X[index % 8], Y[index % 8]
 
     loader = paddle.io.DataLoader(Rows(), batch_sampler=paddle.io.BatchSampler(Rows(), batch_size=8))
+    return dist.shard_dataloader(loader, [mesh], shard_dims=shard_dims)()
+
+
+def with_shard_dataloader(mesh, folder):
     model = dist.shard_layer(MLP(), mesh)
-    return train(model, dist.shard_optimizer(adamw(model)), dist.shard_dataloader(loader, [mesh])())
+    return train(model, dist.shard_optimizer(adamw(model)), loader_on(mesh))
 
 
 def with_lazy_guard(mesh, folder):
@@ -165,6 +169,30 @@ def test_paddle_save_takes_a_distributed_state_dict(tmp_path):
     )
 
 
+@needs_paddle_3
+def test_training_resumes_through_paddles_own_checkpoint_functions(tmp_path):
+    def build():
+        with paddle.utils.unique_name.guard():
+            model = dist.shard_layer(MLP(), mesh_of(), megatron)
+            opt = dist.shard_optimizer(adamw(model))
+            return model, opt, {**model.state_dict(), **opt.state_dict()}
+
+    def first_step():
+        model, opt, state = build()
+        losses = train(model, opt, batches(mesh_of(), steps=1))
+        dist.save_state_dict(state, str(tmp_path))
+        return losses
+
+    def run():
+        install()
+        losses = first_step()
+        model, opt, state = build()
+        dist.load_state_dict(state, str(tmp_path))
+        return losses + train(model, opt, batches(mesh_of(), steps=2))
+
+    assert run_ranks(run, 2)[1] == pytest.approx(dense_losses(), rel=1e-4)
+
+
 def test_dense_programs_give_the_same_bits():
     def run(installs):
         if installs:
@@ -237,7 +265,7 @@ def test_sharding_stages_train_on_a_sharded_batch(stage):
             model = dist.shard_layer(model, mesh)
             opt = dist.shard_optimizer(adamw(model), getattr(dist, f"ShardingStage{stage}")("x", mesh))
             assert len(opt.state_dict()) == 16  # and takes no step
-            found.append(train(model, opt, batches(mesh, S(0))))
+            found.append(train(model, opt, loader_on(mesh, "x")))
         return found
 
     for losses in run_ranks(run, 4, timeout=60)[3]:
