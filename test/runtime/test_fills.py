@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -89,14 +90,15 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
 def test_a_gpu_without_kernels_gets_the_same_bits_in_bounded_pieces_after_one_notice(monkeypatch):
     expected = [filled(formula) for formula in FORMULAS]
     target = memory.allocate(BOX.shape, FLOAT32, devices.HOST)
-    gpu, device_of, run_op, written = devices.Device(2, 99), devices.device_of, native.run_op, []
+    gpu, run_op, written = devices.Device(2, 99), native.run_op, []
 
     def record(name, tensor, *attributes):
         assert not memory.shares_memory(tensor, target), "a kernel was given device memory"
         written.append(memory.host_array(tensor).nbytes)
         return run_op(name, tensor, *attributes)
 
-    monkeypatch.setattr(devices, "device_of", lambda tensor: gpu if tensor is target else device_of(tensor))
+    # Only the fill takes it for a GPU's: a real upload would need pinned memory.
+    monkeypatch.setattr(fills, "devices", SimpleNamespace(HOST=devices.HOST, device_of=lambda _: gpu))
     monkeypatch.setattr(fills, "_support", lambda _: -1)
     monkeypatch.setattr(native, "run_op", record)
     monkeypatch.setattr(memory, "STAGING_BYTES", 300_000)
