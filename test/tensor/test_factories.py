@@ -107,6 +107,8 @@ def test_ranges_take_paddles_defaults_and_tensors():
         assert_equals_dense(paddle.arange, *args)
     assert_equals_dense(paddle.arange, 0.5, 7.9, 2.5, "int32")
     assert_equals_dense(paddle.linspace, 3, 9, 1)
+    assert_equals_dense(paddle.linspace, 3, 9, 10 / 2)
+    assert_equals_dense(paddle.logspace, 0, 2, 10 / 2)
     assert_equals_dense(paddle.linspace, paddle.to_tensor([0.1]), 1, paddle.to_tensor([7], "int32"))
     assert_equals_dense(paddle.logspace, 0, 3, 7)
     assert_equals_dense(paddle.logspace, 0.3, 3, 1, dtype="float64")

@@ -150,11 +150,11 @@ def _linspace(start: Any, stop: Any, num: Any, dtype: Any) -> Recipe:
     formulas.Linspace(0, 1).check(chosen)
     ends = _stored(chosen, _real(start, "start"), _real(stop, "stop"))
     single = chosen == np.float32 and scalars.linspace_is_single()
-    return Recipe(_shape([num]), chosen, (formulas.SingleLinspace if single else formulas.Linspace)(*ends))
+    return Recipe(_length(num), chosen, (formulas.SingleLinspace if single else formulas.Linspace)(*ends))
 
 
 def _logspace(start: Any, stop: Any, num: Any, base: Any, dtype: Any) -> Recipe | None:
-    shape, chosen = _shape([num]), _dtype(dtype)
+    shape, chosen = _length(num), _dtype(dtype)
     if shape == (1,) and chosen == np.float32:
         return None  # Paddle computes a lone element in single precision.
     formulas.Logspace(0, 1, 10).check(chosen)
@@ -233,6 +233,11 @@ def _shape(shape: Any) -> Shape:
     if min(sizes, default=0) < 0:
         raise ArgumentError(f"the shape {list(sizes)} has a negative size. Give the size of every dim.")
     return sizes
+
+
+def _length(num: Any) -> Shape:
+    """Paddle's ranges also take a count such as `size / 2`."""
+    return _shape([int(num) if isinstance(num, float) and num.is_integer() else num])
 
 
 def _plain(value: Any) -> Any:
