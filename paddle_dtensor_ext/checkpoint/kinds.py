@@ -6,13 +6,14 @@ import numpy as np
 import paddle
 
 from ..runtime import generators, optimizers
-from . import objects
+from . import dist_models, objects
 from .entries import Kind
 from .layers import collect_layer
 from .optimizer_entries import collect_optimizer
 
 # The first that matches an object collects it. The modules stand for their global generators.
 KINDS: tuple[Kind, ...] = (
+    *dist_models.KINDS,
     Kind(lambda item: isinstance(item, paddle.nn.Layer), collect_layer),
     Kind(optimizers.is_optimizer, collect_optimizer),
     Kind(generators.is_state, objects.collect_paddle_state),

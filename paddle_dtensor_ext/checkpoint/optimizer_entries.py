@@ -40,13 +40,18 @@ def _collect(entries: Entries, path: Path, optimizer: Any) -> None:
     saved_state.restore_meshes(optimizer)
     # In a save too, so that a parameter that has had no gradient yet is not missing afterwards.
     create_state(optimizer)
+    parameters = {id(p): p for p in optimizers.parameters_of(optimizer)}.values()
+    add_state(entries, path, optimizer, [(p, optimizers.state_of(optimizer, p)) for p in parameters])
+
+
+def add_state(
+    entries: Entries, path: Path, optimizer: Any, states: list[tuple[paddle.Tensor, dict[str, paddle.Tensor]]]
+) -> None:
+    """Add each parameter's tensors by kind, and the scheduler. The walk must be over."""
     keys_by_tensor: dict[int, list[str]] = {}
     for key, tensor in entries.tensors.items():
         keys_by_tensor.setdefault(id(tensor), []).append(key)
-    owners = [
-        _Owner(parameter, keys_by_tensor.get(id(parameter), []), optimizers.state_of(optimizer, parameter))
-        for parameter in {id(p): p for p in optimizers.parameters_of(optimizer)}.values()
-    ]
+    owners = [_Owner(parameter, keys_by_tensor.get(id(parameter), []), state) for parameter, state in states]
     prefix, source = prefix_of(path), entries.source
     foreign = None if source is None else _ForeignKeys(entries, source, prefix, optimizer, owners)
     for position, owner in enumerate(owners):

@@ -99,6 +99,7 @@ def _persistent_tensors(program: Any) -> dict[str, paddle.Tensor]:
         if variable is not None and (variable.get_tensor()._is_initialized() or 0 in value._local_shape):
             local = values.tensor_over(variable.get_tensor(), values.dtype_of(value))
             found[name] = local if layout is None else tensors.wrap(local, layout)
+            found[name].name = name
     return found
 
 

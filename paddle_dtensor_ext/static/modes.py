@@ -2,12 +2,15 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddle.base import core, framework
 from paddle.base.dygraph import base as dygraph
+from paddle.jit.sot.utils import paddle_api_config
 
 from ..errors import UnsupportedError
 from ..runtime import version
@@ -16,6 +19,17 @@ HAS_DISTRIBUTED_PIR = version.NUMBERS >= (3, 0, 0)
 
 # The attributes that keep dy2static from rewriting a function. Ours choose the mode themselves.
 UNCONVERTED: dict[str, Any] = vars(paddle.jit.not_to_static(lambda: None))
+# The bytecode simulator would also go into each frame that those functions open.
+core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}{os.sep}",))
+
+
+def leave_unconverted(function: Callable[..., Any]) -> None:
+    """Have `paddle.jit.to_static` call `function` as it is, whether it rewrites source or simulates bytecode."""
+    vars(function).update(UNCONVERTED)
+    if hasattr(paddle_api_config, "add_break_graph_function"):
+        paddle_api_config.add_break_graph_function(function)
+    else:
+        paddle_api_config.add_break_graph_apis([function])
 
 
 def is_legacy() -> bool:

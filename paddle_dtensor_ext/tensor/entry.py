@@ -48,5 +48,5 @@ def _entry(function: Callable[_P, _R], in_static_mode: Callable[..., _R]) -> Cal
             name_in(error, function.__name__)
             raise
 
-    vars(entry).update(modes.UNCONVERTED)
+    modes.leave_unconverted(entry)
     return entry

@@ -12,7 +12,7 @@ from support import P, R, S, mesh_of, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
-from paddle_dtensor_ext.errors import LayoutError
+from paddle_dtensor_ext.errors import CheckpointError, LayoutError
 from paddle_dtensor_ext.static import lowering
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -193,3 +193,82 @@ def test_a_run_that_began_in_dygraph_mode_goes_on_with_its_optimizer_state():
         assert_allclose(static(*data[0]), expected[0], rtol=1e-5)
 
     run_ranks(on_rank, 2)
+
+
+def test_a_run_resumes_in_the_other_mode_on_another_mesh(tmp_path):
+    dense = Net(hidden=5)
+    expected = train_dygraph(dense, adamw(dense), batches(8))
+
+    def fresh(mesh):
+        dtx.install()
+        with paddle.LazyGuard():
+            model = Net(mesh, hidden=5)
+        return model, adamw(model), batches(8, mesh)
+
+    def begin_in_dygraph():
+        model, optimizer, data = fresh(mesh_of())
+        losses = train_dygraph(dtx.materialize(model), optimizer, data[:2])
+        dtx.checkpoint.save({"model": model, "opt": optimizer}, tmp_path / "dygraph")
+        dtx.checkpoint.save({"model": model}, tmp_path / "weights")
+        return losses
+
+    def go_on_in_static_mode():
+        mesh = mesh_of(2, 2)
+        model, optimizer, data = fresh(mesh)
+        static = to_static(model, data, replicated(squared_error, mesh), optimizer)
+        with pytest.raises(CheckpointError, match="To load only the weights"):
+            dtx.checkpoint.load({"model": static}, tmp_path / "weights")
+        for state, kind in (({"model": model}, "layer"), ({"opt": optimizer}, "optimizer")):
+            with pytest.raises(dtx.DTensorError, match=f"the {kind} at .* Put that DistModel in the state"):
+                dtx.checkpoint.load(state, tmp_path / "dygraph")
+        assert dtx.checkpoint.load({"model": static}, tmp_path / "dygraph") == ([], [])
+        losses = train_static(static, optimizer, data[2:4])
+        dtx.checkpoint.save({"opt": optimizer, "model": static}, tmp_path / "named")
+        losses += train_static(static, optimizer, data[4:6])
+        saving = dtx.checkpoint.save({"model": static}, tmp_path / "static", blocking=False)
+        train_static(static, optimizer, data[:1])
+        saving.wait()
+        return losses
+
+    def end_in_dygraph():
+        model, optimizer, data = fresh(mesh_of())
+        assert dtx.checkpoint.load({"model": model, "optimizer": optimizer}, tmp_path / "static") == ([], [])
+        return train_dygraph(model, optimizer, data[6:])
+
+    stages = ((begin_in_dygraph, 2), (go_on_in_static_mode, 4), (end_in_dygraph, 1))
+    assert_allclose([loss for stage in stages for loss in run_ranks(*stage)[0]], expected, rtol=1e-5)
+    assert set(dtx.checkpoint.open(tmp_path / "named")) == set(dtx.checkpoint.open(tmp_path / "dygraph"))
+
+
+def test_a_pipeline_of_two_meshes_trains_and_is_saved(tmp_path):
+    class Stages(nn.Layer):
+        def __init__(self, meshes):
+            super().__init__()
+            self.meshes, self.first, self.second = meshes, Net(meshes[0]), Net(meshes[1])
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.second(x if self.meshes[1] is None else dtx.reshard(x, self.meshes[1], [S(0)]))
+
+    def momentum(model):
+        return paddle.optimizer.Momentum(0.01, parameters=model.parameters())
+
+    dense = Stages([None, None])
+    expected = train_dygraph(dense, momentum(dense), batches(3))
+
+    def on_rank():
+        dtx.install()
+        meshes = [mesh_of(ranks=[0, 1]), mesh_of(ranks=[2, 3])]
+        model = Stages(meshes)
+        data = [
+            (x, labels) for (x, _), (_, labels) in zip(*(batches(3, mesh) for mesh in meshes), strict=True)
+        ]
+        static = to_static(model, data, replicated(squared_error, meshes[1]), momentum(model))
+        losses = [static(*batch) for batch in data]
+        dtx.checkpoint.save(static, tmp_path)
+        assert dtx.checkpoint.load(static, tmp_path) == ([], [])
+        return losses
+
+    assert_allclose(run_ranks(on_rank, 4)[3], expected, rtol=1e-5)
+    for key, parameter in dense.state_dict().items():
+        assert_allclose(dtx.checkpoint.open(tmp_path)[key].numpy(), parameter.numpy(), atol=1e-5)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ...static.modes import UNCONVERTED
+from ...static.modes import UNCONVERTED, leave_unconverted
 from ..entry import in_each_mode
 from .call import call
 from .options import Options
@@ -54,4 +54,5 @@ def mapped(func: Callable[..., Any], options: Options) -> Callable[..., Any]:
     return functools.update_wrapper(mapped_function, func, updated=())
 
 
-vars(mapped).update(UNCONVERTED)
+leave_unconverted(mapped)
+leave_unconverted(call)

@@ -30,8 +30,7 @@ class TracedLine(Line):
     def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> Line:
         running = scope.current.get()
         if x is not NO_TENSOR:
-            if running is None or running.mesh is not None:
-                modes.require_distributed_pir()
+            modes.require_distributed_pir()
             if running is not None and values.layout_or_none(x):
                 raise scope.closed_over_error("the input")
             values.require_dense(x)

@@ -41,6 +41,8 @@ class _Held(NamedTuple):
 
 
 def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: dict[str, Any]) -> Any:
+    # With dense arguments too: paddle.jit.to_static and legacy programs make a DistTensor look dense.
+    modes.require_distributed_pir()
     leaves: list[Any] = []
     positional, keywords = trees.flatten(args, leaves), trees.flatten(kwargs, leaves)
     assert positional is not None and keywords is not None
@@ -52,10 +54,7 @@ def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: d
         )
     plan = Plan(func, options, positional, keywords, _holdings(leaves))
     if plan.mesh is None:
-        if modes.is_legacy() and not modes.is_converting():
-            modes.require_distributed_pir()  # an annotated Variable looks dense
         return _run(func, args, kwargs, leaves, scope.current.get() or Scope(None, False, False, frozenset()))
-    modes.require_distributed_pir()
     return _Call(plan, plan.mesh, options).trace(func, args, kwargs, leaves)
 
 
