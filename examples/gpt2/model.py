@@ -155,8 +155,10 @@ class GPT2(Module):
 
     def loss(self, rows):
         """The mean next-token loss of an array of token ids, whose rows divide among the data ranks."""
-        ids, labels = (dtx.shard_tensor(part, self.mesh, BATCH) for part in (rows[:, :-1], rows[:, 1:]))
-        return self(ids, labels)
+        return self(*self.ids_and_labels(rows))
+
+    def ids_and_labels(self, rows):
+        return [dtx.shard_tensor(part, self.mesh, BATCH) for part in (rows[:, :-1], rows[:, 1:])]
 
     @paddle.no_grad()
     def generate(self, prompt, count):

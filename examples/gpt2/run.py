@@ -19,7 +19,7 @@ import paddle_dtensor_ext as dtx
 from gpt2 import text, weights
 from gpt2.dense import DenseGPT2
 from gpt2.model import build, make_mesh
-from gpt2.training import make_optimizer, train_step
+from gpt2.training import make_optimizer, share_weights, to_static, train_step
 
 NEW_TOKENS = 8
 TOLERANCE = 1e-4
@@ -39,6 +39,7 @@ def parse_arguments():
     add("--learning-rate", type=float, help="default: 5e-5, or 1e-2 for the small model")
     add("--save", type=Path, metavar="FOLDER", help="save the model and the optimizer there")
     add("--save-after", type=int, metavar="STEP", help="when to save (default: after the last step)")
+    add("--static", action="store_true", help="fine-tune under dist.to_static (Paddle 3)")
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--resume", type=Path, metavar="FOLDER", help="go on from a save, on any mesh")
     start.add_argument(
@@ -71,7 +72,7 @@ def show_prompt(model, dense, tokenizer):
 
 
 def describe_loss(loss, dense_loss):
-    value = dtx.full_tensor(loss).item()
+    value = loss.item()  # It is replicated.
     if dense_loss is None:
         return f"{value:.6f}"
     if not abs(value - dense_loss.item()) <= TOLERANCE:
@@ -119,17 +120,24 @@ def run(arguments, folder):
         return
 
     say("Fine-tuning")
-    if not arguments.resume:
+    batch_rows = np.lcm(4, arguments.data_ranks)
+    program = None
+    if arguments.static:
+        # It goes on with the optimizer's state, and checkpoints give it the keys of the model.
+        program = state["model"] = to_static(model, optimizer, text.batch(tokenizer, 0, rows=batch_rows))
+    elif not arguments.resume:
         dtx.materialize(optimizer)  # Or its first step would build whole moments on every rank.
     dense_optimizer = dense and make_optimizer(dense, learning_rate)
     for step in range(state["step"] + 1, arguments.steps + 1):
-        rows = text.batch(tokenizer, step, rows=np.lcm(4, arguments.data_ranks))
-        loss = train_step(model, optimizer, rows)
+        rows = text.batch(tokenizer, step, rows=batch_rows)
+        loss = program(*model.ids_and_labels(rows)) if program else train_step(model, optimizer, rows)
         say(f"  step {step}  loss {describe_loss(loss, dense and train_step(dense, dense_optimizer, rows))}")
         state["step"] = step
         if arguments.save and step == (arguments.save_after or arguments.steps):
             dtx.checkpoint.save(state, arguments.save)
             say("  saved the model and the optimizer")
+    if program:
+        share_weights(program, model)
     say("Afterwards")
     show_memory(model)
     show_prompt(model, dense, tokenizer)

@@ -1,6 +1,10 @@
-"""One training step, the same for the sharded model and the dense one."""
+"""One training step: in dygraph mode, for the sharded model and the dense one alike, or as a program."""
 
 import paddle
+import paddle.distributed as dist
+from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+
+import paddle_dtensor_ext as dtx
 
 
 def make_optimizer(model, learning_rate):
@@ -15,3 +19,23 @@ def train_step(model, optimizer, rows):
     optimizer.step()
     optimizer.clear_grad()
     return loss.detach()
+
+
+def to_static(model, optimizer, rows):
+    """The model's forward, backward and update as one program, for batches of the shape of `rows`.
+
+    The DistModel takes over the weights' memory. Call it with `model.ids_and_labels(rows)`.
+    """
+    dtx.install()  # Paddle alone cannot lower uneven shards, or anything for CPU ranks.
+    named = zip(model.ids_and_labels(rows), ("ids", "labels"), strict=True)
+    inputs = [DistributedInputSpec.from_dtensor(part, name) for part, name in named]
+    program = dist.to_static(model, None, lambda loss: loss, optimizer, input_spec=[inputs, []])
+    program.train()
+    return program
+
+
+def share_weights(program, model):
+    """Let the dygraph model use the DistModel's weights, without a copy."""
+    weights = program.state_dict("param")
+    for key, parameter in model.state_dict().items():
+        dtx.get_tensor(parameter)._share_data_with(dtx.get_tensor(weights[key]))

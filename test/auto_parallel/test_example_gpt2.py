@@ -1,3 +1,5 @@
+import contextlib
+import io
 import os
 import re
 import subprocess
@@ -7,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from programs import needs_pir
 from support import MIB, peak_memory, whole
 
 import paddle_dtensor_ext as dtx
@@ -15,7 +18,7 @@ from paddle_dtensor_ext.testing import run_ranks
 EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
-from gpt2 import text, weights  # noqa: E402
+from gpt2 import run, text, weights  # noqa: E402
 from gpt2.dense import DenseGPT2  # noqa: E402
 from gpt2.model import build, make_mesh  # noqa: E402
 from gpt2.training import make_optimizer, train_step  # noqa: E402
@@ -77,6 +80,23 @@ def test_five_clipped_adamw_steps_equal_the_dense_run(tmp_path, data_ranks, tens
     assert expected[-1] < expected[0] - 0.3
     for losses in run_ranks(train, data_ranks * tensor_ranks):
         assert losses == pytest.approx(expected, abs=1e-4)
+
+
+@needs_pir
+def test_the_static_flag_gives_the_dygraph_losses_across_a_save_and_a_resume(tmp_path):
+    def losses_of(ranks, *options):
+        def main():
+            sys.argv = ["run.py", "--steps", "4", *map(str, options)]
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                run.main()
+            return [float(loss) for loss in re.findall(r"loss +(\S+)", output.getvalue())]
+
+        return run_ranks(main, ranks, timeout=300)[0]
+
+    _, *expected = losses_of(2, "--save", tmp_path, "--save-after", 1)
+    _, *resumed = losses_of(4, "--static", "--data-ranks", 2, "--resume", tmp_path)
+    assert len(resumed) == 4  # Three steps, and the prompt afterwards.
+    assert resumed == pytest.approx(expected[1:], abs=1e-4)
 
 
 def test_a_model_made_from_scratch_is_the_same_on_any_mesh():
