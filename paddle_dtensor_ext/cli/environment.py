@@ -68,7 +68,7 @@ def _findings() -> Iterator[tuple[str, str]]:
     yield "compiler", _tool(build.find_compiler())
     yield "CMake", _tool(build.find_cmake())
     if version.CUDA:
-        yield "nvcc", _tool(shutil.which(os.environ.get("CUDACXX", "nvcc")), line_with="release")
+        yield "nvcc", _tool(_find_nvcc(), line_with="release")
     yield "cache", str(build.cache_folder())
     yield from _native_module()
 
@@ -108,6 +108,12 @@ def _installed(distribution: str) -> str | None:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _find_nvcc() -> str | None:
+    homes = filter(None, (os.environ.get("CUDA_HOME"), "/usr/local/cuda"))
+    names = (os.environ.get("CUDACXX", ""), "nvcc", *(f"{home}/bin/nvcc" for home in homes))
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 def _tool(path: str | None, line_with: str = "") -> str:

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from paddle.base import core
 
-from paddle_dtensor_ext.runtime import native
+from paddle_dtensor_ext.runtime import native, version
 
 TESTS = Path(__file__).parents[1]
 CHOSEN = [
     "fake_device/check_memory.py",
     "auto_parallel/test_transports.py::test_reductions_equal_numpy_for_every_dtype_order_and_split",
-    "auto_parallel/test_transports.py::test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split",
+    "auto_parallel/test_transports.py::test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split[nccl]",
     "auto_parallel/test_reshard.py::test_any_two_layouts_give_the_same_value_and_gradient[0]",
     "auto_parallel/test_collectives.py::test_mapped_functions_have_the_values_and_gradients_of_dense_paddle[0]",
     "auto_parallel/test_assignment.py::test_set_value_takes_the_global_value_of_any_source",
@@ -26,6 +26,9 @@ CHOSEN = [
 
 
 @pytest.mark.skipif(not hasattr(core, "ProcessGroupCustom"), reason="this Paddle has no custom devices")
+@pytest.mark.skipif(
+    version.NUMBERS < (3, 3), reason="this Paddle has no CPU fallback known to round half types as a GPU does"
+)
 def test_the_features_work_on_a_device_whose_memory_the_host_cannot_touch():
     native.load()
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent)))}

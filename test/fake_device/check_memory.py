@@ -24,6 +24,7 @@ DTYPES = sorted(convert.DTYPE_CODES, key=str)
 def any_mode(request):
     if request.param == "static":
         paddle.enable_static()
+    assert devices.current().custom_name == "fake"
     yield
     paddle.disable_static()
 
