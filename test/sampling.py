@@ -46,6 +46,14 @@ def spread(values, mesh, placements, numbers):
     return dtx.dtensor_from_local(dense(piece), mesh, placements, shape=values.shape)
 
 
+def gradient_of(tensor):
+    """Its `.grad`. On a rank outside the mesh, Paddle 2.6 has None for the gradient that holds no data."""
+    held = tensors.holding_of(tensor)
+    if version.NUMBERS < (3,) and held.box is None and tensor.grad is None:
+        return held.of_gradient.hollow(memory.dtype_of(tensor))
+    return tensor.grad
+
+
 def value_of(tensor):
     """The global value, put together on the host from every rank's shard. Replicas must agree."""
     layout = tensors.layout_of(tensor)

@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sampling import draw_mesh, draw_placements, spread, value_of
+from sampling import draw_mesh, draw_placements, gradient_of, spread, value_of
 from support import P, R, S, dense, local, mesh_of
 
 import paddle_dtensor_ext as dtx
@@ -103,9 +103,11 @@ def draw_function(draw, mesh, placements):
 def test_mapped_functions_have_the_values_and_gradients_of_dense_paddle(seed):
     def worker():
         draw = random.Random(seed)
+        # Paddle 2.6's operators refuse empty tensors, so there every rank gets something.
+        sizes = [1, 2, 3, 5, 6] if version.NUMBERS >= (3,) else [4, 5, 6, 7]
         for case in range(70):
             numbers, mesh = np.random.default_rng(case), draw_mesh(draw)
-            values = [numbers.normal(size=[draw.choice([1, 2, 3, 5, 6]) for _ in range(2)]), np.array(0.7)]
+            values = [numbers.normal(size=[draw.choice(sizes) for _ in range(2)]), np.array(0.7)]
             placements = draw_placements(draw, mesh, 2, partial=False)
             function, twin, out_placements = draw_function(draw, mesh, placements)
             stated = [placements, [R()]]
@@ -131,9 +133,9 @@ def test_mapped_functions_have_the_values_and_gradients_of_dense_paddle(seed):
             for ours, theirs in zip(outputs, expected, strict=True):
                 assert_allclose(local(ours), local(theirs), atol=1e-10, err_msg=label)
             for ours, theirs in zip(inputs, dense_inputs, strict=True):
-                layout, own = tensors.layout_of(ours.grad), tensors.layout_of(ours)
+                layout, own = tensors.layout_of(gradient_of(ours)), tensors.layout_of(ours)
                 assert layout.matches(own.reduced), label
-                assert_allclose(value_of(ours.grad), local(theirs.grad), atol=1e-10, err_msg=label)
+                assert_allclose(value_of(gradient_of(ours)), local(theirs.grad), atol=1e-10, err_msg=label)
 
     run_ranks(worker, 4)
 

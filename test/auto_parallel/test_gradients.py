@@ -10,7 +10,7 @@ from support import MIB, P, R, S, dense, local, mesh_of, placements_of, resident
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives, dtypes
-from paddle_dtensor_ext.runtime import notes
+from paddle_dtensor_ext.runtime import notes, version
 from paddle_dtensor_ext.runtime.transport import gloo
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -24,6 +24,13 @@ def leaf(values, *placements, mesh=None, **options):
 
 def total(tensor):
     return dtx.full_tensor(tensor).sum()
+
+
+def grad(loss, tensor, **options):
+    """Asked about a DistTensor, Paddle 2.6 relabels a dense loss as one, and then fails in its backward."""
+    if version.NUMBERS < (3,):
+        loss = dtx.dtensor_from_local(loss, mesh_of(), [R()])
+    return paddle.grad(loss, tensor, **options)[0]
 
 
 @pytest.mark.core
@@ -158,7 +165,7 @@ def test_a_stopped_gradient_stays_stopped():
     def worker():
         x = leaf([1, 4], S(0))
         loss = sum(map(total, dtx.local_map(function, [S(0)])(x)))
-        (asked,) = paddle.grad(loss, x, retain_graph=True)
+        asked = grad(loss, x, retain_graph=True)
         loss.backward()
         return whole(asked).tolist(), whole(x.grad).tolist()
 
@@ -185,7 +192,7 @@ def test_paddle_grad_may_ask_for_any_of_the_inputs():
     def worker():
         inputs = [leaf([1, 2, 3], S(0)), leaf([2], R()), leaf([5], R())]
         function = dtx.local_map(lambda x, a, b: collectives.all_reduce((x * a).sum(), "x") * b, [[R()]])
-        found = [whole(paddle.grad(total(function(*inputs)), each)[0]).tolist() for each in inputs]
+        found = [whole(grad(total(function(*inputs)), each)).tolist() for each in inputs]
         assert all(each.grad is None for each in inputs)
         return found
 
@@ -275,7 +282,7 @@ def test_second_derivatives_are_right_or_raise():
             dtx.dtensor_from_local(dtx.dtensor_to_local(x), mesh, [P()]),
         ):
             with pytest.raises(IN_BACKWARD, match="second derivatives"):
-                paddle.grad(total(output), x, create_graph=True)
+                grad(total(output), x, create_graph=True)
 
     run_ranks(worker)
 

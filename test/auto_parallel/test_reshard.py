@@ -5,7 +5,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sampling import draw_mesh, draw_placements, spread, value_of
+from sampling import draw_mesh, draw_placements, gradient_of, spread, value_of
 from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
@@ -39,11 +39,12 @@ def test_any_two_layouts_give_the_same_value_and_gradient(seed, monkeypatch):
             assert_allclose(value_of(result), values, atol=1e-9, err_msg=label)
 
             backward_from(result, spread(weights, other, arriving, numbers))
-            layout, expected = tensors.layout_of(source.grad), tensors.layout_of(source).reduced
+            gradient = gradient_of(source)
+            layout, expected = tensors.layout_of(gradient), tensors.layout_of(source).reduced
             assert layout.matches(expected), label
-            has_data = memory.has_data(source.grad)
+            has_data = memory.has_data(gradient)
             assert has_data == (rank in mesh.process_ids or not values.size), label
-            assert_allclose(value_of(source.grad), weights, atol=1e-9, err_msg=label)
+            assert_allclose(value_of(gradient), weights, atol=1e-9, err_msg=label)
 
     run_ranks(worker, 4)
 

@@ -72,11 +72,14 @@ class Spec {
     return ToPython(std::move(local));
   }
 
-  // A DistTensor with no data, in the two forms that Paddle's own code expects.
+  // A DistTensor with no data, but with a place. An empty shard gets none, or it would count as
+  // data.
   py::object Hollow(int dtype, const Device& device) const {
     const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), local_dims_.value_or(dims_));
     std::shared_ptr<phi::Allocation> holder;
-    if (!local_dims_) holder = std::make_shared<phi::Allocation>(nullptr, 0, ToPlace(device));
+    if (!local_dims_ || product(*local_dims_) > 0) {
+      holder = std::make_shared<phi::Allocation>(nullptr, 0, ToPlace(device));
+    }
     return ToPython(Make(DenseTensor(holder, meta)));
   }
 
@@ -108,17 +111,27 @@ class Spec {
   std::optional<phi::DDim> local_dims_;  // none on a rank outside the mesh
 };
 
+// A DistTensor holds its layout twice, and Paddle 2.6 does not always set the second copy.
+#if DTX_PADDLE_VERSION < 30000
+const pd::ProcessMesh& MeshOf(const DistTensor& dist) { return dist.dist_attr().process_mesh(); }
+pd::Placements PlacementsOf(const DistTensor& dist) { return pd::ToPlacements(dist.dist_attr()); }
+#else
+const pd::ProcessMesh& MeshOf(const DistTensor& dist) { return dist.process_mesh(); }
+const pd::Placements& PlacementsOf(const DistTensor& dist) { return dist.placements(); }
+#endif
+
 std::vector<PlacementCode> CodesOf(const DistTensor& dist) {
+  const pd::Placements& placements = PlacementsOf(dist);
   // Stock code leaves placement lists that are longer or shorter than the mesh.
-  std::vector<PlacementCode> codes(dist.process_mesh().ndim(), {kReplicate, 0, 0});
-  const size_t count = std::min(codes.size(), dist.placements().size());
-  for (size_t axis = 0; axis < count; ++axis) codes[axis] = Encode(*dist.placements()[axis]);
+  std::vector<PlacementCode> codes(MeshOf(dist).ndim(), {kReplicate, 0, 0});
+  const size_t count = std::min(codes.size(), placements.size());
+  for (size_t axis = 0; axis < count; ++axis) codes[axis] = Encode(*placements[axis]);
   return codes;
 }
 
 py::tuple Describe(py::handle object) {
   const DistTensor& dist = Dist(object);
-  const pd::ProcessMesh& mesh = dist.process_mesh();
+  const pd::ProcessMesh& mesh = MeshOf(dist);
   return py::make_tuple(ToTuple(dist.dims()), mesh.shape(), mesh.process_ids(), mesh.dim_names(),
                         CodesOf(dist));
 }
@@ -133,7 +146,7 @@ py::object LayoutKey(py::handle object) {
     key.append(reinterpret_cast<const char*>(&count), sizeof(count));
     key.append(reinterpret_cast<const char*>(items), count * sizeof(*items));
   };
-  const pd::ProcessMesh& mesh = dist->process_mesh();
+  const pd::ProcessMesh& mesh = MeshOf(*dist);
   append(dist->dims().Get(), std::max(dist->dims().size(), 0));
   append(mesh.shape().data(), mesh.shape().size());
   append(mesh.process_ids().data(), mesh.process_ids().size());
