@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from ...errors import LayoutError, UnsupportedError
-from ...runtime import memory, optimizer_state, optimizers, tensors
+from ...runtime import clipping, memory, optimizer_state, optimizers, tensors
 from ..masters import shard_for
 from ..values import as_whole, fill_from_whole
 
@@ -22,6 +22,7 @@ def create_state(optimizer: Any, parameters: Sequence[paddle.Tensor] | None = No
         parameters = [p for p in optimizers.parameters_of(optimizer) if not p.stop_gradient]
     optimizer_state.create(optimizer, parameters, _assign)
     optimizer_state.update_shards_locally(optimizer, shard_for)
+    clipping.clip_shards_locally(optimizer, shard_for)
 
 
 def _assign(target: paddle.Tensor, value: Any) -> None:
