@@ -1,6 +1,7 @@
 """Our nodes in Paddle's autograd graph, and looking at that graph."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,9 +14,10 @@ from . import devices, memory, native, version
 
 
 class Node(PyLayer):
-    """A PyLayer that serves a second backward and paddle.grad, unlike Paddle's. Call `record`, not `apply`.
+    """A PyLayer that serves a second backward, paddle.grad and hooks, unlike Paddle's. Call `record`, not `apply`.
 
-    Its context lives as long as the graph, so it should hold descriptions rather than large tensors.
+    Its context lives as long as the graph, but `ctx.retained` is set to None by a backward that does not
+    retain the graph, so large things belong there.
     """
 
     @classmethod
@@ -39,24 +41,62 @@ def _mender() -> Callable[[paddle.Tensor], None]:
     leaf.stop_gradient = False
     with paddle.enable_grad():
         output = Probe.apply(leaf, memory.detached(leaf))
-    if not native.load().study_node(output, contexts[0]):
+    if not native.load().study_node(output, contexts[0], lambda: output.register_hook(lambda _: None)):
         warnings.warn(
             f"{version.describe()} has autograd nodes of an unknown kind, so a second backward through one "
-            "graph (retain_graph=True) may crash, and paddle.grad may refuse a local_map. Use a tested Paddle.",
+            "graph (retain_graph=True) may crash, and hooks on our results may be ignored. Use a tested Paddle.",
             stacklevel=2,
         )
     return native.load().mend_node
 
 
-def reaches_outside(outputs: Sequence[paddle.Tensor], entry: Any) -> bool:
-    """Whether the outputs depend on a tensor that needs a gradient, other than through the node `entry`."""
-    seen = {entry.node_ptr} if entry else set()
-    pending = [output.grad_fn for output in outputs if not output.stop_gradient]
+def without_data(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A stand-in with the same place in the graph and the same `.grad`, which keeps no memory alive."""
+    return native.load().without_data(tensor)
+
+
+def take_gradients(leaves: Sequence[paddle.Tensor]) -> list[paddle.Tensor | None]:
+    """Move the gradients out of `leaves`, so that another backward starts from none."""
+    gradients = [leaf.grad for leaf in leaves]
+    taken = [
+        memory.detached(each) if each is not None and memory.has_data(each) else None for each in gradients
+    ]
+    for leaf in leaves:
+        leaf.clear_gradient(False)
+    return taken
+
+
+def is_in_paddle_grad() -> bool:
+    """Whether the innermost running backward is `paddle.grad`, which must leave every `.grad` alone."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals["__name__"].startswith("paddle.") and frame.f_code.co_name in ("grad", "backward"):
+            return frame.f_code.co_name == "grad"
+        frame = frame.f_back
+    return False
+
+
+def reaches_other_leaves(outputs: Sequence[paddle.Tensor], leaves: Sequence[paddle.Tensor]) -> bool:
+    """Whether the outputs depend on a tensor that needs a gradient, other than `leaves`."""
+    pending = _nodes_of([output for output in outputs if not output.stop_gradient])
+    seen = {node.node_ptr for node in _nodes_of(leaves)}
     while pending:
         node = pending.pop()
-        if node is None or node.name().startswith("GradNodeAccumulation"):
-            return True
         if node.node_ptr not in seen:
+            if node.name().startswith("GradNodeAccumulation"):
+                return True
             seen.add(node.node_ptr)
             pending += filter(None, node.next_functions)
     return False
+
+
+def _nodes_of(tensors: Sequence[paddle.Tensor]) -> list[Any]:
+    """Each tensor's node. A leaf shows its own only as the next of another."""
+    joined = _Join.apply(*tensors) if tensors else None
+    return [] if joined is None else list(filter(None, joined.grad_fn.next_functions))
+
+
+class _Join(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, *tensors: paddle.Tensor) -> paddle.Tensor:
+        return memory.detached(tensors[0])

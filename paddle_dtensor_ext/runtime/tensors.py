@@ -29,6 +29,7 @@ class Holding:
         rank, mesh = world.rank(), layout.mesh
         self.layout = layout
         self.box: Box | None = layout.box(rank) if rank in mesh else None
+        self.is_empty = self.box is not None and not self.box.size
         self.is_placeholder = min(layout.shape, default=0) < 0
         codes = encode(layout.placements)
         local_shape = None if self.box is None else self.box.shape
@@ -66,6 +67,9 @@ class Holding:
         if self.box is None:
             return memory.detached(tensor)
         check_has_data(tensor)
+        if not self.layout.shape and memory.shape_of(tensor) == (1,):
+            # Some of Paddle's reshards leave a 0-d tensor a shard of one dim.
+            return memory.reinterpret(tensor, 0, (), memory.dtype_of(tensor))
         raise LayoutError(
             f"a DistTensor of {self.layout} should hold {list(self.box.shape)} on rank {world.rank()}, but "
             f"holds {list(memory.shape_of(tensor))}. It was mislabelled when it was made, as Paddle's own "

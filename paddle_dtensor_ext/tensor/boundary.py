@@ -1,5 +1,6 @@
 """Crossing between a rank's local tensor and the DistTensor that it is a piece of."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,13 @@ from ..layout.placement import normalize
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
 from ..runtime.tensors import Holding
+from . import scope
 from .agreement import Piece, check_replicas, global_shapes
 from .entry import public
 from .gradients import (
     GradientRule,
     LocalMeta,
+    accumulate_in_one_layout,
     averaged_over,
     local_gradient,
     needs_gradient,
@@ -135,6 +138,9 @@ def wrap_piece(local: paddle.Tensor, held: Holding) -> paddle.Tensor:
 
 
 def to_piece(tensor: paddle.Tensor, held: Holding, label: Placements, check: bool = False) -> paddle.Tensor:
+    running = scope.current.get()
+    if running is not None and running.mesh is not None and not running.is_manual:
+        raise scope.closed_over_error("its argument")
     return _ToLocal.record(
         tensor, held, GradientRule.of(held.layout.mesh, held.layout.placements, label), check
     )
@@ -185,6 +191,7 @@ class _ToLocal(Node):
     ) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
         ctx.held, ctx.rule, ctx.check, ctx.meta = held, rule, check, LocalMeta.of(tensor)
+        ctx.input = weakref.ref(tensor)
         return held.unwrap(tensor)
 
     @staticmethod
@@ -192,6 +199,11 @@ class _ToLocal(Node):
         held, layout = ctx.held, ctx.held.layout
         if held.box is None:
             return held.of_gradient.hollow(ctx.meta.dtype)
+        if tensors.is_dist(gradient):
+            # paddle.grad relabels a dense loss as replicated when it is asked about a DistTensor.
+            refuse_second_derivative("dtensor_to_local or full_tensor, with respect to a DistTensor")
+            gradient = memory.detached(gradient)
+        accumulate_in_one_layout(ctx.input())
         arrived, gradient = gradient, ctx.meta.or_zeros(gradient)
         if layout.partials or ctx.rule.reductions:
             refuse_second_derivative("dtensor_to_local with a Partial placement")

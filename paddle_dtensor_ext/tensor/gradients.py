@@ -1,5 +1,6 @@
 """Gradients at the boundary. A DistTensor's gradient is a global value, laid out as `Layout.reduced`."""
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ..errors import GradientError, LayoutError
 from ..layout import Layout, Mesh, Partial, Placements, Shard
 from ..runtime import devices, memory, tensors
 from ..runtime.devices import Device
-from ..runtime.transfer import reduce_over, transfer
+from ..runtime.transfer import moved, reduce_over, transfer
 
 
 class LocalMeta(NamedTuple):
@@ -50,6 +51,30 @@ def unshared(result: paddle.Tensor, gradient: paddle.Tensor | None) -> paddle.Te
     return (
         memory.copy_of(result) if gradient is not None and memory.shares_memory(result, gradient) else result
     )
+
+
+_hooked_leaves: "weakref.WeakValueDictionary[int, paddle.Tensor]" = weakref.WeakValueDictionary()
+
+
+def accumulate_in_one_layout(tensor: paddle.Tensor | None) -> None:
+    """If `tensor` is a leaf, have its gradients resharded to the layout of its `.grad` before they are added.
+
+    Paddle adds the shards whatever their labels, and its operators hand a replicated weight a Partial gradient
+    where ours is reduced.
+    """
+    if tensor is None or id(tensor) in _hooked_leaves or not tensor.is_leaf or tensor.stop_gradient:
+        return
+    reference = weakref.ref(tensor)
+
+    def relabel(gradient: paddle.Tensor) -> paddle.Tensor | None:
+        earlier = getattr(reference(), "grad", None)
+        arriving, held = tensors.holding_or_none(gradient), tensors.holding_or_none(earlier)
+        if arriving is None or held is None or held.box is None or arriving.layout.matches(held.layout):
+            return None
+        return moved(gradient, arriving.layout, held.layout, memory.dtype_of(gradient))
+
+    _hooked_leaves[id(tensor)] = tensor
+    tensor.register_hook(relabel)
 
 
 def refuse_second_derivative(function: str) -> None:

@@ -1,5 +1,6 @@
 """The same global value in another layout."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,18 @@ from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
 from ..runtime.transfer import Source, announce, moved, transfer
 from .entry import public
-from .gradients import LocalMeta, averaged_over, local_gradient, refuse_second_derivative
+from .gradients import (
+    LocalMeta,
+    accumulate_in_one_layout,
+    averaged_over,
+    local_gradient,
+    refuse_second_derivative,
+)
 
 
 @public
 def reshard(dist_tensor: paddle.Tensor, mesh: Any, placements: Sequence[Any]) -> paddle.Tensor:
-    """The same value on `mesh` with `placements`. Differentiable; an alias if the layout is the same.
+    """The same value on `mesh` with `placements`. Differentiable; it may alias if nothing moves.
 
     Every rank of the two meshes calls it, and receives only the boxes that it lacks.
 
@@ -41,7 +48,8 @@ def reshard_to(
         # Only a rank outside the source's mesh gets here, and it must still send the gradient back.
         tensor = tensors.holding_of(tensor).hollow(source.dtype)
         tensor.stop_gradient = False
-    return _Reshard.record(tensor, source, target, copy)
+    # A copy, or an in-place operator on the result would change the input behind the back of its graph.
+    return _Reshard.record(tensor, source, target)
 
 
 def _forward(tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) -> paddle.Tensor:
@@ -53,9 +61,10 @@ def _forward(tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) 
 
 class _Reshard(Node):
     @staticmethod
-    def forward(ctx: Any, tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) -> paddle.Tensor:
+    def forward(ctx: Any, tensor: paddle.Tensor, source: Source, target: Layout) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
-        result = _forward(tensor, source, target, copy)
+        result = _forward(tensor, source, target, True)
+        ctx.input = weakref.ref(tensor)
         ctx.source, ctx.target, ctx.meta = source.layout, target, LocalMeta.of(result)
         ctx.held, ctx.input_dtype = tensors.holding_of(tensor), memory.dtype_of(tensor)
         return result
@@ -64,6 +73,7 @@ class _Reshard(Node):
     def backward(ctx: Any, gradient: paddle.Tensor | None) -> paddle.Tensor:
         source, target, rank = ctx.source, ctx.target, world.rank()
         averaged_over(source.mesh, source.placements, "reshard")
+        accumulate_in_one_layout(ctx.input())
         same_mesh = source.mesh.same_grid(target.mesh)
         if same_mesh and rank in source.mesh and tensors.is_dist(gradient):
             # In one step, so that a Partial gradient is scattered, not reduced whole and then sliced.

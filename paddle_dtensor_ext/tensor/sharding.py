@@ -9,7 +9,7 @@ import paddle
 
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, devices, lazy, memory, parameters, superseded, tensors
-from ..runtime.autograd import Node
+from ..runtime.autograd import Node, is_in_paddle_grad
 from ..runtime.devices import Device
 from .boundary import full_tensor
 from .entry import public
@@ -119,7 +119,12 @@ def _with_own_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
     def add_earlier(gradient: paddle.Tensor) -> paddle.Tensor:
         passing.append(gradient)
         held, earlier = tensors.holding_or_none(gradient), getattr(reference(), "grad", None)
-        if held is None or held.box is None or earlier is None or not memory.has_data(earlier):
+        if held is None or held.box is None:
+            return gradient
+        has_earlier = earlier is not None and memory.has_data(earlier)
+        if is_in_paddle_grad():
+            return earlier if has_earlier else held.wrap(LocalMeta.of(gradient).or_zeros(None))
+        if not has_earlier:
             return gradient
         layout = held.layout
         earlier = reshard_to(earlier, layout.mesh, layout.placements)

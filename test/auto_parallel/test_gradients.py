@@ -119,6 +119,9 @@ def test_shard_tensor_passes_the_gradient_on_and_keeps_its_own():
         assert (source.grad.tolist(), source.grad.dtype) == ([4, 8, 12], paddle.float32)
         assert whole(tensor.grad).tolist() == [4, 8, 12]
 
+        paddle.grad(total(tensor), source)
+        assert whole(tensor.grad).tolist() == [4, 8, 12]
+
         original = leaf([1, 2, 3], S(0))
         total(dtx.shard_tensor(original, mesh_of(), [R()], dtype="float64")).backward()
         assert whole(original.grad).tolist() == [1, 1, 1]
@@ -186,6 +189,95 @@ def test_ranks_whose_graphs_differ_stay_in_step():
         return whole(x.grad).tolist(), local(w.grad).item()
 
     assert run_ranks(worker) == [([1 + 7 + 3, 0], 2)] * 2
+
+
+def test_parallel_calls_whose_depth_differs_by_rank_keep_their_own_gradients():
+    def deep_on(index):
+        def function(x, w):
+            y = x * w
+            for _ in range(5 * (collectives.axis_index("x") == index)):
+                y = y * 1.0
+            return y.sum()
+
+        return dtx.local_map(function, [[P()]])
+
+    def worker():
+        a, b = leaf([1], R()), leaf([1], R())
+        first, second = (sharded(values, mesh_of(), S(0)) for values in ([1, 2], [10, 20]))
+        (total(deep_on(0)(first, a)) + total(deep_on(1)(second, b))).backward()
+        return local(a.grad).item(), local(b.grad).item()
+
+    assert run_ranks(worker) == [(3, 30)] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_weight_accumulates_over_stock_operators_and_mapped_calls(order):
+    def worker():
+        x, w = sharded([[1], [3]], mesh_of(), S(0)), leaf([[1]], R())
+        for multiply in (paddle.matmul, dtx.local_map(paddle.matmul, [[S(0)]]))[::order]:
+            multiply(x, w).sum().backward()
+        return whole(w.grad).item()
+
+    assert run_ranks(worker) == [8, 8]
+
+
+@pytest.mark.core
+def test_a_hook_runs_once_and_its_result_counts():
+    def hooked(tensor, calls):
+        tensor.register_hook(lambda gradient: calls.append(1) or gradient + gradient)
+        return tensor
+
+    def worker():
+        calls, x = [], leaf([1, 2], S(0))
+        y = hooked(dtx.local_map(lambda x: hooked(x, calls) * 1, [[S(0)]])(x), calls)
+        y = hooked(dtx.reshard(y, mesh_of(), [R()]), calls)
+        hooked(dtx.full_tensor(y), calls).sum().backward()
+        return len(calls), whole(x.grad).tolist()
+
+    assert run_ranks(worker) == [(4, [16, 16])] * 2
+
+
+def test_writes_and_detours_that_would_lose_a_gradient_are_refused():
+    def worker():
+        x, w = leaf([1, 2], S(0)), leaf([3], R())
+        with pytest.raises(ValueError, match="inplace"):
+            dtx.local_map(lambda x: x.scale_(2), [[S(0)]])(x * 1)
+        with pytest.raises(dtx.DTensorError, match="Pass that tensor in"):
+            dtx.local_map(lambda x: x * dtx.full_tensor(w), [[S(0)]])(x)
+        hidden = x * 2
+        dtx.dtensor_to_local(dtx.reshard(hidden, mesh_of(), [S(0)])).detach().zero_()
+        assert whole(hidden).tolist() == [2, 4]
+
+        first, second = map(total, dtx.local_map(lambda x: (x * x, x), [S(0)])(x))
+        first.backward()
+        with pytest.raises(IN_BACKWARD, match="freed this call's graph.*retain_graph"):
+            second.backward()
+
+    run_ranks(worker)
+
+
+def test_constant_rows_may_leave_a_rank_empty():
+    def worker():
+        x, w = sharded([[2, 3]], mesh_of(), S(0)), leaf([[1], [1]], R())
+        product, _ = dtx.local_map(lambda x, w: (x @ w, x.sum()), [[S(0)], None])(x, w)
+        total(product).backward()
+        return local(w.grad).tolist()
+
+    assert run_ranks(worker) == [[[2], [3]]] * 2
+
+
+def test_a_backward_frees_the_local_graph_while_the_loss_lives():
+    def worker():
+        x = leaf(np.ones(16 * MIB), S(0))
+        before = resident_bytes()
+        loss = total(dtx.local_map(lambda x: paddle.tanh(paddle.tanh(x)).sum(), [[P()]])(x))
+        during = resident_bytes() - before
+        loss.backward()
+        x.clear_gradient(False)
+        return during / MIB, (resident_bytes() - before) / MIB
+
+    ((during, after),) = run_ranks(worker, 1)
+    assert during > 120 > 32 > after
 
 
 def test_paddle_grad_may_ask_for_any_of_the_inputs():
@@ -278,6 +370,7 @@ def test_second_derivatives_are_right_or_raise():
 
         x = leaf([1, 2], S(0))
         for output in (
+            x,
             dtx.local_map(lambda x: x**3, [[S(0)]])(x),
             dtx.dtensor_from_local(dtx.dtensor_to_local(x), mesh, [P()]),
         ):

@@ -198,13 +198,47 @@ def test_shapes_are_exchanged_once_per_signature(monkeypatch):
     assert run_ranks(worker) == [[(5, 1), (5, 0), (6, 1), (5, 0), (6, 0), (5, 1), (5, 1), (6, 0), (5, 0)]] * 2
 
 
+def test_functions_that_share_their_code_do_not_share_their_shapes():
+    class Head(paddle.nn.Layer):
+        def __init__(self, k):
+            super().__init__()
+            self.k = k
+
+        def forward(self, x):
+            return x[: self.k - 3 * collectives.axis_index("x")]
+
+    def head(k):
+        return lambda x: x[: k - 3 * collectives.axis_index("x")]
+
+    def worker():
+        five = paddle.no_grad()(lambda x: head(5)(x))
+        six = paddle.no_grad()(lambda x: head(6)(x))
+        functions = [five, six, head(5), head(6), Head(5), Head(6), Head(5).forward, Head(6).forward]
+        return [dtx.local_map(function, [[S(0)]])(rows(6)).shape[0] for function in functions]
+
+    assert run_ranks(worker, timeout=30) == [[5, 6] * 4] * 2
+
+
+def test_partial_outputs_must_agree_in_shape_and_dtype():
+    def worker():
+        is_first = dist.get_rank() == 0
+        with pytest.raises(dtx.DTensorError, match="float32 on rank 0, but int32 on rank 1"):
+            dtx.local_map(lambda x: x.sum() if is_first else x.sum().astype("int32"), [[P()]])(rows())
+        with pytest.raises(dtx.DTensorError, match=r"rank 1 has shape \[2\]"):
+            dtx.local_map(lambda x: x, [[P()]])(rows(5))
+        halved = dtx.local_map(paddle.mean, [[P("avg")]])(rows()) * 0.5
+        return dtx.full_tensor(halved).item()
+
+    assert run_ranks(worker) == [0.75] * 2
+
+
 def test_the_memory_of_shapes_is_bounded(monkeypatch):
     monkeypatch.setattr(output_shapes, "_MAX_SIGNATURES", 8)
 
     def worker():
         for step in range(30):
             assert dtx.local_map(lambda x, step: x, [[S(0)]])(rows(5), step).shape[0] == 5
-        return [len(known.holdings) for known in output_shapes._memories.values()]
+        return [len(known.remembered) for known in output_shapes._memories.values()]
 
     assert run_ranks(worker) == [[8]] * 2
 

@@ -1,16 +1,19 @@
-// Mending two faults of Paddle's PyLayer node, for our own nodes only.
+// Mending three faults of Paddle's PyLayer node, for our own nodes only.
 //
 // - It drops its Python context after a backward, under retain_graph=True too, and the next
 //   backward through it follows the null pointer.
 // - Under paddle.grad it refuses a gradient for an input that was pruned, and does not tell the
 //   backward which those are. So no PyLayer with two inputs can serve paddle.grad for one.
+// - It runs the hooks of its outputs, and then ignores what they return.
 //
 // The wheel has no header from which to derive a better node. So each of our nodes gets a copy of
-// the class's vtable with two methods wrapped. What that needs is looked up on a real node.
+// the class's vtable with some methods wrapped. What that needs is looked up on a real node.
 #include <dlfcn.h>
 #include <link.h>
 
+#include <algorithm>
 #include <cstring>
+#include <map>
 #include <utility>
 
 #include "bindings/common.h"
@@ -18,8 +21,11 @@
 
 #pragma GCC visibility push(default)
 namespace egr {
+using Gradients = paddle::small_vector<std::vector<paddle::Tensor>, 15>;
+
 class GradNodeBase {
  public:
+  Gradients ApplyGradientHooks(const Gradients&);
   // Per argument, a vector of records. All that is used of a record is its first byte, the
   // stop_gradient flag, which StudyNode checks.
   paddle::small_vector<std::vector<char>, 15>& MutableOutputMeta();
@@ -37,14 +43,19 @@ namespace dtx {
 namespace {
 
 using Node = egr::GradNodeBase;
-using Gradients = paddle::small_vector<std::vector<paddle::Tensor>, 15>;
+using egr::Gradients;
+// Only ever swapped or counted, so the types of its entries do not matter.
+using Hooks = std::map<int64_t, char>;
 
 struct {
   void** stock_vtable = nullptr;
   void** our_vtable = nullptr;
   Gradients (*stock_call)(Node*, Gradients&, bool, bool) = nullptr;
   std::shared_ptr<Node> (*stock_copy)(const Node*) = nullptr;
-  size_t context_word = 0;  // where in a node its context is
+  void (*stock_clear)(Node*) = nullptr;
+  // Where in a node these are.
+  size_t context_word = 0;
+  size_t hooks_word = 0;
 } node_class;
 
 PyObject** Words(Node* node) { return reinterpret_cast<PyObject**>(node); }
@@ -71,6 +82,20 @@ class ContextKeeper {
   PyObject* context_;
 };
 
+Hooks& HooksAt(Node* node, size_t word) { return *reinterpret_cast<Hooks*>(Words(node) + word); }
+
+class HooksSetAside {
+ public:
+  explicit HooksSetAside(Node* node) : hooks_(HooksAt(node, node_class.hooks_word)) {
+    hooks_.swap(aside_);
+  }
+  ~HooksSetAside() { hooks_.swap(aside_); }
+
+ private:
+  Hooks& hooks_;
+  Hooks aside_;
+};
+
 void Mend(Node* node) {
   if (node && node->vtable == node_class.stock_vtable) node->vtable = node_class.our_vtable;
 }
@@ -82,7 +107,21 @@ Gradients Call(Node* node, Gradients& gradients, bool create_graph, bool is_new_
     if (!records.empty()) records[0] = false;
   }
   const ContextKeeper keeper(node);
-  return node_class.stock_call(node, gradients, create_graph, is_new_grad);
+  if (HooksAt(node, node_class.hooks_word).empty()) {
+    return node_class.stock_call(node, gradients, create_graph, is_new_grad);
+  }
+  Gradients hooked = node->ApplyGradientHooks(gradients);
+  const HooksSetAside once(node);
+  return node_class.stock_call(node, hooked, create_graph, is_new_grad);
+}
+
+// Paddle calls this after a backward that does not retain the graph.
+void Clear(Node* node) {
+  node_class.stock_clear(node);
+  const py::gil_scoped_acquire locked;
+  if (PyObject* context = Words(node)[node_class.context_word]) {
+    py::handle(context).attr("retained") = py::none();
+  }
 }
 
 // paddle.grad runs on copies of the nodes.
@@ -110,8 +149,8 @@ bool Wrap(std::vector<void*>& vtable, const char* name, Method ours, Method& sto
 }
 
 // Learns the class from the node of `output`, which has this context and two arguments, of which
-// only the first needs a gradient.
-bool StudyNode(py::handle output, py::handle context) {
+// only the first needs a gradient. `add_hook` registers a hook on `output`.
+bool StudyNode(py::handle output, py::handle context, const py::function& add_hook) {
   constexpr size_t kMaxWords = 256;
   Node* node = NodeOf(output);
   Dl_info table;
@@ -124,10 +163,23 @@ bool StudyNode(py::handle output, py::handle context) {
   while (word < kMaxWords && Words(node)[word] != context.ptr()) ++word;
   if (word == kMaxWords) return false;
 
+  // The hooks are in the map that is empty until one is added. The context comes after it.
+  std::vector<size_t> empty_maps;
+  for (size_t at = 0; at + sizeof(Hooks) / sizeof(void*) <= word; ++at) {
+    const Hooks& map = HooksAt(node, at);
+    if (map.empty() && map.begin() == map.end()) empty_maps.push_back(at);
+  }
+  add_hook();
+  const auto filled = std::find_if(empty_maps.begin(), empty_maps.end(),
+                                   [node](size_t at) { return HooksAt(node, at).size() == 1; });
+  if (filled == empty_maps.end()) return false;
+  node_class.hooks_word = *filled;
+
   void** first = static_cast<void**>(table.dli_saddr);
   const size_t length = static_cast<ElfW(Sym)*>(symbol)->st_size / sizeof(void*);
   auto& vtable = *new std::vector<void*>(first, first + length);  // nodes may outlive this module
   if (!Wrap(vtable, "15GradNodePyLayerclE", &Call, node_class.stock_call) ||
+      !Wrap(vtable, "15GradNodePyLayer19ClearTensorWrappers", &Clear, node_class.stock_clear) ||
       !Wrap(vtable, "15GradNodePyLayer4CopyE", &Copy, node_class.stock_copy)) {
     return false;
   }
@@ -136,9 +188,20 @@ bool StudyNode(py::handle output, py::handle context) {
   return true;
 }
 
+// The same place in the graph, shape, dtype and device, without keeping the memory alive.
+py::object WithoutData(py::handle object) {
+  const DenseTensor& local = Local(object);
+  paddle::Tensor tensor = *TensorOrNull(object);
+  auto nothing = std::make_shared<phi::Allocation>(nullptr, 0, local.place());
+  tensor.set_impl(
+      std::make_shared<DenseTensor>(nothing, phi::DenseTensorMeta(local.dtype(), local.dims())));
+  return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
+}
+
 }  // namespace
 
 void BindAutograd(py::module_& module) {
+  module.def("without_data", &WithoutData);
   module.def("study_node", &StudyNode);
   module.def("mend_node", [](py::handle output) { Mend(NodeOf(output)); });
 }

@@ -9,8 +9,8 @@ from ...errors import ArgumentError, UnsupportedError
 from ...layout import Box
 from ...runtime import convert, tensors, version
 from ...static import values
+from .. import scope
 from ..entry import in_each_mode, in_programs
-from ..mapping import scope
 from . import steps
 from .line import Axis, Line
 

@@ -10,10 +10,11 @@ from ...layout import Shape
 from ...runtime import convert, memory, notes, tensors, world
 from ...runtime.autograd import Node
 from ...runtime.transport import transport_for
+from .. import scope
 from ..boundary import require_local
 from ..gradients import LocalMeta, is_differentiable, needs_gradient, refuse_second_derivative
-from ..mapping import graph, scope
-from ..mapping.scope import Scope
+from ..mapping import graph
+from ..scope import Scope
 from .steps import Step
 
 Axis = int | str | Sequence[int | str]

@@ -3,25 +3,25 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
-from ...errors import ArgumentTypeError, DTensorError, GradientError, name_in
+from ...errors import DTensorError, GradientError, name_in
 from ...layout import Mesh
 from ...layout.placement import normalize, without_partials
-from ...runtime import convert, memory, tensors, watch
-from ...runtime.autograd import reaches_outside
+from ...runtime import convert, memory, native, tensors, watch
 from ...runtime.tensors import Holding
-from ..agreement import Piece, check_replicas
+from .. import scope
 from ..boundary import wrap_piece
 from ..entry import in_programs
-from ..gradients import GradientRule, is_differentiable, needs_gradient
+from ..gradients import GradientRule, is_differentiable
 from ..resharding import reshard_to
-from . import graph, scope, trees
-from .graph import Tracked
-from .options import Options
-from .output_shapes import fits, is_placed, mesh_memory
+from ..scope import Scope, closed_over_error
+from . import graph, trees
+from .graph import Tape, Tracked
+from .options import Options, telling_values
 from .plans import Input, Output, Plan
-from .scope import Scope, closed_over_error
+from .results import check_claims, check_outputs, wrap_outputs
 from .specs import Nested, Spec
 from .trees import Branch
 
@@ -63,14 +63,14 @@ def _call(
         holdings = list(map(tensors.holding_or_none, leaves))
         key += tuple(holdings)  # a placeholder's true shape is known only now
 
-    recording = paddle.is_grad_enabled()
     running = Scope(mesh, options.is_manual, options.check, plan.varying_axes)
+    tape = Tape(running) if paddle.is_grad_enabled() else None
     try:
-        pieces, integers = _local_arguments(leaves, holdings, plan, running, recording)
+        pieces, carriers, telling = _local_arguments(leaves, holdings, plan, running, tape)
         if not plan.is_member:
-            return _placeholders(options.out_placements, plan, running)
-        entry = running.token.grad_fn if options.check and running.token is not None else None
-        running.inputs, stock_calls = (pieces, holdings), watch.stock_calls
+            return _placeholders(options.out_placements, plan, carriers, tape)
+        first_token, stock_calls = running.token, watch.stock_calls
+        running.inputs = pieces, holdings
         if kwargs:
             args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
         else:
@@ -79,23 +79,18 @@ def _call(
         values: list[Any] = []
         tree = trees.flatten(result, values)
         outputs = plan.outputs(tree)
-        running.varying_axes |= plan.varying_axes
         if options.check:
-            _check_outputs(outputs, values, running)
-            _check_claims(outputs, values, running, entry)
-        known, signature = mesh_memory(mesh), (options, key, tree, *integers)
-        known.calls += 1
-        stock_calls = watch.stock_calls - stock_calls
-        mode = options.out_shapes
-        held = None if mode == "dynamic" else known.holdings.get(signature)
-        wrapped = held and _wrap_outputs(outputs, values, held, running, recording, stock_calls)
-        if not wrapped:
-            _check_outputs(outputs, values, running)
-            held = known.update(signature, mesh, outputs, values, mode)
-            wrapped = _wrap_outputs(outputs, values, held, running, recording, stock_calls)
-        return trees.refill(result, tree, wrapped or [])
+            check_outputs(outputs, values, running)
+            check_claims(outputs, values, running, [*pieces, first_token])
+        held, wrapped = wrap_outputs(
+            (options, key, tree, *telling), outputs, values, running, options.out_shapes
+        )
+        if tape is not None:
+            running.varying_axes |= plan.varying_axes
+            tape.saw_stock_calls = stock_calls != watch.stock_calls
+            _record(tape, carriers, held, values, wrapped)
+        return trees.refill(result, tree, wrapped)
     finally:
-        # The graph holds the scope, so the scope must let go of the graph: no collector sees that cycle.
         running.token = running.inputs = None
 
 
@@ -112,32 +107,35 @@ def _resharded(leaf: Any, each: Input, mesh: Mesh) -> Any:
 
 
 def _local_arguments(
-    leaves: list[Any], holdings: Sequence[Holding | None], plan: Plan, running: Scope, recording: bool
-) -> tuple[list[Any], list[int]]:
-    """The leaves with each DistTensor replaced by its piece, and the integers among them."""
-    pieces, integers = leaves.copy(), []
-    indices, carriers, tracked = [], [], []
+    leaves: list[Any], holdings: Sequence[Holding | None], plan: Plan, running: Scope, tape: Tape | None
+) -> tuple[list[Any], list[paddle.Tensor], list[Hashable]]:
+    """The leaves with pieces for DistTensors; the tensors that need a gradient; what else may decide a shape."""
+    pieces, carriers, telling, dtype_code = leaves.copy(), [], [], native.load().dtype_of
     for index, held in enumerate(holdings):
         leaf = leaves[index]
-        if held is not None and (not recording or leaf.stop_gradient):
+        if held is not None:
+            telling.append(dtype_code(leaf))
+        elif not isinstance(leaf, paddle.Tensor):
+            telling += telling_values([leaf])
+            continue
+        if tape is not None and not leaf.stop_gradient:
+            tracked = plan.tracked.get(index)
+            if tracked is None:
+                leaf, tracked = _track(leaf, held, plan.inputs[index], running)
+                if tracked is not None and held is not None and not plan.must_reshard:
+                    plan.tracked[index] = tracked
+            if tracked is not None:
+                carriers.append(leaf)
+                pieces[index] = tape.enter(leaf, tracked)
+        elif held is not None:
             pieces[index] = held.unwrap(leaf)
-        elif held is None and isinstance(leaf, int):
-            integers.append(leaf)
-        elif held is not None or (recording and isinstance(leaf, paddle.Tensor) and not leaf.stop_gradient):
-            found = plan.tracked.get(index)
-            if found is None:
-                leaf, found = _track(leaf, held, plan.inputs[index], running)
-                if found is None:
-                    continue
-                if held is not None and not plan.must_reshard:
-                    plan.tracked[index] = found
-            indices.append(index)
-            carriers.append(leaf)
-            tracked.append(found)
-    if indices:
-        for index, piece in zip(indices, graph.enter(carriers, tracked, running), strict=False):
-            pieces[index] = piece
-    return pieces, integers
+    if carriers:
+        running.token = graph.new_leaf_token()
+        # Paddle's backward of a matmul crashes on an empty operand that needs no gradient.
+        for piece, held in zip(pieces, holdings, strict=True):
+            if held is not None and held.is_empty and is_differentiable(piece):
+                running.has_empty_inputs, piece.stop_gradient = True, False
+    return pieces, carriers, telling
 
 
 def _track(
@@ -185,93 +183,44 @@ def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], running: S
         scope.current.reset(previous)
 
 
-def _check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
-    for output, value in zip(outputs, values, strict=True):
-        if not tensors.is_dense(value):
-            if tensors.is_dist(value):
-                raise closed_over_error(output.name)
-            if output.placements is not None and (output.is_stated or isinstance(value, paddle.Tensor)):
-                raise ArgumentTypeError(
-                    f"{output.name} is {tensors.describe(value)}, but out_placements gives it "
-                    f"{list(output.placements)}. Return a dense tensor, or place it None."
-                )
-        elif output.placements is None and not running.is_manual and needs_gradient(value):
-            raise GradientError(
-                f"{output.name} needs a gradient but is placed None, so nothing says how the ranks' gradients "
-                "combine. Give it placements in out_placements, or detach it."
-            )
-
-
-def _check_claims(outputs: Sequence[Output], values: Sequence[Any], running: Scope, entry: Any) -> None:
-    assert running.mesh is not None
-    pairs = [
-        (output, value) for output, value in zip(outputs, values, strict=True) if is_placed(output, value)
-    ]
-    pieces = [Piece(output.name, value, output.placements or ()) for output, value in pairs]
-    remedy = "Place it Partial() or Shard, or all_reduce it inside the function."
-    check_replicas(running.mesh, pieces, "checking the outputs of a local_map", remedy)
-    if paddle.is_grad_enabled() and not running.is_manual and reaches_outside([v for _, v in pairs], entry):
-        raise GradientError(
-            "the function uses a dense tensor that needs a gradient and is not one of its arguments, so that "
-            "tensor would get only this rank's addend. Pass it in, with an entry in in_placements, or detach it."
-        )
-
-
-def _wrap_outputs(
-    outputs: Sequence[Output],
-    values: list[Any],
+def _record(
+    tape: Tape,
+    carriers: list[paddle.Tensor],
     holdings: Sequence[Holding | None],
-    running: Scope,
-    recording: bool,
-    stock_calls: int,
-) -> list[Any] | None:
-    """The values as DistTensors of `holdings`, or None if they do not fit them."""
-    wrapped = values.copy()
-    for index, held in enumerate(holdings):
-        value = values[index]
-        if held is None:
-            if outputs[index].is_stated and outputs[index].placements is not None:
-                return None
-            if isinstance(value, paddle.Tensor):
-                _check_outputs(outputs[index : index + 1], [value], running)
-                if outputs[index].placements is not None:
-                    return None
-            continue
-        result = held.try_wrap(value)
-        if result is None:
-            if not fits(held, value):
-                return None
-            result = held.wrap(value)
-        # Another rank's output may need a gradient where this one's does not, so the token decides too.
-        if recording and (
-            not value.stop_gradient or (running.token is not None and is_differentiable(value))
-        ):
-            result = graph.leave(value, result, held, running, stock_calls)
-        wrapped[index] = result
-    return wrapped
+    values: list[Any],
+    wrapped: list[Any],
+) -> None:
+    results = []
+    for held, value, result in zip(holdings, values, wrapped, strict=True):
+        # Another rank's output may need a gradient where this one's does not, so the inputs decide too.
+        if held is not None and (not value.stop_gradient or (carriers and is_differentiable(value))):
+            tape.leave(value, held)
+            results.append(result)
+    if results:
+        tape.record(carriers, results)
 
 
-def _placeholders(spec: Spec, plan: Plan, running: Scope) -> Any:
+def _placeholders(spec: Spec, plan: Plan, carriers: list[paddle.Tensor], tape: Tape | None) -> Any:
     """The result on a rank that does not run the function, shaped like `out_placements`."""
     if isinstance(spec, Nested) and spec.keys is None and len(spec.children) == 1:
         spec = spec.children[0]
     skeleton = _skeleton(spec)
-    tree, mesh = trees.flatten(skeleton, []), plan.mesh
-    assert mesh is not None
-    results: list[Any] = []
-    for output in plan.outputs(tree):
-        if output.placements is None:
-            results.append(None)
-        elif output.shape is None:
-            results.append(
-                graph.placeholder(
-                    tensors.holding(tensors.placeholder_layout(mesh, output.placements)), running
-                )
-            )
-        else:
-            layout = convert.layout_from(output.shape, mesh, output.placements)
-            results.append(graph.placeholder(tensors.holding(layout), running))
+    results = [_placeholder(output, plan) for output in plan.outputs(trees.flatten(skeleton, []))]
+    placed = [result for result in results if result is not None]
+    if tape is not None and carriers and placed:
+        # The backward still has to reach the inputs, which may come from this rank's mesh.
+        tape.record(carriers, placed)
     return trees.rebuild(skeleton, iter(results))
+
+
+def _placeholder(output: Output, plan: Plan) -> paddle.Tensor | None:
+    if output.placements is None or plan.mesh is None:
+        return None
+    if output.shape is None:
+        layout = tensors.placeholder_layout(plan.mesh, output.placements)
+    else:
+        layout = convert.layout_from(output.shape, plan.mesh, output.placements)
+    return tensors.holding(layout).hollow(np.dtype(np.float32))
 
 
 def _skeleton(spec: Spec) -> Any:

@@ -1,9 +1,13 @@
 """The arguments of local_map, checked once and shared by all wrappers that state the same."""
 
 import functools
-from collections.abc import Callable, Hashable
+import inspect
+import types
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+import paddle
 
 from ...errors import ArgumentError, ArgumentTypeError
 from ...layout import Mesh, Shape
@@ -59,17 +63,33 @@ class Options:
 
     @staticmethod
     def identify(func: Any) -> Hashable:
-        """What stays the same when a function is made anew in each forward: its code, and bound integers."""
+        """What stays the same when a function is made anew in each forward: its code, integers and layers."""
         if not callable(func):
             raise ArgumentTypeError(
                 f"the function is a {type(func).__name__}. Pass the function first, or to use local_map as a "
                 "decorator, pass out_placements by keyword."
             )
         if isinstance(func, functools.partial):
-            bound = (*func.args, *func.keywords.values())
-            return Options.identify(func.func), *(value for value in bound if isinstance(value, int))
-        return getattr(func, "__code__", None) or getattr(func, "__qualname__", None) or repr(type(func))
+            return Options.identify(func.func), *telling_values((*func.args, *func.keywords.values()))
+        inner = inspect.unwrap(func)
+        code = getattr(inner, "__code__", None) or getattr(inner, "__qualname__", None) or repr(type(inner))
+        cells = [cell for cell in getattr(inner, "__closure__", None) or () if cell != _EMPTY_CELL]
+        return code, *telling_values(
+            [inner, getattr(func, "__self__", None), *(cell.cell_contents for cell in cells)]
+        )
 
+
+def telling_values(values: Iterable[Any]) -> list[Hashable]:
+    """What among `values` may decide an output's shape: integers, and which layer is meant."""
+    layer = paddle.nn.Layer
+    return [
+        value if isinstance(value, int) else value.full_name()
+        for value in values
+        if isinstance(value, (int, layer))
+    ]
+
+
+_EMPTY_CELL = types.CellType()
 
 _shared: Callable[..., Options] = functools.lru_cache(maxsize=1024)(Options)
 

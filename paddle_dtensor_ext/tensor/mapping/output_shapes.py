@@ -7,11 +7,11 @@ remembered per signature, and a rank asks again only when its own shapes differ 
 import collections
 import os
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...layout import Mesh
 from ...layout.pieces import even_shape
-from ...runtime import convert, memory, tensors
+from ...runtime import convert, memory, native, tensors
 from ...runtime.tensors import Holding
 from ..agreement import Piece, faults_in, global_shapes
 from .plans import Output
@@ -20,23 +20,33 @@ _MAX_SIGNATURES = 1024
 _HINT = 'If the shape of an output depends on the data, pass out_shapes="dynamic" to local_map.'
 
 
+class Remembered(NamedTuple):
+    """Per output: its holding and its dtype's code, or None for one that is not placed."""
+
+    holdings: Sequence[Holding | None]
+    dtypes: Sequence[Any]
+
+
 class MeshMemory:
     """One per mesh: its ranks make the same calls, so they also forget the same signatures."""
 
     def __init__(self) -> None:
         self.calls = 0
-        self.holdings: dict[Hashable, Sequence[Holding | None]] = {}
+        self.remembered: dict[Hashable, Remembered] = {}
 
     def update(
         self, signature: Hashable, mesh: Mesh, outputs: Sequence[Output], values: Sequence[Any], mode: object
-    ) -> Sequence[Holding | None]:
-        """The holding of each placed output, found anew and remembered. `mode` is `out_shapes`."""
-        remembered = None if mode == "dynamic" else self.holdings.get(signature)
-        holdings = _find_holdings(mesh, outputs, values, mode, remembered, self.calls)
-        if len(self.holdings) >= _MAX_SIGNATURES and signature not in self.holdings:
-            del self.holdings[next(iter(self.holdings))]
-        self.holdings[signature] = holdings
-        return holdings
+    ) -> Remembered:
+        """Find the outputs' holdings anew, and remember them. `mode` is `out_shapes`."""
+        before = None if mode == "dynamic" else self.remembered.get(signature)
+        holdings = _find_holdings(mesh, outputs, values, mode, before, self.calls)
+        if len(self.remembered) >= _MAX_SIGNATURES and signature not in self.remembered:
+            del self.remembered[next(iter(self.remembered))]
+        dtypes = [
+            held and native.load().dtype_of(value) for held, value in zip(holdings, values, strict=True)
+        ]
+        found = self.remembered[signature] = Remembered(holdings, dtypes)
+        return found
 
 
 _memories: dict[Mesh, MeshMemory] = collections.defaultdict(MeshMemory)
@@ -59,15 +69,19 @@ def _find_holdings(
     outputs: Sequence[Output],
     values: Sequence[Any],
     mode: object,
-    remembered: Sequence[Holding | None] | None,
+    before: Remembered | None,
     call_number: int,
 ) -> list[Holding | None]:
     placed = {index: output for index, output in enumerate(outputs) if is_placed(output, values[index])}
     shapes = {index: output.shape for index, output in placed.items() if output.shape is not None}
-    unknown = [index for index, output in placed.items() if output.is_sharded and index not in shapes]
-    if remembered is not None and all(fits(remembered[index], values[index]) for index in unknown):
-        # Only an unsharded output changed, which needs no other rank's sizes.
-        shapes |= {index: held.layout.shape for index in unknown if (held := remembered[index])}
+    unknown = [index for index, output in placed.items() if output.differs_by_rank and index not in shapes]
+    if before is not None and all(
+        fits(before.holdings[index], values[index])
+        and native.load().dtype_of(values[index]) == before.dtypes[index]
+        for index in unknown
+    ):
+        # Only a replicated output changed, which needs no other rank's sizes.
+        shapes |= {index: held.layout.shape for index in unknown if (held := before.holdings[index])}
     elif unknown and mode != "even":
         pieces = [
             Piece(outputs[index].name, values[index], outputs[index].placements or ()) for index in unknown

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import ArgumentError, LayoutError
-from ...layout import Mesh, Placements, Replicate, Shape, Shard
+from ...layout import Mesh, Placements, Replicate, Shape
 from ...layout.placement import normalize
 from ...runtime import world
 from ...runtime.tensors import Holding
@@ -31,7 +31,7 @@ class Output(NamedTuple):
     name: str
     placements: Placements | None
     shape: Shape | None
-    is_sharded: bool
+    differs_by_rank: bool
     is_stated: bool
 
 
@@ -110,7 +110,7 @@ class Plan:
         is_stated = isinstance(spec, Nested) and spec.is_flat and len(spec.children) == len(placed)
         names = [f"output {_tidy(path) or 0}" for path in trees.paths(tree)]
         return [
-            Output(name, placements, shape, any(isinstance(p, Shard) for p in placements or ()), is_stated)
+            Output(name, placements, shape, bool(varying_axes(placements or ())), is_stated)
             for name, placements, shape in zip(names, placed, shapes, strict=True)
         ]
 

@@ -12,10 +12,10 @@ from ...runtime import notes, world
 from ...static import modes, moves, steps, values
 from ...static.steps import Made, Step
 from ...static.values import Value
+from .. import scope
 from ..collectives import steps as kinds
 from ..collectives.line import NO_TENSOR, Axis, Line
-from ..mapping import scope
-from ..mapping.scope import Scope
+from ..scope import Scope
 
 
 class TracedScope(Scope):

@@ -13,12 +13,13 @@ from ...layout.placement import normalize, without_partials
 from ...runtime import convert, world
 from ...static import modes, steps, stock_collectives, values
 from ...static.values import Operation, Value
+from .. import scope
 from ..agreement import Piece, faults_in
 from ..gradients import GradientRule
-from ..mapping import graph, scope, trees
+from ..mapping import graph, trees
 from ..mapping.options import Options
 from ..mapping.plans import Input, Output, Plan, varying_axes
-from ..mapping.scope import Scope, closed_over_error
+from ..scope import Scope, closed_over_error
 from . import crossing
 from .boundary import reshard_to
 from .collectives import TracedScope
@@ -138,7 +139,7 @@ class _Call:
                 return placements if told is None else told
             since = values.current_ops()[self.backward_start or 0 :]
             if any(map(stock_collectives.communicates, values.ops_in(since))):
-                graph._refuse_stock_calls("in its backward")
+                graph.refuse_stock_calls("in its backward")
             axes = self.scope.varying_axes
             return tuple(
                 Partial() if p == REPLICATE and axis in axes else p for axis, p in enumerate(placements)
@@ -242,7 +243,7 @@ class _Call:
     def _leave(self, value: Value, name: str, layout: Layout) -> Value:
         def shares() -> int:
             if self.forward_uses_stock and not self.options.is_manual:
-                graph._refuse_stock_calls("in its forward")
+                graph.refuse_stock_calls("in its forward")
             self.backward_start = self.backward_start or len(values.current_ops())
             varying = [axis for axis in layout.replica_axes if axis in self.scope.varying_axes]
             return 1 if self.options.is_manual else self.mesh.size(varying)

@@ -6,29 +6,28 @@ from typing import Any
 
 import paddle
 
-from ...errors import ArgumentTypeError
-from ...layout import Mesh
+from ..errors import ArgumentTypeError
+from ..layout import Mesh
 
 
 class Scope:
     """`mesh` is None when the function runs on dense tensors, where every axis has size 1.
 
-    `token` is a scalar that threads the call's autograd nodes together: from the inputs, through each
-    collective, to each output. So every rank runs the same backward collectives in the same order, whatever
+    `token` is a scalar that threads the call's collectives together, while an input needs a
+    gradient. So every rank runs the same backward collectives in the same order, whatever
     its own graph happens to use.
     """
 
-    __slots__ = ("check", "inputs", "is_manual", "mesh", "stock_calls", "token", "varying_axes")
+    __slots__ = ("check", "has_empty_inputs", "inputs", "is_manual", "mesh", "token", "varying_axes")
 
     def __init__(self, mesh: Mesh | None, is_manual: bool, check: bool, varying_axes: frozenset[int]) -> None:
         self.mesh, self.is_manual, self.check = mesh, is_manual, check
         # The axes along which the ranks may compute different things.
         self.varying_axes = varying_axes
+        self.has_empty_inputs = False
         self.token: paddle.Tensor | None = None
         # The function's arguments, and their holdings.
         self.inputs: tuple[Sequence[Any], Sequence[Any]] | None = None
-        # The count of paddle.distributed calls when this call's backward began; -1 outside a backward.
-        self.stock_calls = -1
 
 
 current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("local_map_scope", default=None)
@@ -36,6 +35,6 @@ current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("local_ma
 
 def closed_over_error(what: str) -> ArgumentTypeError:
     return ArgumentTypeError(
-        f"{what} became a DistTensor, so the function used one that is not among its arguments: one that it "
+        f"{what} is a DistTensor, so the function used one that is not among its arguments: one that it "
         "closes over, or a layer's parameter. Pass that tensor in as an argument, and the function gets its piece."
     )
