@@ -83,7 +83,7 @@ def _describe_exit(code: int | None) -> str:
     if code >= 0:
         return f"exited with status {code}"
     names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"died of {names.get(-code, f'signal {-code}')}"
 
 
 def _tail(log: str) -> str:

@@ -13,6 +13,7 @@ from programs import needs_pir
 from support import MIB, peak_memory, whole
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -24,11 +25,16 @@ from gpt2.model import build, make_mesh  # noqa: E402
 from gpt2.training import make_optimizer, train_step  # noqa: E402
 
 PROMPT_IDS = [464, 2068, 7586, 21831, 18045, 625, 262, 16931]
+needs_training = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle cannot clip uneven shards")
+needs_empty_tensors = pytest.mark.skipif(
+    version.NUMBERS < (3, 2), reason="this Paddle's operators refuse them"
+)
 
 
 def five_losses(model, optimizer):
     batches = [text.batch(text.WordTokenizer(), step) for step in range(5)]
-    return [train_step(model, optimizer, rows).item() for rows in batches]
+    losses = [train_step(model, optimizer, rows) for rows in batches]
+    return [float(whole(loss)) if loss.is_dist() else loss.item() for loss in losses]
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +67,11 @@ def test_distilgpt2_loads_as_shards_and_gives_the_published_models_values(distil
         assert peak <= held + 48 * MIB
 
 
-@pytest.mark.parametrize(("data_ranks", "tensor_ranks"), [(1, 2), (1, 3), (2, 2), (1, 4)])
+@needs_training
+@pytest.mark.parametrize(
+    ("data_ranks", "tensor_ranks"),
+    [(1, 2), (1, 3), (2, 2), pytest.param(1, 4, marks=needs_empty_tensors, id="a rank with no heads")],
+)
 def test_five_clipped_adamw_steps_equal_the_dense_run(tmp_path, data_ranks, tensor_ranks):
     def train():
         model = build(weights.SMALL_CONFIG, make_mesh(data_ranks))
@@ -104,7 +114,7 @@ def test_a_model_made_from_scratch_is_the_same_on_any_mesh():
         paddle.seed(0)
         model = build(weights.SMALL_CONFIG, make_mesh())
         dtx.materialize(model)
-        return model.loss(text.batch(text.WordTokenizer(), 0)).item(), whole(model.words)
+        return float(whole(model.loss(text.batch(text.WordTokenizer(), 0)))), whole(model.words)
 
     (loss, words), (other_loss, other_words) = (run_ranks(first_loss, ranks)[0] for ranks in (1, 3))
     assert words.std() == pytest.approx(0.02, rel=0.1)
@@ -118,6 +128,7 @@ def test_a_variant_that_the_model_would_get_wrong_is_refused(tmp_path):
         weights.read_config(tmp_path)
 
 
+@needs_training
 def test_the_demo_runs_offline_under_the_launcher_resumes_on_three_ranks_and_leaves_nothing(tmp_path):
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "TMPDIR": str(tmp_path)}
     environment["PYTHONPATH"] = str(Path(dtx.__file__).parents[1])

@@ -165,7 +165,7 @@ def test_pytests_own_outcomes_cross_from_the_ranks():
 @pytest.mark.parametrize(
     ("die", "told"),
     [
-        (lambda: ctypes.string_at(0), r"(?s)was killed by SIGSEGV.*in crash_on_one"),
+        (lambda: ctypes.string_at(0), r"(?s)died of SIGSEGV.*in crash_on_one"),
         (lambda: os._exit(0), "exited with status 0"),
         (lambda: sys.exit(0), "SystemExit"),
     ],
