@@ -12,6 +12,7 @@ import paddle
 from paddle.base import core
 from paddle.base.framework import EagerParamBase
 from paddle.nn import initializer as stock
+from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 from ..errors import LayoutError
 from ..layout import Shape
@@ -51,7 +52,7 @@ def run_whole(function: InitFunction, like: paddle.Tensor, key: int) -> paddle.T
     whole = EagerParamBase(list(like.shape), like.dtype, name=like.name)
     # An initializer that Paddle calls eagerly gets no memory either, but one that only assigns needs some.
     memory.fill(tensors.writable_local(whole), 0)
-    with _seeded(key), paddle.no_grad():
+    with _seeded(key), _outside_lazy_guard(), paddle.no_grad():
         function(whole, paddle.static.default_main_program().global_block())
     if list(whole.shape) != list(like.shape):
         raise LayoutError(
@@ -62,6 +63,17 @@ def run_whole(function: InitFunction, like: paddle.Tensor, key: int) -> paddle.T
     cast = memory.allocate_like(like, whole.shape)
     memory.copy_into(cast, whole)
     return cast
+
+
+@contextlib.contextmanager
+def _outside_lazy_guard() -> Iterator[None]:
+    """Under LazyGuard, an initializer that calls another would only defer it, and leave zeros."""
+    helper = lazy_init_helper()
+    with contextlib.ExitStack() as restoring:
+        if helper.state:
+            helper.disable()
+            restoring.callback(helper.enable)
+        yield
 
 
 @contextlib.contextmanager

@@ -49,6 +49,11 @@ def defer(parameter: paddle.Tensor, fill: Callable[[paddle.Tensor], None]) -> No
     original = init_function_of(parameter)
     if original is not None:
         parameter._init_func = Deferred(original, fill)
+    prepare_stage_3()
+
+
+def prepare_stage_3() -> None:
+    """From now on, let `ShardingStage3` take parameters with no data."""
     stage = getattr(dist, "ShardingStage3", None)
     if stage is not None:
         stage._shard_parameter = sparing_lazy(stage._shard_parameter)

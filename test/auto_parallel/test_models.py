@@ -212,6 +212,40 @@ def test_init_chooses_an_initializer_a_value_or_the_parameters_own(shards):
     assert_same(run_ranks(build, 2)[0], expected)
 
 
+def test_a_value_from_init_whose_replicas_differ_is_refused_and_the_parameter_stays_lazy():
+    def build():
+        layer = dtx.shard_parameters(lazy_weight([3], init.Constant(2)), mesh_of(), {})
+        with pytest.raises(dtx.DTensorError, match="for 'weight', .* differs between rank 0 and rank 1"):
+            dtx.materialize(layer, init=lambda *_: np.full(3, world.rank(), "float32"))
+        return local(dtx.materialize(layer).weight).tolist()
+
+    assert run_ranks(build, 2) == [[2, 2, 2]] * 2
+
+
+def test_a_value_that_paddle_gave_a_lazy_layer_survives_sharding_and_resharding():
+    def build():
+        layer = lazy_weight([2], init.Normal())
+        layer.set_state_dict({"weight": np.array([3, 4], "float32")})
+        dtx.shard_parameters(layer, mesh_of(ranks=[0]), {})
+        dtx.shard_parameters(layer, mesh_of(), {"weight": [S(0)]})
+        dtx.materialize(layer).weight.initialize()
+        return local(layer.weight).tolist()
+
+    assert run_ranks(build, 2, timeout=30) == [[3], [4]]
+
+
+def test_an_initializer_that_calls_another_runs_inside_lazy_guard_too():
+    class Nested(init.Initializer):
+        def forward(self, parameter, block=None):
+            init.Constant(5)(parameter)
+
+    layer = lazy_weight([2], Nested())
+    with paddle.LazyGuard():
+        dtx.materialize(layer)
+        assert not memory.has_data(nn.Linear(2, 2).weight)
+    assert local(layer.weight).tolist() == [5, 5]
+
+
 def test_materialize_refuses_bad_input_before_it_fills_anything():
     net = nn.Sequential(lazily(nn.Linear, 2, 2), lazy_weight([3], init.Assign(np.ones(4))))
     with pytest.raises(dtx.DTensorError, match=r"materialize: for '1.weight', Assign holds shape \[4\]"):

@@ -1,5 +1,7 @@
 """Optimizers of sharded parameters: their state, and what sharding and assignment do to them."""
 
+import inspect
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -206,6 +208,34 @@ def test_master_weights_are_sharded_and_follow_their_parameter(stage, dtype):
         np.testing.assert_array_equal(whole(master), weight.astype("float32"))
 
     run_ranks(run, 2)
+
+
+@needs_stages
+def test_stage_3_takes_a_lazy_model_that_paddle_sharded():
+    def run():
+        stage = dist.ShardingStage3
+        stage._shard_parameter = inspect.unwrap(stage._shard_parameter)  # undo what earlier tests attached
+        layer = dtx.shard_parameters(dist.shard_layer(linear(), mesh_of()), mesh_of(), {})
+        opt = in_stage(3, OPTIMIZERS["AdamW"](layer.parameters()), mesh_of())
+        return train(dtx.materialize(layer), dtx.materialize(opt), 3)
+
+    np.testing.assert_allclose(run_ranks(run, 2)[0], dense_run("AdamW"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("shards", [True, False])
+def test_a_master_weight_gets_the_value_that_init_returns(shards):
+    layer = dtx.shard_parameters(linear("float16"), mesh_of(1), {}) if shards else linear("float16")
+    opt = dtx.materialize(OPTIMIZERS["AdamW"](layer.parameters(), multi_precision=True))
+    dtx.materialize(layer, init=lambda _, parameter: np.full(parameter.shape, 2, "float16"))
+    assert local(optimizers.master_of(opt, layer.bias)).tolist() == [2] * 6
+
+
+def test_an_optimizer_whose_parameters_share_a_name_is_refused():
+    weight = paddle.create_parameter([2], "float32")
+    pair = [dist.shard_tensor(weight, mesh_of(1), [S(0)]), dtx.shard_tensor(weight, mesh_of(1), [S(0)])]
+    pair[0].name = pair[1].name  # Paddle 2.6 adds no suffix
+    with pytest.raises(dtx.DTensorError, match="two of the optimizer's parameters are named"):
+        dtx.materialize(OPTIMIZERS["Adam"](pair))
 
 
 def test_state_given_to_a_fresh_optimizer_is_used():

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import paddle
 
 from ...errors import ArgumentError, ArgumentTypeError, DTensorError
-from ...runtime import fills, initializers, lazy, memory, optimizers, parameters, tensors
+from ...layout import REPLICATE
+from ...runtime import devices, fills, initializers, lazy, memory, optimizers, parameters, tensors
 from ...runtime.initializers import Rule
-from .. import initializing
+from .. import initializing, masters
+from ..agreement import Piece, check_replicas
 from ..entry import in_any_mode
 from ..values import set_value
 from .planning import require_dygraph
@@ -47,8 +49,19 @@ def materialize(target: _Target, *, init: Init | None = None) -> _Target:
     elif init is not None:
         raise ArgumentError("init applies to a layer's parameters. Leave it out for an optimizer.")
     else:
+        _refuse_shared_names(optimizers.parameters_of(target))
         create_state(target)
     return target
+
+
+def _refuse_shared_names(held: list[paddle.Tensor]) -> None:
+    by_name: dict[str, paddle.Tensor] = {}
+    for parameter in held:
+        if by_name.setdefault(parameter.name, parameter) is not parameter:
+            raise ArgumentError(
+                f"two of the optimizer's parameters are named {parameter.name!r}, so they would share one set of "
+                "moments. Shard both with this package's shard_tensor or shard_parameters, which keep names apart."
+            )
 
 
 def _fill_layer(layer: paddle.nn.Layer, init: Init | None) -> None:
@@ -88,14 +101,24 @@ def _users_rule(name: str, parameter: paddle.Tensor, init: Init) -> Rule | None:
     with _naming(name):
         if initializers.is_initializer(chosen):
             return initializing.rule_of(parameter, chosen)
-        if tensors.is_dist(parameter):
-            set_value(parameter, chosen)
-        else:
-            checked = tensors.holding(initializing.layout_of(parameter)).hollow(memory.dtype_of(parameter))
-            set_value(checked, chosen)
-            parameters.replace_value(parameter, tensors.local_of(checked))
-            lazy.cancel(parameter)
+        _take_value(parameter, chosen)
     return None
+
+
+def _take_value(parameter: paddle.Tensor, value: Any) -> None:
+    """A value that is refused leaves the parameter lazy."""
+    held = tensors.holding(initializing.layout_of(parameter))
+    layout = held.layout
+    checked = held.hollow(memory.dtype_of(parameter), devices.device_of(parameter))
+    set_value(checked, value)
+    has_replicas = len(layout.mesh.ranks) > 1 and REPLICATE in layout.placements
+    if has_replicas and held.box is not None and not tensors.is_dist(value):
+        remedy = "Return an initializer for random values, or seed the ranks alike."
+        piece = Piece("the value from init", held.unwrap(checked), layout.placements)
+        check_replicas(layout.mesh, [piece], "materialize", remedy)
+    parameters.replace_value(parameter, checked if tensors.is_dist(parameter) else held.unwrap(checked))
+    lazy.cancel(parameter)
+    masters.follow(parameter)
 
 
 @contextlib.contextmanager

@@ -51,6 +51,8 @@ def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Laye
     holders = _holders(list(moving.values()))
     for slot in slots:
         lazy.note_padding_row(slot.layer)
+    if any(lazy.is_lazy(slot.tensor) for slot in slots):
+        lazy.prepare_stage_3()  # also for those that Paddle sharded, which stay as they are
     for identity, parameter in moving.items():
         _shard_in_place(parameter, layouts[identity], holders.get(identity, ()))
     buffers: dict[int, paddle.Tensor] = {}
@@ -160,6 +162,9 @@ def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[
         optimizer_state.update_shards_locally(holder, shard_for)
     if was_lazy:
         lazy.defer(parameter, initialize)
+    else:
+        # Paddle's set_value leaves the initializer, by which a rank with no shard would take it for lazy.
+        lazy.cancel(parameter)
 
 
 def _move(tensor: paddle.Tensor, layout: Layout) -> None:
