@@ -8,7 +8,7 @@ import paddle
 
 from ... import dtypes
 from ...errors import ArgumentTypeError, DTensorError, GradientError, UnsupportedError
-from ...layout import REPLICATE, Box, Layout, Mesh, Partial, Placements
+from ...layout import REPLICATE, Box, Layout, Mesh, Partial, Placements, Shard
 from ...layout.placement import normalize, without_partials
 from ...runtime import convert, world
 from ...static import modes, steps, stock_collectives, values
@@ -193,7 +193,9 @@ class _Call:
             if output.placements is not None and values.is_dense(value)
         }
         unknown = [index for index in placed if outputs[index].shape is None]
-        ask = self.options.out_shapes != "even" and any(outputs[index].is_sharded for index in unknown)
+        ask = self.options.out_shapes != "even" and any(
+            isinstance(p, Shard) for index in unknown for p in outputs[index].placements or ()
+        )
         if (
             ask
             and not self.plan.is_member
