@@ -10,7 +10,7 @@ from paddle.base.libpaddle import pir
 
 from ..errors import UnsupportedError
 from ..layout import Layout, Mesh
-from ..runtime import convert, world
+from ..runtime import convert, memory, world
 from . import modes, moves, steps, stock_collectives, values
 from .values import Operation, Value
 
@@ -111,10 +111,10 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
     """Paddle's last pass, with exact local shapes before it and with what a CPU needs after it."""
     block = program.global_block()
     _refuse_repeated_draws(block.ops)
-    for op in values.ops_in(block.ops):
-        _fit_local_shapes(op)
-    stock_pass(program)
     with modes.building(), paddle.static.program_guard(program):
+        for op in list(values.ops_in(block.ops)):
+            _fit_local_shapes(op)
+        stock_pass(program)
         for op in list(values.ops_in(block.ops)):
             step = steps.step_of(op)
             if step is not None and step.run is None:
@@ -142,7 +142,7 @@ def _fit_local_shapes(op: Operation) -> None:
         if layout is not None and op.name() == "pd_op.full":
             op.set_int_array_attr("shape", shape)
     if op.name() in ("pd_op.mean", "pd_op.mean_all"):
-        _refuse_mean_of_means(op)
+        _guard_mean(op)
 
 
 def _layout_if_sharded(value: Value) -> Layout | None:
@@ -152,15 +152,28 @@ def _layout_if_sharded(value: Value) -> Layout | None:
     )
 
 
-def _refuse_mean_of_means(op: Operation) -> None:
+def _guard_mean(op: Operation) -> None:
+    """Paddle averages the ranks' own means, so their pieces must be even. A dynamic dim is checked on each run."""
     source, result = _layout_if_sharded(op.operand_source(0)), values.layout_or_none(op.result(0))
     if source is None or result is None:
         return
-    if not result.partials.keys().isdisjoint(values.uneven_axes(source)):
-        raise UnsupportedError(
-            "mean: a static program averages the ranks' own means, which is wrong for the uneven pieces of "
-            f"{source}. Divide a sum by the count instead."
-        )
+
+    def require_even(layout: Layout) -> None:
+        if not result.partials.keys().isdisjoint(values.uneven_axes(layout)):
+            raise UnsupportedError(
+                "mean: a static program averages the ranks' own means, which is wrong for the uneven pieces of "
+                f"{layout}. Divide a sum by the count instead."
+            )
+
+    def check(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
+        require_even(moves.sized(source, local))
+        return memory.allocate_like(local, [1])
+
+    require_even(source)
+    dims = zip(source.shape, source.dim_axes, strict=True)
+    if any(size < 0 and not result.partials.keys().isdisjoint(axes) for size, axes in dims):
+        with steps.in_front_of(op):
+            steps.append(steps.Step("mean", check), op.operand_source(0), (1,), source.mesh)
 
 
 def _drop(op: Operation) -> None:

@@ -78,6 +78,7 @@ class _Lowered:
         self._results = list(map(_Port.of, fetches))
         self._fetches: dict[int, Value] = {}
         self._feeds: dict[str, _Port] = {}
+        self._required: set[str] = set()
         self._executor = paddle.static.Executor(modes.place())
         # The passes replace values, so each fetch is followed as the operand of a step that does nothing.
         holders = {steps.Step("static.run", lambda x, _: x): index for index in range(len(fetches))}
@@ -85,7 +86,7 @@ class _Lowered:
             for step, index in holders.items():
                 layout = self._results[index].layout
                 steps.append(step, mapping.look_up(fetches[index]), (), layout.mesh if layout else None)
-        self._declared = {op.attrs()["name"] for op in self._data_ops()}
+        self._declared = {op.str_attr("name") for op in self._data_ops()}
         lowering.lower(self._program, self._note_feeds)
         for op in self._program.global_block().ops:
             if (found := steps.step_of(op)) in holders:
@@ -98,18 +99,21 @@ class _Lowered:
 
     def _note_feeds(self) -> None:
         for op in self._data_ops():
+            self._feeds[op.str_attr("name")] = _Port.of(op.result(0))
             if not op.result(0).persistable:
-                self._feeds[op.attrs()["name"]] = _Port.of(op.result(0))
+                self._required.add(op.str_attr("name"))
 
     def run(self, feed: Mapping[str, Any], executor: Any, scope: Any) -> list[paddle.Tensor]:
         if not isinstance(feed, Mapping):
             raise ArgumentTypeError(f"feed is {tensors.describe(feed)}. Pass a dict from names to values.")
-        if wrong := sorted((self._feeds.keys() - feed.keys()) | (feed.keys() - self._declared), key=str):
+        if wrong := sorted((self._required - feed.keys()) | (feed.keys() - self._declared), key=str):
             raise ArgumentError(
-                f"feed lacks or wrongly has {wrong}. Give a value for each of {[*self._feeds]}."
+                f"feed lacks or wrongly has {wrong}. Give a value for each of {sorted(self._required)}."
             )
         with modes.concrete():
-            pieces = {name: _fed_piece(name, feed[name], port) for name, port in self._feeds.items()}
+            pieces = {
+                name: _fed_piece(name, feed[name], port) for name, port in self._feeds.items() if name in feed
+            }
             fed = {name: piece.get_tensor() for name, piece in pieces.items()}
         with _in_program_order(), _own_errors():
             outputs = (executor or self._executor).run(
@@ -188,7 +192,7 @@ def _result(port: _Port, fetched: Any) -> paddle.Tensor | None:
 @contextlib.contextmanager
 def _in_program_order() -> Iterator[None]:
     """Otherwise the executor's threads would start collectives, and draw keys, in any order."""
-    flags = {"FLAGS_new_executor_sequential_run": True}
+    flags = {steps.IN_PROGRAM_ORDER: True}
     before = paddle.get_flags(list(flags))
     paddle.set_flags(flags)
     try:

@@ -8,26 +8,28 @@ Each step also passes on a token, a scalar with no meaning. A chain of them make
 it, even on a rank that has no use for that step's result.
 """
 
+import contextlib
 import functools
 import itertools
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle.autograd import ir_backward
-from paddle.base import core
+from paddle.base import core, executor, framework
 from paddle.base.libpaddle import pir
 
-from ..errors import DTensorError, GradientError, name_in
+from ..errors import ArgumentError, DTensorError, GradientError, name_in
 from ..layout import Layout, Mesh, Shape
 from ..runtime import convert, memory, native, notes, world
 from . import modes, values
 from .values import Operation, Value
 
 _OP = "dtx_step"
+IN_PROGRAM_ORDER = "FLAGS_new_executor_sequential_run"
 Run = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]
 
 
@@ -97,6 +99,14 @@ def append(
     return Made(out, token)
 
 
+@contextlib.contextmanager
+def in_front_of(op: Operation) -> Iterator[None]:
+    """New steps go just before `op`, and belong to its phase of a training step."""
+    pir.set_insertion_point(op)
+    with framework.pir_op_role_guard(op.op_role):
+        yield
+
+
 def step_of(op: Operation) -> Step | None:
     return _steps.get(op.attrs()["step"]) if op.name() == f"custom_op.{_OP}" else None
 
@@ -142,29 +152,43 @@ def _gradients(step: Step, inputs: Any, gradients: Any, unwanted: Any) -> list[l
     return [[None if skipped else value] for value, (skipped,) in zip(made, unwanted, strict=True)]
 
 
+def _call_vjp(stock: Any, op: Operation, inputs: Any, outputs: Any, gradients: Any, unwanted: Any) -> Any:
+    if step := step_of(op):
+        return _gradients(step, inputs, gradients, unwanted)
+    try:
+        return stock(op, inputs, outputs, gradients, unwanted)
+    except RuntimeError as error:
+        # The rule of matmul's gradient fails on an uneven shard, which dygraph mode gathers for it.
+        if "infer spmd" not in str(error):
+            raise
+    inputs, gradients = ([list(map(values.evened, group)) for group in each] for each in (inputs, gradients))
+    return stock(op, inputs, outputs, gradients, unwanted)
+
+
+def _keeps_order(stock: Any, ops: Sequence[Operation]) -> bool:
+    """Otherwise a backward visits ops by depth, which may differ by rank, and so would its collectives' order."""
+    return any(map(step_of, values.ops_in(ops))) or bool(stock(ops))
+
+
+def _prepare_executor(stock: Any, self: Any, request: Any) -> Any:
+    ops = values.ops_in(request.program.global_block().ops)
+    ours = [op for op in ops if step_of(op) or op.has_attr(values.OUR_LEAF)]
+    if any(op.dist_attr is not None for op in ours):
+        raise ArgumentError(
+            "Executor.run: this program has distributed values and is not lowered, so it would run on bare "
+            "shards. Call paddle_dtensor_ext.static.run(program, feed, fetch_list) instead."
+        )
+    if any(map(step_of, ours)):
+        # Or the executor's threads start collectives, and draw keys, in any order. A DistModel sets it too.
+        paddle.set_flags({IN_PROGRAM_ORDER: True})
+    return stock(self, request)
+
+
 @functools.cache
 def hook_into_paddle() -> None:
-    """Have Paddle's backward ask Python for the gradient of a step. What Paddle could build without us is unchanged."""
+    """Have Paddle ask us about the ops that are ours. What it could do without us stays as it was."""
     native.load().set_step_runner(_run)
-    stock_vjp, stock_keeps_order = core.call_vjp, ir_backward.is_inplace_net
-
-    def call_vjp(op: Operation, inputs: Any, outputs: Any, gradients: Any, unwanted: Any) -> Any:
-        if step := step_of(op):
-            return _gradients(step, inputs, gradients, unwanted)
-        try:
-            return stock_vjp(op, inputs, outputs, gradients, unwanted)
-        except RuntimeError as error:
-            # The rule of matmul's gradient fails on an uneven shard, which dygraph mode gathers for it.
-            if "infer spmd" not in str(error):
-                raise
-        inputs, gradients = (
-            [list(map(values.evened, group)) for group in each] for each in (inputs, gradients)
-        )
-        return stock_vjp(op, inputs, outputs, gradients, unwanted)
-
-    # Otherwise ops are visited by their depth in the graph, which may differ between ranks, and so would the
-    # order of the backward's collectives.
-    def keeps_order(ops: Sequence[Operation]) -> bool:
-        return any(map(step_of, values.ops_in(ops))) or bool(stock_keeps_order(ops))
-
-    core.call_vjp, ir_backward.is_inplace_net = call_vjp, keeps_order
+    core.call_vjp = functools.partial(_call_vjp, core.call_vjp)
+    ir_backward.is_inplace_net = functools.partial(_keeps_order, ir_backward.is_inplace_net)
+    stock = executor._ExecutorCache._get_pir_program_and_executor
+    executor._ExecutorCache._get_pir_program_and_executor = lambda *args: _prepare_executor(stock, *args)

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import paddle
-from paddle.base import framework
 from paddle.distributed import collective
 from paddle.distributed.auto_parallel.static import process_group
 
@@ -40,8 +39,7 @@ def replace(op: Operation) -> None:
         return result
 
     step = steps.Step(_kind(op), run_step, peers=ranks, purpose=f"paddle.distributed's {_kind(op)}")
-    paddle.pir.set_insertion_point(op)
-    with framework.pir_op_role_guard(op.op_role):
+    with steps.in_front_of(op):
         result = steps.append(step, op.operand_source(0), tuple(op.result(0).shape), None).value
     op.result(0).replace_all_uses_with(result)
     op.erase()

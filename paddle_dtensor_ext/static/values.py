@@ -19,6 +19,8 @@ from . import modes
 
 Value = Any
 Operation = Any
+# Marks the op of a parameter or a feed that got its layout from us.
+OUR_LEAF = "dtx_leaf"
 
 
 def is_value(item: Any) -> bool:
@@ -158,6 +160,7 @@ def distribute_leaf(value: Value, layout: Layout) -> None:
     """Give a parameter or a feed `layout`, in place."""
     set_layout(value, layout)
     place_on(value.get_defining_op(), layout.mesh)
+    value.get_defining_op().set_bool_attr(OUR_LEAF, True)
 
 
 def replicated_if_parameter(value: Value, mesh: Mesh) -> Value:
@@ -180,9 +183,12 @@ def ops_in(ops: Sequence[Operation]) -> Iterator[Operation]:
         yield op
 
 
+def current_block() -> Any:
+    return pir.get_current_insertion_point().block()
+
+
 def current_ops() -> list[Operation]:
-    """Those of the block that is being built."""
-    return list(pir.get_current_insertion_point().block().ops)
+    return list(current_block().ops)
 
 
 @contextlib.contextmanager

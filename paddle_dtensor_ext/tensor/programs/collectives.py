@@ -21,7 +21,8 @@ from ..scope import Scope
 class TracedScope(Scope):
     """A rank outside the mesh traces the function as the first rank would, to learn what it returns."""
 
-    __slots__ = ("is_rehearsal",)
+    __slots__ = ("block", "is_rehearsal")
+    block: Any  # the one that the token lives in
     is_rehearsal: bool
 
 
@@ -76,6 +77,8 @@ class TracedLine(Line):
         is_chained = (
             running is not None and not running.is_manual and (dtype.kind == "c" or dtypes.is_float(dtype))
         )
+        # A token cannot leave the branch or the loop that makes it.
+        is_chained = is_chained and getattr(running, "block", None) is values.current_block()
         result, token = steps.append(
             self._forward(step),
             x,

@@ -9,7 +9,7 @@ import paddle
 from ...errors import ArgumentTypeError
 from ...layout import Layout, Mesh, Placements
 from ...runtime import convert, tensors
-from ...static import creation, legacy, modes, parameters, values
+from ...static import creation, legacy, modes, parameters, steps, values
 from ...static.values import Value
 from .. import creation as eager_creation
 from .. import sharding
@@ -47,6 +47,7 @@ def shard_tensor(
 
 
 def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -> Value:
+    steps.hook_into_paddle()
     if not value.is_dist():
         values.require_dense(value)
     layout = values.layout_from(value.shape, mesh, placements)

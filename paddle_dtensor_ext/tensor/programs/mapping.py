@@ -83,7 +83,7 @@ class _Call:
         self.plan, self.mesh, self.options = plan, mesh, options
         acting = mesh if plan.is_member else replace(mesh, ranks=(world.rank(), *mesh.ranks[1:]))
         self.scope = TracedScope(acting, options.is_manual, options.check, plan.varying_axes)
-        self.scope.is_rehearsal = not plan.is_member
+        self.scope.is_rehearsal, self.scope.block = not plan.is_member, values.current_block()
         self.forward_uses_stock = False
         # How many ops the block had when this call's backward began to be built.
         self.backward_start: int | None = None
