@@ -23,6 +23,11 @@ UNCONVERTED: dict[str, Any] = vars(paddle.jit.not_to_static(lambda: None))
 core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}{os.sep}",))
 
 
+# Sets the simulator's hook on new frames, and returns the last one. While it is set, the simulator also goes
+# into the libraries that we call, and fails in some.
+swap_simulator: Callable[[Any], Any] = core.set_eval_frame
+
+
 def leave_unconverted(function: Callable[..., Any]) -> None:
     """Have `paddle.jit.to_static` call `function` as it is, whether it rewrites source or simulates bytecode."""
     vars(function).update(UNCONVERTED)

@@ -42,11 +42,15 @@ def in_programs(name: str) -> Any:
 def _entry(function: Callable[_P, _R], in_static_mode: Callable[..., _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        simulator = modes.swap_simulator(None)
         try:
             return (function if paddle.in_dynamic_mode() else in_static_mode)(*args, **kwargs)
         except DTensorError as error:
             name_in(error, function.__name__)
             raise
+        finally:
+            if simulator is not None:
+                modes.swap_simulator(simulator)
 
     modes.leave_unconverted(entry)
     return entry

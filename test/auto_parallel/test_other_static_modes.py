@@ -65,9 +65,9 @@ def test_jit_to_static_by_default_gives_the_dygraph_result():
     def on_rank():
         x, weight = sharded(ROWS, mesh_of(), S(0)), sharded(WEIGHT, mesh_of(), R(), grad=True)
         for function in FUNCTIONS:
-            wanted, converted = function(x, weight), paddle.jit.to_static(function)
+            converted = paddle.jit.to_static(function)
             for _ in range(2):
-                found = converted(x, weight)
+                found, wanted = converted(x, weight), function(x, weight)
                 assert placements_of(found) == placements_of(wanted)
                 assert_allclose(whole(found), whole(wanted))
         paddle.jit.to_static(mapped)(x, weight).sum().backward()

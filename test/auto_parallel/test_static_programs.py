@@ -164,6 +164,12 @@ def mapped_cases():
     def by_box(x, w):
         return x * paddle.arange(5, dtype="float64")[collectives.local_box(x)[0]].unsqueeze(1) + w
 
+    def branching(x, w):
+        total = collectives.all_reduce((x * x).sum(), "x")
+        return paddle.static.nn.cond(
+            total > 0, lambda: collectives.all_reduce((x * w).sum(), "x"), lambda: total * 2
+        )
+
     def shifted(x, w):
         return collectives.permute((x * w).sum(0), "x", [(0, 1)])
 
@@ -181,6 +187,7 @@ def mapped_cases():
         (lambda x, w: pieces_of((x * w).sum(0)), lambda x, w: (x * w).sum(0), S(0)),
         (lambda x, w: collectives.all_to_all(x * w, "x", split_dim=1), lambda x, w: x * w, S(1)),
         (shifted, lambda x, w: (x * w)[:3].sum(0), P()),
+        (branching, lambda x, w: (x * w).sum(), R()),
         (one_rank_only, lambda x, w: (x * w).sum() * 2, P()),
         (by_box, lambda x, w: x * paddle.arange(5, dtype="float64").unsqueeze(1) + w, S(0)),
     ]
@@ -242,6 +249,25 @@ def test_manual_gradients_dense_arguments_and_trees():
             assert_allclose(local(gradient), x.sum(0))
             with pytest.raises(GradientError, match="local_map: .*paddle.distributed.*in_grad_placements"):
                 gradients(dtx.local_map(summed_by_paddle, [[R()]])(rows, weight).sum(), rows)
+
+    run_ranks(on_rank, 2)
+
+
+def test_one_program_takes_batches_of_any_size():
+    def on_rank():
+        mesh, w = mesh_of(), numbers(2)
+        with building() as program:
+            x, weight = (
+                fed("x", numbers(1, 2), mesh, [S(0)], shape=[None, 2]),
+                fed("w", w, mesh, [R()], grad=True),
+            )
+            y = dtx.local_map(lambda x, w: x * w, [[S(0)]])(x, weight)
+            # The whole value is dense, and meets a distributed one.
+            fetches = [y, *gradients((dtx.full_tensor(y) * weight).sum(), weight)]
+        for rows in (numbers(5, 2), numbers(4, 2), numbers(1, 2)):
+            y, gradient = dtx.static.run(program, {"x": rows, "w": w}, fetches)
+            assert_allclose(whole(y), rows * w)
+            assert_allclose(whole(gradient), 2 * rows.sum(0) * w)
 
     run_ranks(on_rank, 2)
 
@@ -352,8 +378,13 @@ def test_what_a_program_cannot_do_is_refused_by_name():
                 dtx.static.run(program, {}, [rows])
             with pytest.raises(LayoutError, match="local_map: output 0 is placed Replicate"):
                 dtx.static.run(program, {"x": x}, [dtx.local_map(paddle.sum, [[R()]], check=True)(rows)])
-        with building() as program, pytest.raises(UnsupportedError, match="mean: .*uneven"):
-            dtx.static.run(program, {"x": x}, [fed("x", x, mesh, [S(0)]).mean()])
+        for shape in ([5, 2], [None, 2]):
+            with building() as program, pytest.raises(UnsupportedError, match="mean: .*uneven"):
+                mean = fed("x", x, mesh, [S(0)], shape=shape).mean()
+                dtx.static.run(program, {"x": x}, [mean])
+        assert_allclose(whole(dtx.static.run(program, {"x": x[:4]}, [mean])[0]), x[:4].mean())
+        with building(), pytest.raises(ValueError, match="Executor.run: .*not lowered.*static.run"):
+            paddle.static.Executor().run(feed={"x": x[:3]}, fetch_list=[fed("x", x, mesh, [S(0)]).sum()])
         with (
             building() as program,
             pytest.raises(CommunicationError, match="reshard: the ranks are in different"),

@@ -109,6 +109,17 @@ def compare(
     return static
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _converted_once():
+    """Paddle's rewriting of the source takes seconds, which the forked ranks are spared."""
+    from paddle.distributed.auto_parallel.static.helper import ProxyLayer
+
+    proxy = (ProxyLayer._train, ProxyLayer._eval, ProxyLayer.call_loss, ProxyLayer.call_metrics)
+    paddle.jit.dy2static.convert_call_func.is_unsupported(squared_error)
+    for function in (*proxy, Net.forward, Net.centred, centred_and_scaled, squared_error):
+        paddle.jit.dy2static.program_translator.convert_to_static(function)
+
+
 @pytest.mark.parametrize("shape", [pytest.param((2,), marks=pytest.mark.core), (2, 2)], ids=str)
 def test_a_model_with_mapped_functions_trains_as_the_dense_one(shape):
     def on_rank():
@@ -151,10 +162,20 @@ def test_paddles_own_collectives_run_on_the_right_groups():
     run_ranks(on_rank, 4)
 
 
-def test_recompute_keeps_the_gradients():
+def test_recompute_and_gradient_merge_keep_the_gradients():
     def on_rank():
         dtx.install()
-        compare(mesh_of(), sgd, recomputes=True)
+        mesh, strategy = mesh_of(), dist.Strategy()
+        compare(mesh, sgd, recomputes=True)
+
+        dense, model, data = Net(), Net(mesh), batches(2, mesh)
+        for x, labels in batches(2):
+            (squared_error(dense(x), labels) / 2).backward()
+        sgd(dense).step()
+        strategy.gradient_merge.enable, strategy.gradient_merge.k_steps = True, 2
+        static = to_static(model, data, squared_error, sgd(model), strategy)
+        static(*(paddle.concat(list(map(dtx.dtensor_to_local, parts))) for parts in zip(*data, strict=True)))
+        assert_allclose(whole(static.state_dict()["up"]), dense.up.numpy(), atol=1e-5)
 
     run_ranks(on_rank, 2)
 
@@ -272,3 +293,30 @@ def test_a_pipeline_of_two_meshes_trains_and_is_saved(tmp_path):
     assert_allclose(run_ranks(on_rank, 4)[3], expected, rtol=1e-5)
     for key, parameter in dense.state_dict().items():
         assert_allclose(dtx.checkpoint.open(tmp_path)[key].numpy(), parameter.numpy(), atol=1e-5)
+
+
+def test_a_forward_draws_dygraphs_random_values_afresh_in_each_step():
+    class Noisy(nn.Layer):
+        def __init__(self, mesh):
+            super().__init__()
+            self.mesh, self.scale = (
+                mesh,
+                self.create_parameter([4], default_initializer=nn.initializer.Constant(2)),
+            )
+
+        def forward(self, x):
+            scaled = dtx.local_map(lambda x, scale: x * scale, [[S(0)]], [[S(0)], [R()]])(x, self.scale)
+            return scaled + dtx.dtensor_from_fn(paddle.randn, self.mesh, [S(0)], [8, 4])
+
+    def on_rank():
+        dtx.install()
+        mesh = mesh_of()
+        model, data, loss = Noisy(mesh), batches(1, mesh), replicated(squared_error, mesh)
+        paddle.seed(dist.get_rank())
+        expected = [loss(model(data[0][0]), data[0][1]).item() for _ in range(3)]
+        static = to_static(model, data, loss, paddle.optimizer.SGD(0.0, parameters=model.parameters()))
+        paddle.seed(dist.get_rank())
+        assert_allclose([static(*data[0]) for _ in range(3)], expected, rtol=1e-6)
+        assert len(set(expected)) == 3
+
+    run_ranks(on_rank, 2)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ...static.modes import UNCONVERTED, leave_unconverted
+from ...static.modes import UNCONVERTED, leave_unconverted, swap_simulator
 from ..entry import in_each_mode
 from .call import call
 from .options import Options
@@ -47,7 +47,12 @@ def mapped(func: Callable[..., Any], options: Options) -> Callable[..., Any]:
 
     # A plain function, so that it binds `self` when it stands in a class.
     def mapped_function(*args: Any, **kwargs: Any) -> Any:
-        return call(func, identity, options, args, kwargs)
+        simulator = swap_simulator(None)
+        try:
+            return call(func, identity, options, args, kwargs)
+        finally:
+            if simulator is not None:
+                swap_simulator(simulator)
 
     mapped_function.__dict__.update(UNCONVERTED)
     # Not its __dict__: a Layer's holds the whole layer's state.
