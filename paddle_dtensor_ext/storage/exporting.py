@@ -20,6 +20,7 @@ from .file_tensor import as_bytes
 from .files import PathLike
 from .hub import SHARD_NAME, read_index
 from .limits import MAX_NESTING
+from .native.manifest import MANIFEST_NAME
 from .opening import open_checkpoint
 from .pdparams import pickle_parts
 from .progress import progress
@@ -28,6 +29,7 @@ from .tensor import ArrayTensor, StoredTensor
 from .tiles import TILE_BYTES, read_tiles, runs
 
 FORMATS = ("safetensors", "pdparams")
+_FORMATS_BY_SUFFIX = {".safetensors": "safetensors", ".pdparams": "pdparams", ".pdopt": "pdparams"}
 MAX_SHARD_BYTES = 5 * 10**9
 SINGLE_NAME, INDEX_NAME, PDPARAMS_NAME = (
     "model.safetensors",
@@ -88,11 +90,12 @@ def plan_export(
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentTypeError(f"export takes the path of a file or a folder to write, not {path!r:.80}.")
     path = Path(os.fsdecode(path))
-    named = path.suffix[1:]
-    if named in FORMATS and named != format:
+    named = _FORMATS_BY_SUFFIX.get(path.suffix)
+    if named is not None and named != format:
         raise ArgumentError(
             f"export: {path} would hold {format}. Ask for the format {named!r}, or rename it."
         )
+    _refuse_rivals(path, is_folder=named is None)
     cast = None if dtype is None else _float_dtype(dtype)
     source = open_checkpoint(source) if isinstance(source, str | os.PathLike) else source
     outputs: dict[str, Output] = {}
@@ -108,11 +111,24 @@ def plan_export(
         file.check()
     if format == "pdparams":
         parts = pickle_parts(outputs, source.parameter_names if isinstance(source, Checkpoint) else {})
-        path = path if named in ("pdparams", "pdopt") else path / PDPARAMS_NAME
+        path = path if named else path / PDPARAMS_NAME
         return {path: [part if isinstance(part, bytes) else outputs[part] for part in parts]}
     if named == format:
         return {path: _safetensors_parts(outputs)}
     return _hub_folder(path, outputs, max_shard_bytes or MAX_SHARD_BYTES)
+
+
+def _refuse_rivals(path: Path, is_folder: bool) -> None:
+    if is_folder and os.path.lexists(path / MANIFEST_NAME):
+        raise ArgumentError(
+            f"export: {path} holds a checkpoint from save, which open and load would go on reading. "
+            "Choose another folder."
+        )
+    if path.name == SINGLE_NAME and os.path.lexists(index := path.with_name(INDEX_NAME)):
+        raise ArgumentError(
+            f"export: {path} would be a second model beside {index.name}. Name the folder to replace that "
+            "model and its shards, or choose another path."
+        )
 
 
 def _float_dtype(dtype: Any) -> np.dtype:
@@ -133,6 +149,12 @@ def _flattened(value: object, path: tuple[object, ...]) -> Iterator[tuple[str, S
     elif path and isinstance(value, StoredTensor):
         yield flat_key(path), value
     elif path and isinstance(value, np.ndarray) and value.dtype in dtypes.BY_NAME.values():
+        if value.dtype == np.uint16:
+            warnings.warn(
+                f"export: {flat_key(path)!r} is written as uint16 integers. If it is what numpy() gave for a "
+                "bfloat16 tensor, pass its .view(ml_dtypes.bfloat16).",
+                stacklevel=len(path) + 4,
+            )
         yield flat_key(path), ArrayTensor(value)
     else:
         kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"

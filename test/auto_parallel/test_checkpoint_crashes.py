@@ -240,3 +240,18 @@ def test_keep_prunes_only_our_older_checkpoints_of_the_same_series(tmp_path):
     assert os.listdir(root / "run2-step-50") == ["notes.txt"]
     assert os.listdir(root / "run2-step-1") == ["model.safetensors"]
     assert [whole_step(root / name) for name in (*spared, "run2-step-0", "run2-step-200")] == [1] * 6
+
+
+@pytest.mark.parametrize(
+    ("older", "newer", "is_pruned"),
+    [
+        ("run1-step-400", "run2-step-400", False),
+        ("seed1_iter=5_fp16", "seed2_iter=5_fp16", False),
+        ("step-100-fp16", "step-200-fp16", True),
+        ("epoch-1-of-10", "epoch-2-of-10", True),
+    ],
+)
+def test_keep_spares_another_runs_only_checkpoint(tmp_path, older, newer, is_pruned):
+    checkpoint.save({"step": 1}, tmp_path / older)
+    checkpoint.save({"step": 2}, tmp_path / newer, keep=1)
+    assert set(os.listdir(tmp_path)) == ({newer} if is_pruned else {older, newer})

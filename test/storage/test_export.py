@@ -15,6 +15,8 @@ from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.errors import CheckpointError, DTensorError
 from paddle_dtensor_ext.storage import concat, export, exporting, open_checkpoint, tiles
 
+pytestmark = pytest.mark.filterwarnings("ignore:export.*written as uint16")
+
 ARRAYS = {
     "层.weight": np.arange(24, dtype="f4").reshape(4, 6),
     "half": np.array([1.5, -2, 3], "f2"),
@@ -159,3 +161,29 @@ def test_a_bad_request_writes_nothing(tmp_path, source, name, options, message):
     with pytest.raises(DTensorError, match=message):
         export(source, tmp_path / name, **options)
     assert not os.listdir(tmp_path)
+
+
+def test_a_target_that_is_one_file_never_removes_a_models_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "MAX_SHARD_BYTES", 20)
+    export({"a": np.ones(9), "b": np.ones(9)}, tmp_path)
+    with pytest.raises(DTensorError, match="a second model beside"):
+        export({"a": np.zeros(9)}, tmp_path / "model.safetensors")
+    assert sorted(open_checkpoint(tmp_path)) == ["a", "b"]
+
+
+def test_a_folder_whose_manifest_would_hide_the_export_is_refused(tmp_path):
+    (tmp_path / "dtx-manifest.json").write_text("{}")
+    with pytest.raises(DTensorError, match="holds a checkpoint from save"):
+        export({"a": np.ones(1)}, tmp_path)
+    assert os.listdir(tmp_path) == ["dtx-manifest.json"]
+
+
+def test_a_pdopt_is_not_taken_for_a_folder(tmp_path):
+    with pytest.raises(DTensorError, match="Ask for the format 'pdparams'"):
+        export({"a": np.ones(1)}, tmp_path / "state.pdopt")
+
+
+def test_an_array_that_may_be_paddles_bfloat16_warns(tmp_path):
+    with pytest.warns(UserWarning, match="'a.b' is written as uint16") as caught:
+        export({"a": {"b": np.array([16320], "u2")}}, tmp_path)
+    assert caught[0].filename == __file__

@@ -13,6 +13,7 @@ from .manifest import MANIFEST_NAME, NewerFormatError, Stamp, read_stamp
 from .reading import NativeCheckpoint
 
 _NUMBER = re.compile(r"([0-9]+)")
+_BEFORE_A_STEP = re.compile(r"(step|iter|iteration)s?[-_=. ]?$", re.IGNORECASE)
 
 
 def newest_complete(root: Path) -> tuple[Path | None, list[str]]:
@@ -73,6 +74,7 @@ def _series(folder: Path) -> list[Path]:
     """The folders beside `folder` whose names differ from its name in one number alone.
 
     That is the last number that varies, so `run2-step-100` has `run2-step-50` and never `run1-step-100`.
+    A number before the step's is never taken, even while the step has yet to vary: it may name another run.
     """
     parts = _NUMBER.split(folder.name)
     alike = {}
@@ -82,7 +84,8 @@ def _series(folder: Path) -> list[Path]:
                 others = _NUMBER.split(entry.name)
                 if others[::2] == parts[::2] and entry.is_dir(follow_symlinks=False):
                     alike[entry.name] = [n for n in range(1, len(parts), 2) if others[n] != parts[n]]
-    counter = max((n for differing in alike.values() for n in differing), default=None)
+    steps = [n for n in range(1, len(parts), 2) if _BEFORE_A_STEP.search(parts[n - 1])]
+    counter = max([*steps[:1], *(n for differing in alike.values() for n in differing)], default=None)
     return [folder.with_name(name) for name, differing in alike.items() if differing == [counter]]
 
 
