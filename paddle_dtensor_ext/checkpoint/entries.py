@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -39,10 +41,16 @@ class Value(NamedTuple):
 
 
 class Entries:
-    """`source` is what a load will read, and None in a save. Collecting changes nothing in the state."""
+    """`source` is what a load will read, and None in a save.
 
-    def __init__(self, state: Any, kinds: tuple[Kind, ...], source: Source | None = None) -> None:
+    Collecting changes no value. A kind that creates state puts on `undo` what takes it away again.
+    """
+
+    def __init__(
+        self, state: Any, kinds: tuple[Kind, ...], undo: contextlib.ExitStack, source: Source | None = None
+    ) -> None:
         self.source = source
+        self.undo = undo
         self.tensors: dict[str, paddle.Tensor | np.ndarray] = {}
         self.values: dict[str, Value] = {}
         self.layers: list[Path] = []
@@ -105,15 +113,20 @@ class Entries:
     def add_value(self, path: Path, value: Any, assign: Assign | None) -> None:
         key = flat_key(path)
         self._claim(key)
+        if assign is not None and isinstance(value, dict) and type(value) is not dict:
+            assign = functools.partial(_assign_alike, assign, value)
         self.values[key] = Value(path, value, assign)
 
     def _find_bare_model(self) -> None:
-        """Look for the state's only Layer at the top of a source that holds one model and no such prefix."""
+        """Look for the state's only Layer at the top of a source that holds one model, if more keys fit there."""
         if self.source is not None and self.source.holds_bare_model and len(self.layers) == 1:
             prefix = prefix_of(self.layers[0])
-            if not self.source.under(prefix):
-                keys = [key for key in (*self.tensors, *self.values) if key.startswith(prefix)]
-                self.stored_as.update((key, key.removeprefix(prefix)) for key in keys)
+            keys = [key for key in (*self.tensors, *self.values) if key.startswith(prefix)]
+            bare = [key.removeprefix(prefix) for key in keys]
+            # The prefix alone does not tell: a hub's Llama has a sublayer that is called "model".
+            fit_bare, fit_prefixed = (sum(key in self.source for key in names) for names in (bare, keys))
+            if fit_bare > fit_prefixed or not self.source.under(prefix):
+                self.stored_as.update(zip(keys, bare, strict=True))
 
     def _claim(self, key: str) -> None:
         if key in self.tensors or key in self.values:
@@ -135,6 +148,15 @@ class Entries:
         step = rank_step(world.rank(), world.size())
         self.add((*path, step), mark.value, functools.partial(setattr, mark, "value"))
         self._own_starts.append(prefix_of((*path, step)))
+
+
+def _assign_alike(assign: Assign, model: dict[Any, Any], value: Any) -> None:
+    """Dicts are stored without their class, but a defaultdict or a Counter must stay one."""
+    if isinstance(value, dict):
+        items, value = value, copy.copy(model)
+        value.clear()
+        value.update(items)
+    assign(value)
 
 
 def is_plain(item: Any, depth: int = 0) -> bool:

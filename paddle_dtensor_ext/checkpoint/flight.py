@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
@@ -74,6 +75,13 @@ def _report_at_exit() -> None:
             _last.wait()
     except DTensorError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        _fail_at_exit()
+
+
+def _fail_at_exit() -> None:
+    """Python's exit handlers cannot set the exit code. One of the C library can, after they have all run."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def _forget() -> None:

@@ -65,10 +65,12 @@ def _load(state: Any, source: Any, strict: bool, verify: bool) -> LoadResult:
 
     def prepare() -> dict[str, Any]:
         opened = Source(source)
-        plans.append(LoadPlan(Entries(state, KINDS, opened), opened))
+        plans.append(LoadPlan(Entries(state, KINDS, undo, opened), opened))
         return _findings(plans[0], strict)
 
-    agreed = together.exchange("load", prepare, _agree)
+    with contextlib.ExitStack() as undo:
+        agreed = together.exchange("load", prepare, _agree)
+        undo.pop_all()
     plan = plans[0]
 
     together.exchange("load", functools.partial(_changing, plan.read, verify))

@@ -2,14 +2,16 @@
 
 import functools
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..errors import ArgumentTypeError, CheckpointError
-from ..runtime import generators
+from ..runtime import generators, saved_state
 from ..storage import flat_key
+from ..storage.limits import MAX_NESTING
 from .entries import Assign, Entries, Path, is_plain
 
 _SETTERS = ("set_state_dict", "load_state_dict", "set_dict")
@@ -24,6 +26,7 @@ def collect_object(entries: Entries, path: Path, stateful: Any, _: Assign | None
             f"Give it {' or '.join(_SETTERS[:2])}."
         )
     _collect_state(entries, path, stateful.state_dict(), setter)
+    entries.after_load.append(functools.partial(saved_state.finish_restoring, stateful))
 
 
 def _collect_state(entries: Entries, path: Path, state: Any, setter: Callable[[Any], object] | None) -> None:
@@ -31,18 +34,27 @@ def _collect_state(entries: Entries, path: Path, state: Any, setter: Callable[[A
     if not isinstance(state, Mapping):
         entries.add(path, state, functools.partial(holder.__setitem__, 0))
     else:
-        # A fresh object may lack plain entries that it had when it was saved, or have others inside them.
-        stored = entries.source.plain_dict(path) if entries.source is not None else {}
-        fresh = {str(name).split(".")[0] for name in state}
-        holder[0] = state = {
-            **state,
-            **{name: None for name in stored if str(name) not in fresh and name not in state},
-        }
-        for name, item in state.items():
-            add = entries.add_value if entries.source is not None and is_plain(item) else entries.add
-            add((*path, name), item, functools.partial(state.__setitem__, name))
+        holder[0] = _add_items(entries, path, dict(state))
     if setter is not None:
         entries.after_load.append(lambda: setter(holder[0]))
+
+
+def _add_items(entries: Entries, path: Path, state: dict[Any, Any]) -> dict[Any, Any]:
+    """A fresh object may lack plain entries that it had when it was saved, or have others inside them."""
+    source = entries.source
+    if source is not None:
+        fresh = {str(name).split(".")[0] for name in state}
+        stored = source.plain_dict(path)
+        state.update({name: None for name in stored if str(name) not in fresh and name not in state})
+    for name, item in state.items():
+        assign = functools.partial(state.__setitem__, name)
+        if source is not None and is_plain(item):
+            entries.add_value((*path, name), item, assign)
+        elif source is not None and type(item) in (dict, OrderedDict) and len(path) < MAX_NESTING:
+            assign(_add_items(entries, (*path, name), item.copy()))
+        else:
+            entries.add((*path, name), item, assign)
+    return state
 
 
 def _add_generator_state(

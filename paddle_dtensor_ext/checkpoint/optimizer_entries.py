@@ -39,7 +39,8 @@ def collect_optimizer(entries: Entries, path: Path, optimizer: Any, _: Assign | 
 def _collect(entries: Entries, path: Path, optimizer: Any) -> None:
     saved_state.restore_meshes(optimizer)
     # In a save too, so that a parameter that has had no gradient yet is not missing afterwards.
-    create_state(optimizer)
+    with saved_state.undoable(optimizer, entries.undo):
+        create_state(optimizer)
     parameters = {id(p): p for p in optimizers.parameters_of(optimizer)}.values()
     add_state(entries, path, optimizer, [(p, optimizers.state_of(optimizer, p)) for p in parameters])
 

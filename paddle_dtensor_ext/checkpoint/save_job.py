@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CheckpointError
+from ..errors import ArgumentError, CheckpointError
 from ..layout import Box
-from ..runtime import memory, tensors, world
+from ..runtime import memory, notes, tensors, world
 from ..runtime.transfer import reduce_over
 from ..storage.native import series
 from ..storage.native.folder import Claim, SaveFiles, appears
@@ -34,10 +34,10 @@ class SaveJob:
     def __init__(self) -> None:
         self._claim: Claim | None = None
 
-    def begin(self, state: Any, path: Path, keep: int | None) -> dict[str, Any]:
+    def begin(self, state: Any, path: Path, keep: int | None, blocking: bool) -> dict[str, Any]:
         """This rank's first note. It runs inside `agree`, so that a bad argument is raised on every rank."""
         self.path, self._keep = path, keep
-        entries = Entries(state, KINDS)
+        entries = Entries(state, KINDS, contextlib.ExitStack())
         self._tensors = entries.tensors
         self._shared, self._own = inventory.describe(entries)
         self._own_values = {
@@ -45,7 +45,7 @@ class SaveJob:
             for key, entry in entries.values.items()
             if key in entries.own
         }
-        note = {"inventory": inventory.fingerprint(self._shared)}
+        note: dict[str, Any] = {"inventory": inventory.fingerprint(self._shared), "blocking": blocking}
         if together.is_leader():
             self._claim = Claim(path)
             self._claim.take()
@@ -164,6 +164,9 @@ class SaveJob:
 
 
 def _group_alike(told: list[dict[str, Any]]) -> dict[str, Any]:
+    if len({note["blocking"] for note in told}) > 1:
+        ranks = notes.name_ranks([rank for rank, note in enumerate(told) if not note["blocking"]])
+        raise ArgumentError(f"blocking is False only on {ranks}. Pass the same on every rank.")
     groups: dict[str, list[int]] = {}
     for rank, note in enumerate(told):
         groups.setdefault(note["inventory"], []).append(rank)

@@ -37,7 +37,7 @@ def save(
 
     def begin() -> Any:
         flight.raise_unseen_failure()
-        return job.begin(state, _as_path(path), _as_count(keep))
+        return job.begin(state, _as_path(path), _as_count(keep), bool(blocking))
 
     try:
         job.agree(begin)

@@ -1,15 +1,26 @@
 """What Paddle calls an optimizer's tensors in its files, and the state that belongs to no parameter."""
 
+import contextlib
+import copy
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
+from paddle.base import unique_name
 
 from . import convert, memory, optimizers, parameters, tensors, version
 
 _FULLY_SHARD_FUSION = "paddle.distributed.auto_parallel.fully_shard_fusion"
+_STATE_TABLES = (
+    "_accumulators",
+    "_accumulators_holder",
+    "_master_weights",
+    "_opti_name_list",
+    "_already_create_accumulator",
+    "_already_create_accumulater",
+)
 _STATE_ELSEWHERE = ("LookAhead", "ModelAverage", "DistributedFusedLamb", "DygraphShardingOptimizerV2")
 
 
@@ -35,6 +46,34 @@ def restore_meshes(optimizer: Any) -> None:
             if tensor.is_dist() and not tensor.process_mesh.process_ids:
                 layout = convert.as_layout(tensor.shape, tensors.layout_of(parameter).mesh, [])
                 parameters.replace_value(tensor, tensors.wrap(memory.detached(tensor), layout))
+
+
+@contextlib.contextmanager
+def undoable(optimizer: Any, undo: contextlib.ExitStack) -> Iterator[None]:
+    """Put on `undo` what takes away the state that the block creates, and frees its automatic names."""
+    inner = optimizers.inner_of(optimizer)
+    attributes, counts = vars(inner), unique_name.generator.ids
+    before = {name: copy.copy(attributes[name]) for name in _STATE_TABLES if name in attributes}
+    before["_accumulators"].update((kind, dict(held)) for kind, held in inner._accumulators.items())
+    undo.callback(attributes.update, before)
+    counts_before = dict(counts)
+    try:
+        yield
+    finally:
+        # Paddle's set_state_dict looks for `..._moment1_0`, and would not find a second `..._moment1_1`.
+        taken = {key: counts_before.get(key, 0) for key, n in counts.items() if n != counts_before.get(key)}
+        undo.callback(counts.update, taken)
+
+
+def finish_restoring(stateful: Any) -> None:
+    """The state of CosineAnnealingWarmRestarts lacks its place in the cycle, which follows from the epoch."""
+    scheduler = stateful
+    restarts = getattr(paddle.optimizer.lr, "CosineAnnealingWarmRestarts", ())
+    if isinstance(stateful, restarts) and "T_cur" not in scheduler.state_dict():
+        place, length = scheduler.last_epoch, scheduler.T_0
+        while place >= length:
+            place, length = place - length, length * scheduler.T_mult
+        scheduler.T_cur, scheduler.T_i = place, length
 
 
 def obstacle(optimizer: Any) -> str | None:

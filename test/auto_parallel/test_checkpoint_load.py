@@ -273,3 +273,36 @@ def test_512_mib_are_saved_and_loaded_within_48_mib_beside_the_tensors(tmp_path)
     run_ranks(check, 2)
     for file in tmp_path.iterdir():
         file.unlink()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_model_with_a_sublayer_called_like_its_key_is_found_in_a_hub_file(tmp_path, nested):
+    def build():
+        return paddle.nn.LayerDict({"model": paddle.nn.Linear(2, 2), "lm_head": paddle.nn.Linear(2, 2)})
+
+    saved, fresh = build(), build()
+    weights = {key: tensor.numpy() for key, tensor in saved.state_dict().items()}
+    checkpoint.export({"model": weights} if nested else weights, tmp_path)
+    assert checkpoint.load({"model": fresh}, tmp_path) == ([], [])
+    assert [p.tolist() for p in fresh.parameters()] == [p.tolist() for p in saved.parameters()]
+
+
+def test_an_empty_counter_or_defaultdict_keeps_its_class(tmp_path):
+    checkpoint.save({"seen": collections.Counter(a=2), "losses": {"val": [0.5]}}, tmp_path)
+    state = {"seen": collections.Counter(), "losses": collections.defaultdict(list)}
+    checkpoint.load(state, tmp_path)
+    state["seen"].update("ab")
+    state["losses"]["test"].append(0.25)
+    assert state == {"seen": {"a": 3, "b": 1}, "losses": {"val": [0.5], "test": [0.25]}}
+
+
+def test_an_object_gets_plain_entries_that_it_lacked_beside_a_nested_tensor(tmp_path):
+    def loader(sampler):
+        state = {"sampler": sampler}
+        return types.SimpleNamespace(state_dict=lambda: state, set_state_dict=state.update)
+
+    checkpoint.save({"loader": loader({"order": np.array([2, 0, 1]), "position": 2})}, tmp_path)
+    fresh = loader({"order": np.arange(3)})
+    assert checkpoint.load({"loader": fresh}, tmp_path) == ([], [])
+    sampler = fresh.state_dict()["sampler"]
+    assert (sampler["order"].tolist(), sampler["position"]) == ([2, 0, 1], 2)

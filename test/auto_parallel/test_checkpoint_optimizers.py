@@ -391,3 +391,47 @@ def test_fully_shard_resumes_and_its_fused_form_is_refused_by_name(tmp_path):
                 checkpoint.load([part], tmp_path)
 
     run_ranks(check, 2)
+
+
+@pytest.mark.parametrize("growth", [1, 2])
+@pytest.mark.parametrize("steps", [0, 2, 3, 5, 9, 13])
+def test_warm_restarts_resume_at_their_place_in_the_cycle(tmp_path, steps, growth):
+    first, second = (paddle.optimizer.lr.CosineAnnealingWarmRestarts(0.1, 3, growth) for _ in range(2))
+    for _ in range(steps):
+        first.step()
+    checkpoint.save({"rate": first}, tmp_path)
+    checkpoint.load({"rate": second}, tmp_path)
+    for _ in range(15):
+        assert second() == first()
+        first.step()
+        second.step()
+
+
+def test_a_refused_load_leaves_no_master_weight_to_go_stale(tmp_path):
+    checkpoint.save({"step": 1}, tmp_path)
+    model = network(dtype="float16")
+    optimizer = adamw(model, multi_precision=True)
+    with pytest.raises(dtx.DTensorError, match="nothing was changed"):
+        checkpoint.load({"model": model, "optimizer": optimizer}, tmp_path)
+    assert [optimizers.state_of(optimizer, p) for p in model.parameters()] == [{}] * 4
+
+
+def test_paddles_own_setters_still_resume_after_a_refused_load(tmp_path):
+    def build(seed):
+        with paddle.utils.unique_name.guard():
+            model = network(seed)
+        return model, adamw(model)
+
+    checkpoint.save({"step": 1}, tmp_path)
+    first, second = build(0), build(1)
+    with paddle.utils.unique_name.guard():
+        train(*first, 2)
+    paddle.save([part.state_dict() for part in first], str(tmp_path / "stock"))
+    with paddle.utils.unique_name.guard():
+        with pytest.raises(dtx.DTensorError, match="nothing was changed"):
+            checkpoint.load(list(second), tmp_path)
+        for part, stored in zip(second, paddle.load(str(tmp_path / "stock")), strict=True):
+            part.set_state_dict(stored)
+        train(*second, 1)
+    train(*first, 1)
+    assert bits(*second) == bits(*first)

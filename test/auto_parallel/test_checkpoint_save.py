@@ -3,6 +3,8 @@
 import errno
 import os
 import random
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -347,3 +349,29 @@ def test_bad_arguments_are_named(tmp_path, monkeypatch, path, keep, message):
     with pytest.raises(dtx.DTensorError, match=message):
         checkpoint.save({"step": 1}, path, keep=keep)
     assert os.listdir() == ["file"]
+
+
+def test_a_failed_save_that_nobody_waited_for_fails_the_process(tmp_path):
+    script = (
+        "import atexit, os, sys, paddle_dtensor_ext as dtx\n"
+        "atexit.register(print, 'other exit handlers ran')\n"
+        "def fail(*paths): raise OSError(28, 'No space left on device')\n"
+        "save = dtx.checkpoint.save\n"
+        "save({'step': 1}, sys.argv[1])\n"
+        "os.replace = fail\n"
+        "save({'step': 2}, sys.argv[1], blocking=False)\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stdout) == (1, "other exit handlers ran\n")
+    assert "the non-blocking save" in done.stderr and "No space left" in done.stderr
+
+
+def test_ranks_that_differ_in_blocking_are_told_so(tmp_path):
+    def check():
+        with pytest.raises(dtx.DTensorError, match="blocking is False only on rank 1"):
+            checkpoint.save({"step": 1}, tmp_path, blocking=dist.get_rank() == 0)
+
+    run_ranks(check, 2)
+    assert os.listdir(tmp_path) == []
