@@ -55,15 +55,22 @@ def update_shards_locally(optimizer: Any, shard_for: Callable[[paddle.Tensor, pa
     `shard_for(parameter, gradient)` gives the part of a gradient that belongs to this rank's shard.
     """
     inner = optimizers.inner_of(optimizer)
-    if not any(type(inner)._append_optimize_op is kind._append_optimize_op for kind in _WITHOUT_RULE):
+    has_rule = all(type(inner)._append_optimize_op is not kind._append_optimize_op for kind in _WITHOUT_RULE)
+    if has_rule and not any(map(_is_partial, optimizers.parameters_of(inner))):
         return
 
     def update(self: Any, block: Any, given: Any) -> Any:
         parameter, gradient = given["params"] if isinstance(given, dict) else given
+        if _is_partial(parameter):
+            # Some operators reduce it themselves. In the others every addend would take the whole step.
+            holding = tensors.holding_of(parameter).of_gradient
+            reduced = holding.hollow(memory.dtype_of(parameter))
+            local = shard_for(reduced, parameter)
+            parameter._set_impl(reduced if local is None else holding.wrap(local))
         held = (
             [parameter, *optimizers.state_of(self, parameter).values()] if tensors.is_dist(parameter) else []
         )
-        if not held or not all(map(tensors.is_dist, (gradient, *held))) or not _alike(held):
+        if has_rule or not held or not all(map(tensors.is_dist, (gradient, *held))) or not _alike(held):
             return type(self)._append_optimize_op(self, block, given)
         pair = parameter, shard_for(parameter, gradient)
         if pair[1] is None or (0 in memory.shape_of(parameter) and not isinstance(self, Adam)):
@@ -74,6 +81,10 @@ def update_shards_locally(optimizer: Any, shard_for: Callable[[paddle.Tensor, pa
             )
 
     vars(inner).setdefault("_append_optimize_op", types.MethodType(update, inner))
+
+
+def _is_partial(parameter: Any) -> bool:
+    return tensors.is_dist(parameter) and any(placement.is_partial() for placement in parameter.placements)
 
 
 def _alike(held: Sequence[paddle.Tensor]) -> bool:

@@ -225,7 +225,7 @@ def test_a_value_from_init_whose_replicas_differ_is_refused_and_the_parameter_st
 def test_a_value_that_paddle_gave_a_lazy_layer_survives_sharding_and_resharding():
     def build():
         layer = lazy_weight([2], init.Normal())
-        layer.set_state_dict({"weight": np.array([3, 4], "float32")})
+        layer.weight.set_value(np.array([3, 4], "float32"))
         dtx.shard_parameters(layer, mesh_of(ranks=[0]), {})
         dtx.shard_parameters(layer, mesh_of(), {"weight": [S(0)]})
         dtx.materialize(layer).weight.initialize()

@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle import nn, optimizer
-from support import MIB, R, S, local, mesh_of, peak_memory, placements_of, sharded, whole
+from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import memory, optimizers, version
@@ -81,6 +81,18 @@ def test_state_is_sharded_like_its_parameter_and_training_matches_dense():
     for kind, (layouts, weight) in run_ranks(run, 2)[1].items():
         assert layouts == expected[kind]
         np.testing.assert_allclose(weight, dense_run(kind), rtol=1e-4, atol=1e-5)
+
+
+def test_a_partial_parameter_trains_as_dense_does():
+    def run():
+        found = {}
+        for kind, make in OPTIMIZERS.items():
+            layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"weight": [P()]}))
+            found[kind] = train(layer, dtx.materialize(make(layer.parameters())), 3)
+        return found
+
+    for kind, weight in run_ranks(run, 2)[1].items():
+        np.testing.assert_allclose(weight, dense_run(kind), rtol=1e-4, atol=1e-5, err_msg=kind)
 
 
 def test_a_group_keeps_its_own_betas():
