@@ -33,10 +33,10 @@ class Holding:
         self.is_placeholder = min(layout.shape, default=0) < 0
         codes = encode(layout.placements)
         local_shape = None if self.box is None else self.box.shape
-        self._spec = native.load().Spec(layout.shape, mesh.shape, mesh.ranks, mesh.names, codes, local_shape)
+        self.spec = native.load().Spec(layout.shape, mesh.shape, mesh.ranks, mesh.names, codes, local_shape)
         # The next two give None where `wrap` and `unwrap` would have work to do.
-        self.try_wrap = self._spec.wrap
-        self.try_unwrap = self._spec.unwrap
+        self.try_wrap = self.spec.wrap
+        self.try_unwrap = self.spec.unwrap
 
     @functools.cached_property
     def of_gradient(self) -> "Holding":
@@ -78,7 +78,7 @@ class Holding:
 
     def hollow(self, dtype: np.dtype, device: Device | None = None) -> paddle.Tensor:
         """A DistTensor with no data."""
-        return self._spec.hollow(convert.DTYPE_CODES[dtype], device or devices.current())
+        return self.spec.hollow(convert.DTYPE_CODES[dtype], device or devices.current())
 
     def allocate(self, dtype: np.dtype, device: Device | None = None) -> paddle.Tensor:
         """A DistTensor whose shard is allocated and not set."""

@@ -219,6 +219,32 @@ def test_functions_that_share_their_code_do_not_share_their_shapes():
     assert run_ranks(worker, timeout=30) == [[5, 6] * 4] * 2
 
 
+def test_a_repeated_call_notices_whatever_has_changed():
+    def worker():
+        returns, closed_over = [], dense([2], "float32", grad=True)
+        function = dtx.local_map(lambda x, scale: returns[-1](x * scale), [S(0)])
+        cases = [
+            (lambda y: y, rows(5), 2.0, [0, 2, 4, 6, 8]),
+            (lambda y: y, rows(5), 3.0, [0, 3, 6, 9, 12]),
+            (lambda y: y.astype("int64"), rows(5), 1.0, [0, 1, 2, 3, 4]),
+            (lambda y: y[:1], rows(5), 1.0, [0, 3]),
+            (lambda y: y, rows(3), 1.0, [0, 1, 2]),
+            (lambda y: (y, y + 1), rows(3), 1.0, [1, 2, 3]),
+            (lambda y: [y], rows(3), 1.0, [0, 1, 2]),
+            (lambda y: y, rows(3, grad=True), 1.0, [0, 1, 2]),
+            (lambda y: y * closed_over, rows(3), 1.0, [0, 2, 4]),
+        ]
+        for index, (inner, x, scale, expected) in [*enumerate(cases)] * 2:
+            returns.append(inner)
+            for _ in range(2):
+                result = function(x, scale)
+                assert type(result) is type(inner(dense([1.0], "float32")))
+                last = result if isinstance(result, paddle.Tensor) else result[-1]
+                assert (whole(last).tolist(), last.stop_gradient) == (expected, index < 7)
+
+    run_ranks(worker)
+
+
 def test_partial_outputs_must_agree_in_shape_and_dtype():
     def worker():
         is_first = dist.get_rank() == 0

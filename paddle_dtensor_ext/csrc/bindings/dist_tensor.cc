@@ -136,25 +136,111 @@ py::tuple Describe(py::handle object) {
                         CodesOf(dist));
 }
 
+class Key {
+ public:
+  Key() { bytes_.reserve(512); }
+
+  void Add(int64_t value) { bytes_.append(reinterpret_cast<const char*>(&value), sizeof(value)); }
+
+  void AddLayout(const DistTensor& dist) {
+    const pd::ProcessMesh& mesh = MeshOf(dist);
+    AddAll(dist.dims().Get(), std::max(dist.dims().size(), 0));
+    AddAll(mesh.shape().data(), mesh.shape().size());
+    AddAll(mesh.process_ids().data(), mesh.process_ids().size());
+    for (const std::string& name : mesh.dim_names()) AddAll(name.data(), name.size());
+    const std::vector<PlacementCode> codes = CodesOf(dist);
+    AddAll(codes.data(), codes.size());
+  }
+
+  py::object bytes() const { return py::bytes(bytes_); }
+
+ private:
+  template <typename T>
+  void AddAll(const T* items, int64_t count) {
+    Add(count);
+    bytes_.append(reinterpret_cast<const char*>(items), count * sizeof(T));
+  }
+
+  std::string bytes_;
+};
+
 // Bytes that are equal when two DistTensors' descriptions are; None for any other object.
 py::object LayoutKey(py::handle object) {
   const DistTensor* dist = DistOrNull(object);
   if (!dist) return py::none();
-  std::string key;
-  key.reserve(256);
-  const auto append = [&key](const auto* items, int64_t count) {
-    key.append(reinterpret_cast<const char*>(&count), sizeof(count));
-    key.append(reinterpret_cast<const char*>(items), count * sizeof(*items));
-  };
-  const pd::ProcessMesh& mesh = MeshOf(*dist);
-  append(dist->dims().Get(), std::max(dist->dims().size(), 0));
-  append(mesh.shape().data(), mesh.shape().size());
-  append(mesh.process_ids().data(), mesh.process_ids().size());
-  for (const std::string& name : mesh.dim_names()) append(name.data(), name.size());
-  const std::vector<PlacementCode> codes = CodesOf(*dist);
-  append(codes.data(), codes.size());
-  return py::bytes(key);
+  Key key;
+  key.AddLayout(*dist);
+  return key.bytes();
 }
+
+bool NeedsGradient(py::handle tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("stop_gradient");
+  return tensor.attr(name).ptr() != Py_True;
+}
+
+// Bytes that are equal when local_map treats two lists of arguments alike. None if one of them
+// takes more than a glance: a container, a layer, or a dense tensor that needs a gradient.
+py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
+  enum Kind { kConstant, kTracked, kInteger, kOther };
+  Key key;
+  key.Add(recording);
+  for (py::handle argument : arguments) {
+    PyObject* object = argument.ptr();
+    if (const DistTensor* dist = DistOrNull(argument)) {
+      key.Add(recording && NeedsGradient(argument) ? kTracked : kConstant);
+      key.Add(static_cast<int64_t>(dist->dtype()));
+      key.AddLayout(*dist);
+    } else if (PyLong_Check(object)) {
+      int overflow = 0;
+      key.Add(kInteger);
+      key.Add(PyLong_AsLongLongAndOverflow(object, &overflow));
+      if (overflow) return py::none();
+    } else if (object == Py_None || PyFloat_Check(object) || PyUnicode_Check(object) ||
+               (DenseOrNull(argument) && !(recording && NeedsGradient(argument)))) {
+      key.Add(kOther);
+    } else {
+      return py::none();
+    }
+  }
+  return key.bytes();
+}
+
+// Unwraps all arguments, and wraps all results, of a call that is like an earlier one.
+class Route {
+ public:
+  Route(std::vector<std::optional<Spec>> inputs, std::vector<Spec> outputs, std::vector<int> dtypes)
+      : inputs_(std::move(inputs)), outputs_(std::move(outputs)), dtypes_(std::move(dtypes)) {}
+
+  py::object Unwrap(const py::tuple& arguments) const {
+    py::tuple pieces(inputs_.size());
+    for (size_t index = 0; index < inputs_.size(); ++index) {
+      py::object piece = arguments[index];
+      if (inputs_[index] && (piece = inputs_[index]->Unwrap(piece)).is_none()) return py::none();
+      pieces[index] = piece;
+    }
+    return std::move(pieces);
+  }
+
+  // None if a value is not like the earlier call's, or is to be constant and needs a gradient.
+  py::object Wrap(const py::tuple& values, bool constant) const {
+    if (values.size() != outputs_.size()) return py::none();
+    py::tuple results(outputs_.size());
+    for (size_t index = 0; index < outputs_.size(); ++index) {
+      const py::object value = values[index], result = outputs_[index].Wrap(value);
+      if (result.is_none() || static_cast<int>(Local(value).dtype()) != dtypes_.at(index) ||
+          (constant && NeedsGradient(value))) {
+        return py::none();
+      }
+      results[index] = result;
+    }
+    return std::move(results);
+  }
+
+ private:
+  std::vector<std::optional<Spec>> inputs_;
+  std::vector<Spec> outputs_;
+  std::vector<int> dtypes_;
+};
 
 }  // namespace
 
@@ -165,6 +251,11 @@ void BindDistTensor(py::module_& module) {
       .def("wrap", &Spec::Wrap)
       .def("unwrap", &Spec::Unwrap)
       .def("hollow", &Spec::Hollow);
+  py::class_<Route>(module, "Route", py::module_local())
+      .def(py::init<std::vector<std::optional<Spec>>, std::vector<Spec>, std::vector<int>>())
+      .def("unwrap", &Route::Unwrap)
+      .def("wrap", &Route::Wrap);
+  module.def("arguments_key", &ArgumentsKey);
   module.def("describe", &Describe);
   module.def("layout_key", &LayoutKey);
 }

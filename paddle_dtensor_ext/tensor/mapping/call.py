@@ -9,18 +9,20 @@ import paddle
 from ...errors import DTensorError, GradientError, name_in
 from ...layout import Mesh
 from ...layout.placement import normalize, without_partials
-from ...runtime import convert, memory, native, tensors, watch
+from ...runtime import convert, memory, native, tensors
 from ...runtime.tensors import Holding
 from .. import scope
 from ..boundary import wrap_piece
 from ..entry import in_programs
-from ..gradients import GradientRule, is_differentiable
+from ..gradients import GradientRule, is_differentiable, needs_gradient
 from ..resharding import reshard_to
 from ..scope import Scope, closed_over_error
 from . import graph, trees
 from .graph import Tape, Tracked
 from .options import Options, telling_values
+from .output_shapes import Remembered
 from .plans import Input, Output, Plan
+from .repeats import Repeat, can_repeat
 from .results import check_claims, check_outputs, wrap_outputs
 from .specs import Nested, Spec
 from .trees import Branch
@@ -35,14 +37,45 @@ def call(
     try:
         if not paddle.in_dynamic_mode():
             return in_programs("call_mapped")(func, options, args, kwargs)
-        return _call(func, identity, options, args, kwargs)
+        recording = paddle.is_grad_enabled()
+        key = None if kwargs else native.load().arguments_key(args, recording)
+        repeat = key and options.repeats.get((identity, key))
+        pieces = repeat and repeat.remembered.is_current and repeat.unwrap(args)
+        if repeat and pieces:
+            return _call_again(func, options, repeat, args, pieces, recording)
+        return _call(func, identity, options, args, kwargs, key)
     except DTensorError as error:
         name_in(error, "local_map")
         raise
 
 
+def _call_again(
+    func: Callable[..., Any], options: Options, repeat: Repeat, args: Any, pieces: Any, recording: bool
+) -> Any:
+    plan = repeat.plan
+    running = Scope(plan.mesh, options.is_manual, False, plan.varying_axes)
+    running.inputs = pieces, repeat.holdings
+    tape = Tape(running) if recording else None
+    try:
+        carriers = [] if tape is None else repeat.enter(args, pieces, tape)
+        result = _run(func, pieces, {}, running)
+        wrapped = repeat.wrap(result, carriers, tape)
+        return (
+            _finish(result, options, plan, repeat.signature, running, carriers, tape)[0]
+            if wrapped is None
+            else wrapped
+        )
+    finally:
+        running.token = running.inputs = None
+
+
 def _call(
-    func: Callable[..., Any], identity: Hashable, options: Options, args: Any, kwargs: dict[str, Any]
+    func: Callable[..., Any],
+    identity: Hashable,
+    options: Options,
+    args: Any,
+    kwargs: dict[str, Any],
+    arguments_key: bytes | None,
 ) -> Any:
     leaves: list[Any] = []
     positional = trees.flatten(args, leaves)
@@ -69,29 +102,55 @@ def _call(
         pieces, carriers, telling = _local_arguments(leaves, holdings, plan, running, tape)
         if not plan.is_member:
             return _placeholders(options.out_placements, plan, carriers, tape)
-        first_token, stock_calls = running.token, watch.stock_calls
+        first_token = running.token
         running.inputs = pieces, holdings
         if kwargs:
             args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
         else:
             args = trees.refill(args, positional, pieces)
         result = _run(func, args, kwargs, running)
-        values: list[Any] = []
-        tree = trees.flatten(result, values)
-        outputs = plan.outputs(tree)
-        if options.check:
-            check_outputs(outputs, values, running)
-            check_claims(outputs, values, running, [*pieces, first_token])
-        held, wrapped = wrap_outputs(
-            (options, key, tree, *telling), outputs, values, running, options.out_shapes
+        signature = (options, key, *telling)
+        finished, remembered = _finish(
+            result, options, plan, signature, running, carriers, tape, [*pieces, first_token]
         )
-        if tape is not None:
-            running.varying_axes |= plan.varying_axes
-            tape.saw_stock_calls = stock_calls != watch.stock_calls
-            _record(tape, carriers, held, values, wrapped)
-        return trees.refill(result, tree, wrapped)
+        is_plain = not (
+            options.check or plan.must_reshard or running.has_empty_inputs or options.out_shapes == "dynamic"
+        )
+        if arguments_key and is_plain and can_repeat(remembered, result):
+            if len(options.repeats) >= _MAX_PLANS:
+                options.repeats.clear()
+            tracked = {
+                index: each for index, each in sorted(plan.tracked.items()) if needs_gradient(leaves[index])
+            }
+            options.repeats[identity, arguments_key] = Repeat(
+                plan, signature, holdings, tracked, remembered, result
+            )
+        return finished
     finally:
         running.token = running.inputs = None
+
+
+def _finish(
+    result: Any,
+    options: Options,
+    plan: Plan,
+    signature: tuple[Hashable, ...],
+    running: Scope,
+    carriers: list[paddle.Tensor],
+    tape: Tape | None,
+    own_leaves: Sequence[Any] = (),
+) -> tuple[Any, Remembered]:
+    values: list[Any] = []
+    tree = trees.flatten(result, values)
+    outputs = plan.outputs(tree)
+    if options.check:
+        check_outputs(outputs, values, running)
+        check_claims(outputs, values, running, own_leaves)
+    remembered, wrapped = wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
+    if tape is not None:
+        running.varying_axes |= plan.varying_axes
+        _record(tape, carriers, remembered.holdings, values, wrapped)
+    return trees.refill(result, tree, wrapped), remembered
 
 
 def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -126,7 +185,8 @@ def _local_arguments(
                     plan.tracked[index] = tracked
             if tracked is not None:
                 carriers.append(leaf)
-                pieces[index] = tape.enter(leaf, tracked)
+                pieces[index] = tracked.held.unwrap(leaf)
+                tape.enter(leaf, pieces[index], tracked)
         elif held is not None:
             pieces[index] = held.unwrap(leaf)
     if carriers:

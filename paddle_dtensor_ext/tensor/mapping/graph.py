@@ -47,7 +47,7 @@ class Tracked(NamedTuple):
 class Tape:
     """What the backward of one call needs. Its tensors are stand-ins without data."""
 
-    __slots__ = ("inputs", "leaves", "outputs", "results", "saw_stock_calls", "scope", "token")
+    __slots__ = ("inputs", "leaves", "outputs", "results", "scope", "stock_calls", "token")
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -56,15 +56,14 @@ class Tape:
         self.outputs: list[tuple[Holding, paddle.Tensor]] = []
         self.results: Sequence[paddle.Tensor] = ()
         self.token: paddle.Tensor | None = None
-        self.saw_stock_calls = False
+        # The count of paddle.distributed calls so far; once recorded, of those that the function made.
+        self.stock_calls = watch.stock_calls
 
-    def enter(self, tensor: paddle.Tensor, tracked: Tracked) -> paddle.Tensor:
-        """The piece of `tensor`, as a leaf of the function's graph."""
-        piece = tracked.held.unwrap(tensor)
+    def enter(self, tensor: paddle.Tensor, piece: paddle.Tensor, tracked: Tracked) -> None:
+        """Make `piece`, the piece of `tensor`, a leaf of the function's graph."""
         piece.stop_gradient = False
         self.inputs.append((tracked, weakref.ref(tensor)))
         self.leaves.append(without_data(piece))
-        return piece
 
     def leave(self, local: paddle.Tensor, held: Holding) -> None:
         self.outputs.append((held, without_data(local)))
@@ -72,6 +71,7 @@ class Tape:
     def record(self, inputs: Sequence[paddle.Tensor], results: Sequence[paddle.Tensor]) -> None:
         """Make `results` outputs of one node, whose inputs are those that entered."""
         self.results, self.token = tuple(results), self.scope.token
+        self.stock_calls = watch.stock_calls - self.stock_calls
         # One argument each: of a list, Paddle 2.6 gives the last tensor the first gradient, and the others none.
         _Call.record(*(inputs or [new_leaf_token()]), self)
 
@@ -125,7 +125,7 @@ class _Call(Node):
 
 def _run_local_backward(tape: Tape, gradients: Sequence[paddle.Tensor | None]) -> None:
     scope, stock_calls = tape.scope, watch.stock_calls
-    if tape.saw_stock_calls and not scope.is_manual:
+    if tape.stock_calls and not scope.is_manual:
         refuse_stock_calls("in its forward")
     roots, seeds = [], []
     for (held, output), gradient in zip(tape.outputs, gradients, strict=True):

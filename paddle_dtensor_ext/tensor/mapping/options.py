@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import os
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ class Options:
     # Behind Paddle's own name, a flat list for an unsorted dict keeps Paddle's meaning, with a warning.
     warn_of_order: bool
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    repeats: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def of(
@@ -43,19 +45,34 @@ class Options:
         *,
         warn_of_order: bool = False,
     ) -> "Options":
-        watch.start()
         check, out_shapes = world.checks_replicas(check), _parse_shapes(out_shapes)
-        return _shared(
-            specs.parse(out_placements, "out_placements"),
-            specs.parse(in_placements, "in_placements"),
-            None if process_mesh is None else convert.as_mesh(process_mesh),
+        # Checking means not taking the caller's word that the pieces are even, or stay the same.
+        out_shapes = "dynamic" if check and out_shapes in (None, "even") else out_shapes
+        mesh = None if process_mesh is None else convert.as_mesh(process_mesh)
+        stated = {
+            "out_placements": out_placements,
+            "in_placements": in_placements,
+            "in_grad_placements": in_grad_placements,
+        }
+        key = (
+            *map(specs.spelling, stated.values()),
+            mesh,
             bool(reshard_inputs),
-            specs.parse(in_grad_placements, "in_grad_placements"),
-            # Checking means not taking the caller's word that the pieces are even, or stay the same.
-            "dynamic" if check and out_shapes in (None, "even") else out_shapes,
+            out_shapes,
             check,
             warn_of_order,
         )
+        options = _shared.get(key)
+        if options is None:
+            watch.start()
+            outputs, inputs, gradients = (specs.parse(spec, name) for name, spec in stated.items())
+            options = Options(
+                outputs, inputs, mesh, bool(reshard_inputs), gradients, out_shapes, check, warn_of_order
+            )
+            if len(_shared) >= _MAX_SHARED:
+                del _shared[next(iter(_shared))]
+            _shared[key] = options
+        return options
 
     @functools.cached_property
     def is_manual(self) -> bool:
@@ -71,7 +88,7 @@ class Options:
             )
         if isinstance(func, functools.partial):
             return Options.identify(func.func), *telling_values((*func.args, *func.keywords.values()))
-        inner = inspect.unwrap(func)
+        inner = inspect.unwrap(func) if hasattr(func, "__wrapped__") else func
         code = getattr(inner, "__code__", None) or getattr(inner, "__qualname__", None) or repr(type(inner))
         cells = [cell for cell in getattr(inner, "__closure__", None) or () if cell != _EMPTY_CELL]
         return code, *telling_values(
@@ -91,7 +108,17 @@ def telling_values(values: Iterable[Any]) -> list[Hashable]:
 
 _EMPTY_CELL = types.CellType()
 
-_shared: Callable[..., Options] = functools.lru_cache(maxsize=1024)(Options)
+_MAX_SHARED = 1024
+_shared: dict[Hashable, Options] = {}
+
+
+def _forget_calls() -> None:
+    for options in _shared.values():
+        options.plans.clear()
+        options.repeats.clear()
+
+
+os.register_at_fork(after_in_child=_forget_calls)
 
 
 def _parse_shapes(out_shapes: Any) -> str | tuple[Shape | None, ...] | None:

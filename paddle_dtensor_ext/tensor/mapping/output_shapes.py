@@ -7,7 +7,8 @@ remembered per signature, and a rank asks again only when its own shapes differ 
 import collections
 import os
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ...layout import Mesh
 from ...layout.pieces import even_shape
@@ -20,11 +21,13 @@ _MAX_SIGNATURES = 1024
 _HINT = 'If the shape of an output depends on the data, pass out_shapes="dynamic" to local_map.'
 
 
-class Remembered(NamedTuple):
+@dataclass
+class Remembered:
     """Per output: its holding and its dtype's code, or None for one that is not placed."""
 
     holdings: Sequence[Holding | None]
-    dtypes: Sequence[Any]
+    dtypes: Sequence[int | None]
+    is_current: bool = True  # False once it has been replaced or forgotten
 
 
 class MeshMemory:
@@ -40,10 +43,13 @@ class MeshMemory:
         """Find the outputs' holdings anew, and remember them. `mode` is `out_shapes`."""
         before = None if mode == "dynamic" else self.remembered.get(signature)
         holdings = _find_holdings(mesh, outputs, values, mode, before, self.calls)
-        if len(self.remembered) >= _MAX_SIGNATURES and signature not in self.remembered:
-            del self.remembered[next(iter(self.remembered))]
+        if signature in self.remembered:
+            self.remembered[signature].is_current = False
+        elif len(self.remembered) >= _MAX_SIGNATURES:
+            self.remembered.pop(next(iter(self.remembered))).is_current = False
         dtypes = [
-            held and native.load().dtype_of(value) for held, value in zip(holdings, values, strict=True)
+            native.load().dtype_of(value) if held else None
+            for held, value in zip(holdings, values, strict=True)
         ]
         found = self.remembered[signature] = Remembered(holdings, dtypes)
         return found

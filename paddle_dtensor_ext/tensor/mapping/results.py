@@ -8,7 +8,6 @@ import paddle
 from ...errors import ArgumentTypeError, GradientError
 from ...runtime import native, tensors
 from ...runtime.autograd import reaches_other_leaves
-from ...runtime.tensors import Holding
 from ..agreement import Piece, check_replicas
 from ..gradients import needs_gradient
 from ..scope import Scope, closed_over_error
@@ -18,19 +17,19 @@ from .plans import Output
 
 def wrap_outputs(
     signature: Hashable, outputs: Sequence[Output], values: list[Any], running: Scope, mode: object
-) -> tuple[Sequence[Holding | None], list[Any]]:
-    """Each placed output's holding, and the values with those wrapped. `mode` is `out_shapes`."""
+) -> tuple[Remembered, list[Any]]:
+    """What is known of the outputs, and the values with the placed ones wrapped. `mode` is `out_shapes`."""
     assert running.mesh is not None
     known = mesh_memory(running.mesh)
     known.calls += 1
     remembered = None if mode == "dynamic" else known.remembered.get(signature)
-    wrapped = remembered and _wrap_as_before(remembered, outputs, values, running)
+    wrapped = _wrap_as_before(remembered, outputs, values, running) if remembered else None
     if remembered is None or wrapped is None:
         check_outputs(outputs, values, running)
         remembered = known.update(signature, running.mesh, outputs, values, mode)
         wrapped = _wrap_as_before(remembered, outputs, values, running)
         assert wrapped is not None
-    return remembered.holdings, wrapped
+    return remembered, wrapped
 
 
 def _wrap_as_before(

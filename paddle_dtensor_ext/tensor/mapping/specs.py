@@ -44,6 +44,15 @@ def parse(spec: Any, argument: str) -> Spec:
     return Nested(None, tuple([parse(child, argument) for child in spec]))
 
 
+def spelling(spec: Any) -> Hashable:
+    """Equal for specs that `parse` reads alike, and several times quicker to make and to hash."""
+    if isinstance(spec, (list, tuple)):
+        return tuple(map(spelling, spec))
+    if isinstance(spec, dict):
+        return dict, tuple(spec), tuple(map(spelling, spec.values()))
+    return spec if spec is None else (type(spec).__name__, str(spec))
+
+
 def match(spec: Spec, tree: Branch | None, argument: str, warn_of_order: bool) -> list[Any]:
     """The placements, or None, of each leaf of `tree`."""
     if isinstance(spec, Nested) and spec.is_flat and len(spec.children) == trees.count(tree):
