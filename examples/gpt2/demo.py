@@ -49,8 +49,6 @@ def main():
         saved = Path(scratch, f"step-{SAVE_AFTER}")
         print(f"Training {arguments.model or 'a small GPT-2'} on {first} rank{'s' * (first > 1)}", flush=True)
         unbroken = launch(first, *common, "--save", saved, "--save-after", SAVE_AFTER)
-        if not unbroken:
-            return  # run.py has said why this Paddle cannot train.
         print(f"Resuming the save on {second} ranks", flush=True)
         resumed = launch(second, *common, "--resume", saved)
 

@@ -119,10 +119,6 @@ def run(arguments, folder):
     if state["step"] >= arguments.steps:
         return
 
-    if paddle.version.major == "2":
-        say("Fine-tuning needs Paddle 3: this one's gradient clip aborts on uneven shards.")
-        return
-
     say("Fine-tuning")
     batch_rows = np.lcm(4, arguments.data_ranks)
     program = None

@@ -217,7 +217,7 @@ def test_paddles_generator_goes_on_where_it_was_saved(tmp_path):
     expected = generator.random()
     state = {"states": paddle.get_rng_state("cpu")}
     checkpoint.load(state, tmp_path)
-    paddle.set_rng_state(state["states"], "cpu")
+    generator.set_state(*state["states"])  # Paddle 3.0's set_rng_state raises when it is given a device.
     assert generator.random() == expected
     checkpoint.load({"generator": generator}, tmp_path)
     assert generator.random() == expected

@@ -25,9 +25,8 @@ from gpt2.model import build, make_mesh  # noqa: E402
 from gpt2.training import make_optimizer, train_step  # noqa: E402
 
 PROMPT_IDS = [464, 2068, 7586, 21831, 18045, 625, 262, 16931]
-needs_training = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle cannot clip uneven shards")
 needs_empty_tensors = pytest.mark.skipif(
-    version.NUMBERS < (3, 2), reason="this Paddle's operators refuse them"
+    not version.HAS_EMPTY_OPERANDS, reason="this Paddle's operators refuse empty tensors"
 )
 
 
@@ -67,7 +66,6 @@ def test_distilgpt2_loads_as_shards_and_gives_the_published_models_values(distil
         assert peak <= held + 48 * MIB
 
 
-@needs_training
 @pytest.mark.parametrize(
     ("data_ranks", "tensor_ranks"),
     [(1, 2), (1, 3), (2, 2), pytest.param(1, 4, marks=needs_empty_tensors, id="a rank with no heads")],
@@ -128,7 +126,6 @@ def test_a_variant_that_the_model_would_get_wrong_is_refused(tmp_path):
         weights.read_config(tmp_path)
 
 
-@needs_training
 def test_the_demo_runs_offline_under_the_launcher_resumes_on_three_ranks_and_leaves_nothing(tmp_path):
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "TMPDIR": str(tmp_path)}
     environment["PYTHONPATH"] = str(Path(dtx.__file__).parents[1])

@@ -16,8 +16,6 @@ import expert_routing
 import ring_attention
 import vocab_cross_entropy
 
-OPERATORS_TAKE_EMPTY_TENSORS = version.NUMBERS >= (3, 2)
-
 
 def normal(*shapes):
     random = np.random.default_rng(0)
@@ -50,7 +48,7 @@ def test_vocabulary_parallel_cross_entropy_equals_dense(ranks):
 
     def check():
         # Two words leave the third rank none, and a shift of 1000 overflows a plain exp.
-        for words, shift in [(11, 0), (7, 1000), *[(2, 0)] * OPERATORS_TAKE_EMPTY_TENSORS]:
+        for words, shift in [(11, 0), (7, 1000), *[(2, 0)] * version.HAS_EMPTY_OPERANDS]:
             arrays = [normal((12, words))[0] * 5 + shift, np.arange(12) % words]
             assert_equals_dense(vocab_cross_entropy.cross_entropy, oracle, arrays, [S(1), R()])
         vocab_cross_entropy.main()
@@ -71,7 +69,7 @@ def test_ring_attention_equals_dense(ranks):
     run_ranks(check, ranks)
 
 
-@pytest.mark.skipif(not OPERATORS_TAKE_EMPTY_TENSORS, reason="this Paddle's operators refuse empty tensors")
+@pytest.mark.skipif(not version.HAS_EMPTY_OPERANDS, reason="this Paddle's operators refuse empty tensors")
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_expert_routing_equals_dense(ranks):
     def check():

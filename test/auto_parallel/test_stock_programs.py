@@ -13,8 +13,11 @@ from paddle_dtensor_ext import install, uninstall
 from paddle_dtensor_ext.runtime import version, world
 from paddle_dtensor_ext.testing import run_ranks
 
-needs_paddle_3 = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no such feature")
 X, Y = np.random.default_rng(0).normal(size=(2, 8, 4)).astype("float32")
+
+
+def needs(feature):
+    return pytest.mark.skipif(version.NUMBERS < (3,), reason=f"this Paddle has no {feature}")
 
 
 class MLP(nn.Layer):
@@ -139,11 +142,11 @@ def with_paddle_save(mesh, folder):
     [
         pytest.param(with_shard_layer, marks=pytest.mark.core),
         with_shard_optimizer,
-        pytest.param(with_shard_dataloader, marks=needs_paddle_3),
-        pytest.param(with_lazy_guard, marks=needs_paddle_3),
+        pytest.param(with_shard_dataloader, marks=needs("shard_dataloader")),
+        pytest.param(with_lazy_guard, marks=needs("lazy sharding")),
         with_bfloat16,
         with_recompute,
-        pytest.param(with_paddle_save, marks=needs_paddle_3),
+        pytest.param(with_paddle_save, marks=needs("unshard_dtensor")),
     ],
 )
 def test_a_program_that_is_right_on_stock_paddle_stays_right(program, installs, tmp_path):
@@ -169,7 +172,6 @@ def test_paddle_save_takes_a_distributed_state_dict(tmp_path):
     )
 
 
-@needs_paddle_3
 def test_training_resumes_through_paddles_own_checkpoint_functions(tmp_path):
     def build():
         with paddle.utils.unique_name.guard():
@@ -250,7 +252,7 @@ def test_a_failure_in_an_operators_reshard_is_an_error_and_uninstall_ends_the_he
     run_ranks(check, 2, timeout=60)
 
 
-@needs_paddle_3
+@needs("sharding stages")
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_sharding_stages_train_on_a_sharded_batch(stage):
     def run():
@@ -272,7 +274,6 @@ def test_sharding_stages_train_on_a_sharded_batch(stage):
         assert losses == pytest.approx(dense_losses(), rel=1e-4)
 
 
-@needs_paddle_3
 def test_a_pipeline_trains_on_cpu_ranks():
     def run():
         install()
@@ -291,7 +292,7 @@ def test_a_pipeline_trains_on_cpu_ranks():
     assert results[0] == [] and results[3] == pytest.approx(dense_losses(), rel=1e-4)
 
 
-@needs_paddle_3
+@needs("dist.parallelize")
 def test_a_parallelized_model_goes_from_lazy_to_a_resume_on_another_mesh(tmp_path):
     width, hidden = 2048, 4096
     x, y = np.random.default_rng(3).normal(size=(2, 4, width)).astype("float32")
