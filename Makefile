@@ -1,7 +1,9 @@
 PYTHON ?= python3
-VENV ?= .venv
-# Which Paddle to install: cpu or gpu.
-DEVICE ?= cpu
+# Which Paddle to install: cpu or gpu. `make test` takes gpu where there are GPUs for two ranks.
+SECOND_GPU = $(word 2,$(shell nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null | grep -x '[0-9]*'))
+DEVICE ?= $(if $(and $(filter test,$(MAKECMDGOALS)),$(SECOND_GPU)),gpu,cpu)
+# The two wheels own the same files, so they cannot share an environment.
+VENV ?= .venv$(if $(filter gpu,$(DEVICE)),-gpu)
 JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(DEVICE)
