@@ -11,7 +11,7 @@ from paddle.base.libpaddle import pir
 from paddle.distributed.auto_parallel import api
 
 from ..errors import ArgumentTypeError, LayoutError
-from ..runtime import convert, lazy, memory, optimizers, tensors, version
+from ..runtime import convert, lazy, memory, optimizers, tensors, world
 from ..static import dist_model, lowering, modes, steps
 from ..tensor.boundary import full_tensor
 from ..tensor.entry import in_any_mode
@@ -75,8 +75,8 @@ def _create(
         stock(self, layer, loader, loss, optimizer, *args, **kwargs)
         return
     carried = dist_model.take_dygraph_state(optimizer) if optimizers.is_optimizer(optimizer) else {}
-    # Under the launcher, older versions start fleet, which cannot start on gloo.
-    pod = os.environ.pop("POD_NAME", None) if _needs_no_groups() and version.NUMBERS < (3, 3) else None
+    # Under the launcher Paddle starts fleet, whose gloo groups no step needs, and which fail on some versions.
+    pod = os.environ.pop("POD_NAME", None) if _needs_no_groups() and world.size() > 1 else None
     try:
         stock(self, layer, loader, loss, optimizer, *args, **kwargs)
     finally:

@@ -12,6 +12,7 @@ import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.errors import UnsupportedError
 from paddle_dtensor_ext.testing import run_ranks
 
+MESH = mesh_of(2)
 ROWS, WEIGHT = np.arange(10.0).reshape(5, 2), np.array([1.0, 2.0])
 
 
@@ -24,19 +25,19 @@ def mapped(x, weight):
 
 
 def resharded(x, weight):
-    return dtx.reshard(x, mesh_of(), [S(1)])
+    return dtx.reshard(x, MESH, [S(1)])
 
 
 def created(x, weight):
-    return dtx.dtensor_from_fn(paddle.arange, mesh_of(), [S(0)], 5)
+    return dtx.dtensor_from_fn(paddle.arange, MESH, [S(0)], 5)
 
 
 def through_pieces(x, weight):
-    return dtx.dtensor_from_local(dtx.dtensor_to_local(x).sum(0) * 2, mesh_of(), [P()])
+    return dtx.dtensor_from_local(dtx.dtensor_to_local(x).sum(0) * 2, MESH, [P()])
 
 
 def gathered(x, weight):
-    return dtx.shard_tensor(dtx.full_tensor(x) + 1, mesh_of(), [S(1)])
+    return dtx.shard_tensor(dtx.full_tensor(x) + 1, MESH, [S(1)])
 
 
 kept = dtx.local_map(lambda x, weight: x * weight, [[S(0)]])
@@ -51,7 +52,7 @@ FUNCTIONS = (mapped, mapped_earlier, resharded, created, through_pieces, gathere
 
 def test_jit_to_static_of_the_full_graph_is_refused():
     def on_rank():
-        x, weight = sharded(ROWS, mesh_of(), S(0)), sharded(WEIGHT, mesh_of(), R())
+        x, weight = sharded(ROWS, MESH, S(0)), sharded(WEIGHT, MESH, R())
         for function in FUNCTIONS:
             with pytest.raises(
                 Exception, match="bare local shard|this Paddle|no distributed PIR|legacy static"
@@ -63,7 +64,7 @@ def test_jit_to_static_of_the_full_graph_is_refused():
 
 def test_jit_to_static_by_default_gives_the_dygraph_result():
     def on_rank():
-        x, weight = sharded(ROWS, mesh_of(), S(0)), sharded(WEIGHT, mesh_of(), R(), grad=True)
+        x, weight = sharded(ROWS, MESH, S(0)), sharded(WEIGHT, MESH, R(), grad=True)
         for function in FUNCTIONS:
             converted = paddle.jit.to_static(function)
             for _ in range(2):
