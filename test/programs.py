@@ -40,13 +40,14 @@ def batches(count, mesh=None):
     return [list(map(make, pair)) for pair in arrays]
 
 
-def to_static(model, data, loss, optimizer, strategy=None):
-    """A DistModel in training mode, for batches like the first of `data`."""
+def to_static(model, data, loss, optimizer, strategy=None, *, train=True):
+    """A DistModel for batches like the first of `data`."""
     from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
 
     specs = [
         [DistributedInputSpec.from_dtensor(part, name)] for part, name in zip(data[0], "xy", strict=True)
     ]
     static = dist.to_static(model, None, loss, optimizer, strategy, input_spec=specs)
-    static.train()
+    if train:
+        static.train()
     return static

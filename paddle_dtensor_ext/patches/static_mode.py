@@ -10,7 +10,7 @@ import paddle
 from paddle.base.libpaddle import pir
 from paddle.distributed.auto_parallel import api
 
-from ..errors import ArgumentTypeError, LayoutError
+from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..runtime import convert, lazy, memory, optimizers, tensors, world
 from ..static import dist_model, lowering, modes, steps
 from ..tensor.boundary import full_tensor
@@ -38,6 +38,7 @@ def apply(patcher: Patcher) -> None:
     patcher.wrap(helper, "get_world_process_group", _world_group)
     patcher.wrap(api.DistModel, "__init__", _create)
     patcher.wrap(api.DistModel, "train", _train)
+    patcher.wrap(api.DistModel, "__call__", _call)
     patcher.wrap(api.DistModel, "set_state_dict", _set_state_dict)
 
 
@@ -89,6 +90,12 @@ def _train(stock: Any, self: Any) -> None:
     if self._engine._has_prepared["train"] or not self._in_pir_mode:
         stock(self)
         return
+    pipeline = self._engine._strategy.pipeline
+    if pipeline.enable and pipeline.schedule_mode != "FThenB" and _needs_no_groups() and world.size() > 1:
+        raise UnsupportedError(
+            f"DistModel.train: the {pipeline.schedule_mode} schedule sends both ways at once, and a send on CPU "
+            "ranks waits for its receiver. Rehearse with schedule_mode='FThenB', which gives the same numbers."
+        )
     steps.hook_into_paddle()
     layer = dist_model.layer_of(self)
     if any(map(lazy.is_lazy, layer.parameters())):
@@ -100,6 +107,11 @@ def _train(stock: Any, self: Any) -> None:
             for kind, value in carried.pop(own.name, {}).items():
                 if kind in state.optimizer.get(key, ()):
                     _assign(state.optimizer[key][kind], value)
+
+
+def _call(stock: Any, self: Any, *batch: Any) -> Any:
+    with steps.own_errors():
+        return stock(self, *batch)
 
 
 def _set_state_dict(stock: Any, self: Any, state_dict: Any) -> None:

@@ -7,7 +7,7 @@ import paddle
 import paddle.distributed as dist
 
 from ..errors import UnsupportedError
-from ..runtime import memory, optimizers, tensors, version
+from ..runtime import lazy, memory, optimizers, tensors, version
 from . import modes, values
 
 
@@ -43,7 +43,7 @@ def is_taken_over(item: Any) -> bool:
 
 def has_moved(tensor: paddle.Tensor) -> bool:
     """Whether a layer's tensor has given its memory to a DistModel."""
-    if memory.has_data(tensor):
+    if memory.has_data(tensor) or lazy.is_lazy(tensor):
         return False
     held, variable = tensors.holding_or_none(tensor), paddle.static.global_scope().find_var(tensor.name)
     is_own = held is None or held.box is not None

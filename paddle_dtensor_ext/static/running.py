@@ -115,7 +115,7 @@ class _Lowered:
                 name: _fed_piece(name, feed[name], port) for name, port in self._feeds.items() if name in feed
             }
             fed = {name: piece.get_tensor() for name, piece in pieces.items()}
-        with _in_program_order(), _own_errors():
+        with _in_program_order(), steps.own_errors():
             outputs = (executor or self._executor).run(
                 self._program, fed, self._fetched, scope=scope, return_numpy=False
             )
@@ -199,14 +199,3 @@ def _in_program_order() -> Iterator[None]:
         yield
     finally:
         paddle.set_flags(before)
-
-
-@contextlib.contextmanager
-def _own_errors() -> Iterator[None]:
-    steps.failures.clear()
-    try:
-        yield
-    except Exception:
-        if steps.failures:
-            raise steps.failures.pop() from None
-        raise

@@ -58,8 +58,8 @@ class Step:
 _steps: dict[int, Step] = {}
 # From a random start, so that a program of another process finds none of its steps.
 _numbers = itertools.count(secrets.randbits(62))
-# What the last step that failed raised. Paddle passes on only its text.
-failures: list[BaseException] = []
+# What the last step that failed raised.
+_failures: list[BaseException] = []
 
 
 def append(
@@ -134,7 +134,19 @@ def _run(number: int, x: paddle.Tensor, saved: paddle.Tensor) -> paddle.Tensor:
     except BaseException as error:
         if isinstance(error, DTensorError):
             name_in(error, step.function)
-        failures[:] = [error]
+        _failures[:] = [error]
+        raise
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """Raise a step's own error, of which Paddle's executor passes on no more than the text."""
+    _failures.clear()
+    try:
+        yield
+    except Exception:
+        if _failures:
+            raise _failures.pop() from None
         raise
 
 

@@ -12,7 +12,7 @@ from support import P, R, S, mesh_of, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
-from paddle_dtensor_ext.errors import CheckpointError, LayoutError
+from paddle_dtensor_ext.errors import CheckpointError, LayoutError, UnsupportedError
 from paddle_dtensor_ext.static import lowering
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -180,6 +180,41 @@ def test_recompute_and_gradient_merge_keep_the_gradients():
     run_ranks(on_rank, 2)
 
 
+def test_paddles_own_names_give_the_dense_gradients():
+    class ByPaddlesNames(Net):
+        def forward(self, x):
+            if self.mesh is None:
+                return (x * self.scale).sum(0) * x
+            scale = dist.dtensor_to_local(self.scale, self.mesh, [P()])
+            scaled = dist.dtensor_from_local(dist.dtensor_to_local(x) * scale, self.mesh, [S(0)])
+            columns = dist.reshard(scaled, self.mesh, [S(1)])
+            return dist.local_map(lambda columns: columns.sum(0), [[S(0)]])(columns) * x
+
+    def on_rank():
+        dtx.install()
+        mesh, dense = mesh_of(), ByPaddlesNames()
+        model, data = ByPaddlesNames(mesh), batches(3, mesh)
+        static = to_static(model, data, replicated(squared_error, mesh), optimizer := sgd(model))
+        assert_allclose(
+            train_static(static, optimizer, data), train_dygraph(dense, sgd(dense), batches(3)), rtol=1e-5
+        )
+
+    run_ranks(on_rank, 2)
+
+
+def test_a_failed_check_inside_a_step_is_raised_as_our_error():
+    def claims_replicas(out, labels):
+        return dtx.local_map(paddle.sum, [[R()]], check=True)(labels) + out.sum()
+
+    def on_rank():
+        dtx.install()
+        model, data = Net(mesh_of(), mapped=False), batches(1, mesh_of())
+        with pytest.raises(LayoutError, match="local_map: output 0 is placed Replicate"):
+            to_static(model, data, claims_replicas, sgd(model))(*data[0])
+
+    run_ranks(on_rank, 2)
+
+
 def test_set_state_dict_reshards_and_refuses_another_shape():
     def on_rank():
         dtx.install()
@@ -236,7 +271,7 @@ def test_a_run_resumes_in_the_other_mode_on_another_mesh(tmp_path):
     def go_on_in_static_mode():
         mesh = mesh_of(2, 2)
         model, optimizer, data = fresh(mesh)
-        static = to_static(model, data, replicated(squared_error, mesh), optimizer)
+        static = to_static(model, data, replicated(squared_error, mesh), optimizer, train=False)
         with pytest.raises(CheckpointError, match="To load only the weights"):
             dtx.checkpoint.load({"model": static}, tmp_path / "weights")
         for state, kind in (({"model": model}, "layer"), ({"opt": optimizer}, "optimizer")):
@@ -261,16 +296,44 @@ def test_a_run_resumes_in_the_other_mode_on_another_mesh(tmp_path):
     assert set(dtx.checkpoint.open(tmp_path / "named")) == set(dtx.checkpoint.open(tmp_path / "dygraph"))
 
 
+class Stages(nn.Layer):
+    def __init__(self, meshes):
+        super().__init__()
+        self.meshes, self.first, self.second = meshes, Net(meshes[0]), Net(meshes[1])
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.second(x if self.meshes[1] is None else dtx.reshard(x, self.meshes[1], [S(0)]))
+
+
+def test_micro_batches_go_through_a_pipeline_in_the_one_schedule_that_cpus_can_run():
+    dense = Stages([None, None])
+    for x, labels in batches(2):
+        (squared_error(dense(x), labels) / 2).backward()
+    sgd(dense).step()
+
+    def on_rank():
+        dtx.install()
+        meshes = [mesh_of(ranks=[0]), mesh_of(ranks=[1])]
+
+        def build(schedule):
+            model, strategy = Stages(meshes), dist.Strategy()
+            strategy.pipeline.enable, strategy.pipeline.accumulate_steps = True, 2
+            strategy.pipeline.schedule_mode, strategy.pipeline.pp_degree = schedule, 2
+            example = [batches(1, mesh)[0][0] for mesh in meshes]
+            return to_static(model, [example], squared_error, sgd(model), strategy)
+
+        with pytest.raises(UnsupportedError, match="1F1B schedule.*FThenB"):
+            build("1F1B")
+        static, joined = build("FThenB"), map(paddle.concat, zip(*batches(2), strict=True))
+        static(*(dtx.shard_tensor(part, mesh, [S(0)]) for part, mesh in zip(joined, meshes, strict=True)))
+        key = ("first.up", "second.up")[dist.get_rank()]
+        assert_allclose(whole(static.state_dict()[key]), dense.state_dict()[key].numpy(), atol=1e-5)
+
+    run_ranks(on_rank, 2)
+
+
 def test_a_pipeline_of_two_meshes_trains_and_is_saved(tmp_path):
-    class Stages(nn.Layer):
-        def __init__(self, meshes):
-            super().__init__()
-            self.meshes, self.first, self.second = meshes, Net(meshes[0]), Net(meshes[1])
-
-        def forward(self, x):
-            x = self.first(x)
-            return self.second(x if self.meshes[1] is None else dtx.reshard(x, self.meshes[1], [S(0)]))
-
     def momentum(model):
         return paddle.optimizer.Momentum(0.01, parameters=model.parameters())
 
