@@ -36,6 +36,7 @@ def apply(patcher: Patcher) -> None:
     patcher.wrap(pir_pass.RemovePasses, "remove_other_rank_op_pass", _remove_other_ranks_ops)
     patcher.wrap(process_group.ProcessGroup, "instantiate", _instantiate)
     patcher.wrap(helper, "get_world_process_group", _world_group)
+    patcher.wrap(helper.ProgramHelper, "init_pir", _hand_over_parameters)
     patcher.wrap(api.DistModel, "__init__", _create)
     patcher.wrap(api.DistModel, "train", _train)
     patcher.wrap(api.DistModel, "__call__", _call)
@@ -60,6 +61,14 @@ def _world_group(stock: Any) -> Any:
 def _remove_other_ranks_ops(stock: Any, program: Any) -> None:
     lowering.mark_other_ranks_ops(program)
     stock(program)
+
+
+def _hand_over_parameters(stock: Any, self: Any, *args: Any) -> None:
+    """A parameter that the forward does not use stays with the layer. Paddle raises a KeyError, or frees it."""
+    eager, symbolic = self.concrete_program.parameters
+    used = [pair for pair in zip(eager, symbolic, strict=True) if not pair[1].use_empty()]
+    eager[:], symbolic[:] = [pair[0] for pair in used], [pair[1] for pair in used]
+    stock(self, *args)
 
 
 def _create(
@@ -98,9 +107,11 @@ def _train(stock: Any, self: Any) -> None:
         )
     steps.hook_into_paddle()
     layer = dist_model.layer_of(self)
-    if any(map(lazy.is_lazy, layer.parameters())):
+    if any(lazy.is_lazy(p) and lazy.init_function_of(p) for p in layer.parameters()):
         materialize(layer)
     stock(self)
+    for parameter in layer.parameters():
+        tensors.cancel_initializer(parameter)  # or one that has given its memory away would look lazy
     if carried := vars(self).pop(_CARRIED, None):
         state = dist_model.state_of(self)
         for key, own in layer.state_dict().items():

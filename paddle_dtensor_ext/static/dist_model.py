@@ -43,7 +43,7 @@ def is_taken_over(item: Any) -> bool:
 
 def has_moved(tensor: paddle.Tensor) -> bool:
     """Whether a layer's tensor has given its memory to a DistModel."""
-    if memory.has_data(tensor) or lazy.is_lazy(tensor):
+    if memory.has_data(tensor) or lazy.init_function_of(tensor) is not None:
         return False
     held, variable = tensors.holding_or_none(tensor), paddle.static.global_scope().find_var(tensor.name)
     is_own = held is None or held.box is not None

@@ -180,7 +180,7 @@ def test_recompute_and_gradient_merge_keep_the_gradients():
     run_ranks(on_rank, 2)
 
 
-def test_paddles_own_names_give_the_dense_gradients():
+def test_paddles_own_names_give_the_dense_gradients_and_unused_parameters_stay(tmp_path):
     class ByPaddlesNames(Net):
         def forward(self, x):
             if self.mesh is None:
@@ -198,6 +198,8 @@ def test_paddles_own_names_give_the_dense_gradients():
         assert_allclose(
             train_static(static, optimizer, data), train_dygraph(dense, sgd(dense), batches(3)), rtol=1e-5
         )
+        dtx.checkpoint.save(static, tmp_path)
+        assert_array_equal(dtx.checkpoint.open(tmp_path)["up"].numpy(), dense.up.numpy())
 
     run_ranks(on_rank, 2)
 
