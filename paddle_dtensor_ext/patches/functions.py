@@ -148,7 +148,7 @@ def local_map(
             in_grad_placements,
             out_shapes,
             check,
-            warn_of_order=True,
+            follows_paddle=True,
         )
     except UnsupportedError:
         if stock is None or (in_grad_placements, out_shapes, check) != (None, None, None):

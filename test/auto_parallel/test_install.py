@@ -227,6 +227,19 @@ def test_local_map_has_exact_gradients_and_keeps_paddles_order_of_a_dict():
     run_installed(check, 2)
 
 
+def test_local_map_drops_surplus_replicates_behind_paddles_name_only():
+    def check():
+        x, padded = sharded(GRID, mesh_of(), S(0), grad=True), [[S(0), R()]]
+        doubled = dist.local_map(lambda piece: piece * 2, padded, padded, in_grad_placements=padded)(x)
+        doubled.sum().backward()
+        assert (whole(doubled) == 2 * GRID).all() and (whole(x.grad) == 2).all()
+        for local_map, placements in ((dtx.local_map, padded), (dist.local_map, [[S(0), S(1)]])):
+            with pytest.raises(dtx.DTensorError, match="2 placements"):
+                local_map(paddle.sin, placements)(x)
+
+    run_installed(check, 2)
+
+
 def test_creation_and_initialize_allocate_shards_only():
     def check():
         mesh = mesh_of()

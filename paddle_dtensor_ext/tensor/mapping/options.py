@@ -28,8 +28,9 @@ class Options:
     in_grad_placements: Spec
     out_shapes: str | tuple[Shape | None, ...] | None
     check: bool
-    # Behind Paddle's own name, a flat list for an unsorted dict keeps Paddle's meaning, with a warning.
-    warn_of_order: bool
+    # Behind Paddle's own name, a flat list for an unsorted dict keeps Paddle's meaning, with a warning, and
+    # Replicates beyond the mesh's axes are dropped.
+    follows_paddle: bool
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     repeats: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
@@ -43,7 +44,7 @@ class Options:
         out_shapes: Any = None,
         check: bool | None = None,
         *,
-        warn_of_order: bool = False,
+        follows_paddle: bool = False,
     ) -> "Options":
         check, out_shapes = world.checks_replicas(check), _parse_shapes(out_shapes)
         # Checking means not taking the caller's word that the pieces are even, or stay the same.
@@ -60,14 +61,14 @@ class Options:
             bool(reshard_inputs),
             out_shapes,
             check,
-            warn_of_order,
+            follows_paddle,
         )
         options = _shared.get(key)
         if options is None:
             watch.start()
             outputs, inputs, gradients = (specs.parse(spec, name) for name, spec in stated.items())
             options = Options(
-                outputs, inputs, mesh, bool(reshard_inputs), gradients, out_shapes, check, warn_of_order
+                outputs, inputs, mesh, bool(reshard_inputs), gradients, out_shapes, check, follows_paddle
             )
             if len(_shared) >= _MAX_SHARED:
                 del _shared[next(iter(_shared))]

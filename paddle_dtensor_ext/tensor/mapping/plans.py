@@ -57,14 +57,22 @@ class Plan:
         names = [f"argument {_tidy(path)}" for tree in (positional, keywords) for path in trees.paths(tree)]
         wanted, told = (
             specs.match_arguments(
-                getattr(options, name), func, positional, keywords, name, options.warn_of_order
+                getattr(options, name), func, positional, keywords, name, options.follows_paddle
             )
             for name in ("in_placements", "in_grad_placements")
         )
         for name, held, placements, gradient in zip(names, holdings, wanted, told, strict=True):
-            self.inputs.append(self._plan_input(self.mesh, name, held, placements, gradient))
+            self.inputs.append(
+                self._plan_input(self.mesh, name, held, self._trimmed(placements), self._trimmed(gradient))
+            )
         self.must_reshard = any(each.must_reshard for each in self.inputs)
         self.varying_axes = frozenset().union(*(varying_axes(each.placements or ()) for each in self.inputs))
+
+    def _trimmed(self, placements: Placements | None) -> Placements | None:
+        if placements is None or self.mesh is None or not self._options.follows_paddle:
+            return placements
+        axes = len(self.mesh.shape)
+        return placements if varying_axes(placements[axes:]) else placements[:axes]
 
     def _plan_input(
         self, mesh: Mesh, name: str, held: Holding | None, wanted: Placements | None, told: Placements | None
@@ -100,7 +108,7 @@ class Plan:
 
     def _plan_outputs(self, tree: Branch | None) -> list[Output]:
         options, spec = self._options, self._options.out_placements
-        placed = specs.match(spec, tree, "out_placements", options.warn_of_order)
+        placed = list(map(self._trimmed, specs.match(spec, tree, "out_placements", options.follows_paddle)))
         shapes = options.out_shapes if isinstance(options.out_shapes, tuple) else (None,) * len(placed)
         if len(shapes) != len(placed):
             raise ArgumentError(
