@@ -12,7 +12,7 @@ from paddle.distributed.auto_parallel import api
 
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..runtime import convert, lazy, memory, optimizers, tensors, world
-from ..static import dist_model, lowering, modes, steps
+from ..static import dist_model, lowering, modes, operands, steps
 from ..tensor.boundary import full_tensor
 from ..tensor.entry import in_any_mode
 from ..tensor.models import materialize
@@ -27,12 +27,13 @@ _CARRIED = "_state_from_dygraph"
 def apply(patcher: Patcher) -> None:
     if not modes.HAS_DISTRIBUTED_PIR:
         return
-    from paddle.distributed.auto_parallel.static import helper, pir_pass, process_group
+    from paddle.distributed.auto_parallel.static import engine, helper, pir_pass, process_group
 
     functions, ours = lowering.reshard_functions(), lowering.ReshardBySteps(lambda: not modes.is_on_host())
     functions.insert(0, ours)
     patcher.on_undo(functions.remove, ours)
     patcher.wrap(pir, "apply_dist2dense_pass", lambda stock, program: lowering.make_dense(program, stock))
+    patcher.wrap(engine, "apply_partition_pass", _partition)
     patcher.wrap(pir_pass.RemovePasses, "remove_other_rank_op_pass", _remove_other_ranks_ops)
     patcher.wrap(process_group.ProcessGroup, "instantiate", _instantiate)
     patcher.wrap(helper, "get_world_process_group", _world_group)
@@ -56,6 +57,11 @@ def _instantiate(stock: Any, self: Any) -> None:
 def _world_group(stock: Any) -> Any:
     # Its caller only decides whether to run a barrier, which has no CPU kernel.
     return SimpleNamespace(nranks=1) if _needs_no_groups() else stock()
+
+
+def _partition(stock: Any, program: Any) -> None:
+    operands.gather_where_rules_err(program)
+    stock(program)
 
 
 def _remove_other_ranks_ops(stock: Any, program: Any) -> None:

@@ -11,7 +11,7 @@ from paddle.base.libpaddle import pir
 from ..errors import UnsupportedError
 from ..layout import Layout, Mesh
 from ..runtime import convert, memory, world
-from . import modes, moves, steps, stock_collectives, values
+from . import modes, moves, operands, steps, stock_collectives, values
 from .values import Operation, Value
 
 # Dropping a relabelling step would give these the step's operand, which may be a parameter.
@@ -69,6 +69,7 @@ def lower(program: Any, mark: Callable[[], object]) -> None:
     with paddle.static.program_guard(program):
         mix_to_dist_pass.apply_mix2dist_pass(program)
         utils.set_all_ops_op_role(program.global_block(), pir_pass.OpRole.Forward)
+        operands.gather_where_rules_err(program)
         pir_pass.apply_partition_pass(program)
         with _resharding_by_steps():
             pir_pass.ReshardPasses.apply_reshard_pass(program)
