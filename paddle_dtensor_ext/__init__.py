@@ -40,7 +40,10 @@ __all__ += [*_HOMES, *_MODULES]
 if TYPE_CHECKING:
     from . import checkpoint as checkpoint
     from . import collectives as collectives
+    from . import static as static
     from . import testing as testing
+    from .patches import install as install
+    from .patches import uninstall as uninstall
     from .tensor.boundary import dtensor_from_local as dtensor_from_local
     from .tensor.boundary import dtensor_to_local as dtensor_to_local
     from .tensor.boundary import full_tensor as full_tensor

@@ -12,7 +12,14 @@ _LOG_LINES = 30
 
 
 class RankFailure(DTensorError, AssertionError):
-    """A rank raised, died or ran out of time. `rank` is the first cause, or None if no one rank is."""
+    """A rank raised, died or ran out of time. `rank` is the first cause, or None if no one rank is.
+
+    >>> try:
+    ...     dtx.testing.run_ranks(lambda: 1 / dist.get_rank(), ranks=2)
+    ... except dtx.testing.RankFailure as failure:
+    ...     print(failure.rank)
+    0
+    """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
