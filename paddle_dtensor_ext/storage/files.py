@@ -29,6 +29,10 @@ class MissingCheckpointError(FileError):
     """Nothing is at the path that the caller gave, as opposed to a checkpoint that lacks a file."""
 
 
+class UnreadableError(FileError):
+    """The system refused a read. The file itself may well be sound."""
+
+
 def damaged(path: PathLike, cause: object) -> FileError:
     return FileError(
         f"{os.fspath(path)} is damaged: {cause}. Copy or download it again, or use another save."
@@ -43,7 +47,8 @@ def unreadable(path: PathLike, error: OSError | ValueError) -> FileError:
         return FileError(
             f"{name} is missing. Check the path, and that every file was copied to this machine."
         )
-    return FileError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.")
+    kind = FileError if isinstance(error, IsADirectoryError | ValueError) else UnreadableError
+    return kind(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.")
 
 
 @contextlib.contextmanager

@@ -375,3 +375,22 @@ def test_ranks_that_differ_in_blocking_are_told_so(tmp_path):
 
     run_ranks(check, 2)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
+def test_latest_does_not_pass_over_a_checkpoint_that_it_may_not_read(pattern, tmp_path, monkeypatch):
+    for step in (1, 2):
+        dtx.checkpoint.save({"w": np.full(2, step)}, tmp_path / f"step-{step}")
+    (locked,), real_open = (tmp_path / "step-2").glob(pattern), os.open
+
+    def guarded_open(path, *args, **kwargs):
+        if os.fspath(path) == str(locked):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, *args, **kwargs)
+
+    def worker():
+        monkeypatch.setattr(os, "open", guarded_open)
+        with pytest.raises(dtx.DTensorError, match="step-2.*Permission denied"):
+            dtx.checkpoint.latest(tmp_path)
+
+    run_ranks(worker, 1)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from ...errors import CheckpointError
-from ..files import FileError, unreadable
+from ..files import FileError, UnreadableError, unreadable
 from .folder import Claim, locks_in
 from .manifest import MANIFEST_NAME, NewerFormatError, Stamp, read_stamp
 from .reading import NativeCheckpoint
@@ -31,7 +31,8 @@ def newest_complete(root: Path) -> tuple[Path | None, list[str]]:
         try:
             if stamp := read_stamp(folder):
                 stamped.append((stamp, not os.path.islink(folder), folder))
-        except NewerFormatError:
+        except (NewerFormatError, UnreadableError):
+            # It may be the newest and whole, and passing it over would quietly lose its progress.
             raise
         except CheckpointError as error:
             faults.append(str(error))
@@ -56,8 +57,9 @@ def prune(folder: Path, keep: int) -> None:
     for _, other in sorted(stamped, reverse=True):
         if kept >= keep:
             doomed.append(other)
-        elif _fault_of(other) is None:
-            kept += 1
+        else:
+            with contextlib.suppress(UnreadableError):
+                kept += _fault_of(other) is None
     unfinished = [
         other for other in series if not os.path.lexists(other / MANIFEST_NAME) and _has_lock(other)
     ]
@@ -107,6 +109,8 @@ def _fault_of(folder: Path) -> str | None:
     try:
         for file in NativeCheckpoint(folder).files:
             file.check()
+    except UnreadableError:
+        raise
     except CheckpointError as error:
         return str(error)
     return None
