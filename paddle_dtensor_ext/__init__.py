@@ -3,10 +3,10 @@
 The public names are resolved on first use, so that the checkpoint commands run without Paddle.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import DTensorError, SetupError
+from .errors import DTensorError
+from .lazy_names import import_for
 
 _HOMES = {
     "build_distributed_state_dict": "tensor.dist_attr",
@@ -65,15 +65,7 @@ def __getattr__(name: str) -> Any:
     home = _HOMES.get(name) or _MODULES.get(name)
     if home is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        module = importlib.import_module(f".{home}", __name__)
-    except ModuleNotFoundError as error:
-        if error.name != "paddle":
-            raise
-        raise SetupError(
-            f"{name} needs PaddlePaddle, which is not installed. Install paddlepaddle for CPUs or "
-            "paddlepaddle-gpu for GPUs; this package's [cpu] and [gpu] extras do that."
-        ) from error
+    module = import_for(name, home, __name__)
     value = globals()[name] = getattr(module, name) if name in _HOMES else module
     return value
 

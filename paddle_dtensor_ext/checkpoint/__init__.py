@@ -3,10 +3,9 @@
 `open`, `concat` and `export` work without Paddle; the other names import it on first use.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from ..errors import SetupError
+from ..lazy_names import import_for
 from ..storage import concat, export
 from ..storage import open_checkpoint as open
 from .marks import per_rank
@@ -23,15 +22,7 @@ _HOMES = {"latest": "saving", "load": "loading", "save": "saving"}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        module = importlib.import_module(f".{_HOMES[name]}", __name__)
-    except ModuleNotFoundError as error:
-        if error.name != "paddle":
-            raise
-        raise SetupError(
-            f"checkpoint.{name} needs PaddlePaddle, which is not installed. Install paddlepaddle for CPUs or "
-            "paddlepaddle-gpu for GPUs; this package's [cpu] and [gpu] extras do that."
-        ) from error
+    module = import_for(f"checkpoint.{name}", _HOMES[name], __name__)
     return getattr(module, name)
 
 
