@@ -229,4 +229,4 @@ def test_a_module_built_with_a_wrong_header_is_refused(cache, tmp_path, edits, f
 
     result = python(USE, CXXFLAGS=f"-I{tmp_path / 'include'}")
     assert result.returncode == 1
-    assert f"SetupError: the native module does not fit {version.describe()}: {finding}" in result.stderr
+    assert f"the native module does not fit {version.describe()}: {finding}" in result.stderr

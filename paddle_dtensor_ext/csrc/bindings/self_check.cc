@@ -50,7 +50,7 @@ py::dict MembersFound(py::handle tensor) {
     found["DistTensor's shard"] = &dist->local_dims() == &dist->value().meta().dims;
   } else if (const DenseTensor* dense = DenseOrNull(tensor)) {
     found["DenseTensor's shape"] = &base->dims() == &dense->meta().dims;
-    found["DenseTensor's storage"] = &base->place() == &dense->Holder()->place();
+    found["DenseTensor's storage"] = &base->place() == &dense->Holder()->Allocation::place();
   }
   return found;
 }
