@@ -35,7 +35,9 @@ def wheel_requirement(folder: Path) -> str:
 
 def git_requirement(folder: Path) -> str:
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
-    return f"paddle-dtensor-ext[cpu] @ git+{ROOT.as_uri()}@{commit}"
+    # The pip that comes with Python 3.11 takes no URL without a host here.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+    return f"paddle-dtensor-ext[cpu] @ {url}@{commit}"
 
 
 REQUIREMENTS = {"wheel": wheel_requirement, "git": git_requirement}

@@ -2,7 +2,6 @@
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
 
 import paddle_dtensor_ext as dtx
 
@@ -26,6 +25,9 @@ def to_static(model, optimizer, rows):
 
     The DistModel takes over the weights' memory. Call it with `model.ids_and_labels(rows)`.
     """
+    # Imported here, since Paddle 2.6 lacks it.
+    from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+
     dtx.install()  # Paddle alone cannot lower uneven shards, or anything for CPU ranks.
     named = zip(model.ids_and_labels(rows), ("ids", "labels"), strict=True)
     inputs = [DistributedInputSpec.from_dtensor(part, name) for part, name in named]
