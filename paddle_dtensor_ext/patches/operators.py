@@ -37,13 +37,15 @@ def _keep_uneven_pieces_apart(stock: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _flatten(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """Where Paddle gathers the input itself, its backward cuts the gradient to the shape of the piece."""
-    result, layout = stock(*args, **kwargs), _input_layout(args, kwargs)
-    if layout is None or not held_by_us(result) or result.stop_gradient:
-        return result
-    lost = set(layout.shard_axes) - set(tensors.layout_of(result).shard_axes)
-    return _with_input_gathered(stock, args, kwargs, lost) if lost else result
+def _flatten(stock: Any, x: Any, start: int, stop: int, *args: Any, **kwargs: Any) -> Any:
+    """Only even pieces of the first merged dim stay pieces. For others, Paddle's result or gradient is wrong."""
+    layout = _input_layout((x,), {})
+    merged = range(len(layout.shape))[start : stop + 1 or None] if layout else range(0)
+    if layout is not None and len(merged) > 1:
+        lost = [dim for dim in merged if dim != merged[0] or len(set(layout.sizes(dim))) > 1]
+        if axes := [axis for dim in lost for axis in layout.dim_axes[dim]]:
+            return _with_input_gathered(stock, (x, start, stop, *args), kwargs, axes)
+    return stock(x, start, stop, *args, **kwargs)
 
 
 def _reduce_whole_dims(stock: Any, *args: Any, **kwargs: Any) -> Any:

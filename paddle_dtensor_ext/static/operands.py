@@ -22,12 +22,15 @@ def gather_where_rules_err(program: Any) -> None:
             continue
         if _is_wrongly_summed(op):
             axes = set(told[0].partial_dims)
-            results = [_replicated_on(attr, axes) for attr in results]
         else:
-            # Some rules compute on an uneven piece, and label the result replicated.
+            # Some rules compute on an uneven piece, and label the result replicated. The gradient of flatten
+            # does so with any piece.
             kept = {axis for attr in told for axis in (*attr.dims_mapping, *attr.partial_dims)}
-            axes = _doubtful_axes(op) - kept
+            axes = _split_axes(op, uneven_only=op.name() != "pd_op.flatten_grad") - kept
+            if op.name() in ("pd_op.flatten", "pd_op.flatten_grad"):  # Paddle 3.0 keeps these split
+                axes |= _split_axes(op, uneven_only=True)
         if axes:
+            results = [_replicated_on(attr, axes) for attr in results]
             operands = [_replicated_on(attr, axes) for attr in operands]
             op.dist_attr = pir.create_op_dist_attribute(
                 op.dist_attr.process_mesh, operands, results, op.dist_attr.chunk_id
@@ -41,14 +44,13 @@ def _is_wrongly_summed(op: Operation) -> bool:
     )
 
 
-def _doubtful_axes(op: Operation) -> set[int]:
-    """The axes that split an operand unevenly; for the gradient of flatten, which errs on any piece, all."""
-    found, errs_always = set(), op.name() == "pd_op.flatten_grad"
+def _split_axes(op: Operation, *, uneven_only: bool) -> set[int]:
+    found = set()
     for value, attr in zip(op.operands_source(), op.dist_attr.operands(), strict=True):
         wanted = attr.as_tensor_dist_attr() if attr else None
         if wanted is not None and value.initialized() and value.is_dist_dense_tensor_type():
             for size, axis in zip(value.shape, wanted.dims_mapping, strict=False):
-                if axis >= 0 and (errs_always or (size > 0 and size % wanted.process_mesh.shape[axis])):
+                if axis >= 0 and (not uneven_only or (size > 0 and size % wanted.process_mesh.shape[axis])):
                     found.add(axis)
     return found
 

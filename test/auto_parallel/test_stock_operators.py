@@ -9,9 +9,12 @@ from programs import batches, building, fed, needs_pir, to_static
 from support import P, S, dense, local, mesh_of, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
-VALUES = np.random.default_rng(0).normal(size=(5, 6)).astype("float32")
+# Paddle 2.6 aborts when one of its operators gathers an uneven shard.
+ROWS = 5 if version.NUMBERS >= (3,) else 4
+VALUES = np.random.default_rng(0).normal(size=(ROWS, 6)).astype("float32")
 OPERATORS = {
     "t": paddle.t,
     "T": lambda x: x.T,
@@ -22,6 +25,8 @@ OPERATORS = {
     "logsumexp": lambda x: x.logsumexp(0),
     "logsumexp by keyword": lambda x: paddle.logsumexp(x=x, axis=1),
 }
+if version.NUMBERS < (3,):
+    del OPERATORS["flatten"]  # Paddle 2.6 crashes in it, on a replicated tensor too
 
 
 def loss_of(result):
