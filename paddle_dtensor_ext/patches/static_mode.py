@@ -40,6 +40,8 @@ def apply(patcher: Patcher) -> None:
     patcher.wrap(helper.ProgramHelper, "init_pir", _hand_over_parameters)
     patcher.wrap(api.DistModel, "__init__", _create)
     patcher.wrap(api.DistModel, "train", _train)
+    patcher.wrap(api.DistModel, "eval", _after_train)
+    patcher.wrap(api.DistModel, "predict", _after_train)
     patcher.wrap(api.DistModel, "__call__", _call)
     patcher.wrap(api.DistModel, "set_state_dict", _set_state_dict)
 
@@ -126,7 +128,21 @@ def _train(stock: Any, self: Any) -> None:
                     _assign(state.optimizer[key][kind], value)
 
 
+def _after_train(stock: Any, self: Any) -> None:
+    """Only the training program gets the parameters and an executor, which the other two then use."""
+    engine = self._engine
+    can_train = engine._optimizer is not None and engine._loss is not None
+    if engine._in_pir_mode and can_train and not engine._has_prepared["train"]:
+        self.train()
+    stock(self)
+
+
 def _call(stock: Any, self: Any, *batch: Any) -> Any:
+    if self._in_pir_mode and self._mode is not None and self._engine._executor is None:
+        raise UnsupportedError(
+            "DistModel: Paddle runs a PIR program only after it has built the one for training. "
+            "Pass a loss and an optimizer to to_static, even to evaluate or predict."
+        )
     with steps.own_errors():
         return stock(self, *batch)
 

@@ -253,6 +253,25 @@ def test_a_run_that_began_in_dygraph_mode_goes_on_with_its_optimizer_state():
     run_ranks(on_rank, 2)
 
 
+def test_a_model_is_evaluated_before_it_is_trained():
+    def on_rank():
+        dtx.install()
+        mesh, dense = mesh_of(), Net(mapped=False)
+        expected = train_dygraph(dense, sgd(dense), batches(2))
+        model, data, loss = Net(mesh, mapped=False), batches(2, mesh), replicated(squared_error, mesh)
+        untrainable = to_static(Net(mesh, mapped=False), data, loss, None, train=False)
+        untrainable.eval()
+        with pytest.raises(dtx.DTensorError, match="a loss and an optimizer"):
+            untrainable(*data[0])
+        static = to_static(model, data, loss, optimizer := sgd(model), train=False)
+        static.eval()
+        assert_allclose(static(*data[0]).item(), expected[0], rtol=1e-5)
+        static.train()
+        assert_allclose(train_static(static, optimizer, data), expected, rtol=1e-5)
+
+    run_ranks(on_rank, 2)
+
+
 def test_a_run_resumes_in_the_other_mode_on_another_mesh(tmp_path):
     dense = Net(hidden=5)
     expected = train_dygraph(dense, adamw(dense), batches(8))
