@@ -11,7 +11,7 @@ import paddle
 
 from ..errors import ArgumentError, LayoutError
 from ..layout import Box, Layout, Mesh, Shape
-from . import build, convert, devices, memory, native, notes, version, world
+from . import build, devices, memory, native, notes, version, world
 from .devices import Device
 from .formulas import Constant, Encoded, Formula
 
@@ -61,27 +61,9 @@ def fill_box(local: paddle.Tensor, shape: Shape, box: Box, formula: Formula, key
         memory.copy_box(local, part, staging, Box.whole(part.shape))
 
 
-def new_box(key: Any, shape: Shape, box: Box, dtype: np.dtype, formula: Formula) -> Any:
-    """`box` of a tensor of `shape`, as a new tensor on the key's place; in a static program, as an op.
-
-    `key` is a tensor of one int64. A formula that is not random takes only its place.
-    """
-    attributes = _attributes(_encode(formula, dtype, shape, devices.current()), shape, box)
-    sizes = " ".join(map(str, box.shape))
-    return native.run_op("dtx_new_box", key, sizes, convert.DTYPE_CODES[dtype], *attributes)[0]
-
-
-def key_tensor(after: Any) -> Any:
-    """The next key of Paddle's default CPU generator, on the place of the tensor `after`.
-
-    In a static program it is drawn on each run, once `after` is computed: pass the key before it.
-    """
-    return native.run_op("dtx_draw_key", after)[0]
-
-
 def draw_key() -> int:
     """This rank's next key. Every rank draws it, in the mesh or not, so that generators stay in step."""
-    key = key_tensor(memory.allocate((1,), np.dtype(np.int64), devices.HOST))
+    (key,) = native.run_op("dtx_draw_key", memory.allocate((1,), np.dtype(np.int64), devices.HOST))
     return int(memory.host_array(key).view(np.uint64)[0])
 
 

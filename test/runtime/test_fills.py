@@ -13,7 +13,7 @@ from support import S, local, mesh_of
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.layout import Box
-from paddle_dtensor_ext.runtime import convert, devices, fills, memory, native, scalars, version
+from paddle_dtensor_ext.runtime import convert, devices, fills, memory, native
 from paddle_dtensor_ext.runtime.formulas import (
     Arange,
     Constant,
@@ -147,40 +147,3 @@ def test_the_op_itself_refuses_bad_attributes():
         with pytest.raises(Exception, match=message):
             native.run_op("dtx_fill_", tensor, 0, kind, parameters, shape, corner, 1, 2)
     assert tensor.tolist() == [1] * 4
-
-
-@pytest.mark.core
-def test_a_new_box_from_a_key_tensor_equals_the_fill_in_place():
-    made = fills.new_box(paddle.to_tensor([-9]), SHAPE, BOX, FLOAT32, Normal())
-    np.testing.assert_array_equal(local(made), filled(Normal(), key=2**64 - 9))
-
-
-@pytest.mark.core
-@pytest.mark.skipif(version.NUMBERS < (3, 0, 0), reason="custom ops in PIR programs need Paddle 3")
-def test_a_static_program_draws_dygraphs_values_afresh_on_each_run():
-    shape, box, scalar = (2**33, 7), Box((2**33 - 3, 2), (2**33, 6)), Box((), ())
-    calls = [
-        (shape, box, FLOAT32, Normal(0.1, 2)),
-        (shape, box, FLOAT32, Normal(0.1, 2)),
-        ((), scalar, np.dtype("int64"), Integers(0, 2**60)),
-    ]
-    paddle.seed(4)
-    expected = [[filled(f, s, b, dtype, fills.draw_key()) for s, b, dtype, f in calls] for _ in range(2)]
-    paddle.enable_static()
-    try:
-        with paddle.static.program_guard(program := paddle.static.Program()):
-            key, outputs = paddle.zeros([1], "int64"), []
-            for call in calls:
-                key = fills.key_tensor(key)
-                outputs.append(fills.new_box(key, *call))
-            tenth = Constant(scalars.as_element(0.1, FLOAT32))
-            constant = fills.new_box(key, shape, box, FLOAT32, tenth)
-        assert [(list(o.shape), o.dtype.name) for o in outputs[1:]] == [([3, 4], "FLOAT32"), ([], "INT64")]
-        paddle.seed(4)
-        executor = paddle.static.Executor()
-        for wanted in expected:
-            *found, tenths = executor.run(program, fetch_list=[*outputs, constant])
-            assert [values.tolist() for values in found] == [values.tolist() for values in wanted]
-            assert (tenths == np.float32(0.1)).all()
-    finally:
-        paddle.disable_static()

@@ -29,23 +29,20 @@ constexpr size_t kTimedBytes = size_t{1} << 30, kGuardBytes = 64;
   }
 
 // Also checks that the bytes on both sides of the box are left alone.
-bool same_bits(const Request& request, const Runs& runs, size_t misalignment,
-               const uint64_t* key_on_device, char* buffer, cudaStream_t stream) {
+bool same_bits(const Request& request, const Runs& runs, size_t misalignment, char* buffer,
+               cudaStream_t stream) {
   const size_t before = kGuardBytes + misalignment * request.element_size;
   Bytes expected(before + runs.elements() * request.element_size + kGuardBytes, 0xa5);
   Bytes found(expected.size());
   cpu_fill(request, runs, kKey, expected.data() + before, 8);
   CHECK(cudaMemsetAsync(buffer, 0xa5, found.size(), stream));
-  cuda_fill(request, runs, key_on_device ? 0 : kKey, key_on_device, buffer + before, stream);
+  cuda_fill(request, runs, kKey, buffer + before, stream);
   CHECK(cudaMemcpyAsync(found.data(), buffer, found.size(), cudaMemcpyDeviceToHost, stream));
   CHECK(cudaStreamSynchronize(stream));
   return found == expected;
 }
 
 int count_mismatches(char* buffer, cudaStream_t stream) {
-  uint64_t* key;
-  CHECK(cudaMalloc(&key, sizeof kKey));
-  CHECK(cudaMemcpy(key, &kKey, sizeof kKey, cudaMemcpyHostToDevice));
   std::vector<Region> regions = all_regions();
   regions.push_back({{2000, 1031}, {2, 300}, {1900, 601}});
   int checks = 0, failures = 0;
@@ -57,15 +54,14 @@ int count_mismatches(char* buffer, cudaStream_t stream) {
   for (const Case& fill : all_cases()) {
     for (size_t n = 0; n < regions.size(); ++n) {
       const Runs runs = regions[n].runs();
-      expect(same_bits(fill.request, runs, 0, nullptr, buffer, stream) &&
-                 same_bits(fill.request, runs, 1, key, buffer, stream),
+      expect(same_bits(fill.request, runs, 0, buffer, stream) &&
+                 same_bits(fill.request, runs, 1, buffer, stream),
              fill.name + " in region " + std::to_string(n));
     }
   }
   // More slots than a launch has threads.
   const Runs many = runs_of({1 << 27}, {5}, {100000000});
-  expect(same_bits(all_cases()[0].request, many, 0, nullptr, buffer, stream), "a large box");
-  CHECK(cudaFree(key));
+  expect(same_bits(all_cases()[0].request, many, 0, buffer, stream), "a large box");
   printf("%d of %d fills have the CPU's bits\n", checks - failures, checks);
   return failures;
 }
@@ -113,7 +109,7 @@ void report_times(char* buffer, cudaStream_t stream) {
     for (const int64_t columns : {4096, 8192}) {
       const Runs runs = runs_of({rows, columns}, {0, 0}, {rows, 4096});
       report_time(fill.name + (columns == 4096 ? "" : ", columns"), stream,
-                  [&] { cuda_fill(fill.request, runs, kKey, nullptr, buffer, stream); });
+                  [&] { cuda_fill(fill.request, runs, kKey, buffer, stream); });
     }
   }
 }

@@ -15,9 +15,8 @@ constexpr uint64_t kMaxBlocks = 1 << 16;  // Fills any GPU; beyond that, threads
 
 template <class Element, class Formula>
 __global__ void __launch_bounds__(kThreadsPerBlock)
-    fill_kernel(const Formula formula, const Runs runs, uint64_t key, const uint64_t* key_on_device,
-                uint64_t per_run, Element* out) {
-  if (key_on_device) key = *key_on_device;
+    fill_kernel(const Formula formula, const Runs runs, uint64_t key, uint64_t per_run,
+                Element* out) {
   const uint64_t slots = per_run * runs.count, threads = uint64_t{gridDim.x} * kThreadsPerBlock;
   for (uint64_t slot = uint64_t{blockIdx.x} * kThreadsPerBlock + threadIdx.x; slot < slots;
        slot += threads) {
@@ -34,7 +33,6 @@ void check(cudaError_t status) {
 struct Launch {
   const Runs& runs;
   uint64_t key;
-  const uint64_t* key_on_device;
   void* out;
   cudaStream_t stream;
 
@@ -49,7 +47,7 @@ struct Launch {
     const uint64_t per_run = slots_per_run<Formula>(runs);
     const uint64_t blocks = (per_run * runs.count + kThreadsPerBlock - 1) / kThreadsPerBlock;
     fill_kernel<<<unsigned(smaller(blocks, kMaxBlocks)), kThreadsPerBlock, 0, stream>>>(
-        formula, runs, key, key_on_device, per_run, static_cast<Element*>(out));
+        formula, runs, key, per_run, static_cast<Element*>(out));
     check(cudaGetLastError());
   }
 };
@@ -77,9 +75,8 @@ bool cuda_fill_runs_on(int device) {
   }
 }
 
-void cuda_fill(const Request& request, const Runs& runs, uint64_t key,
-               const uint64_t* key_on_device, void* out, void* stream) {
-  visit(request, Launch{runs, key, key_on_device, out, static_cast<cudaStream_t>(stream)});
+void cuda_fill(const Request& request, const Runs& runs, uint64_t key, void* out, void* stream) {
+  visit(request, Launch{runs, key, out, static_cast<cudaStream_t>(stream)});
 }
 
 }  // namespace dtx::kernels

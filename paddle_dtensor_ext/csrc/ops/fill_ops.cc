@@ -3,7 +3,6 @@
 // Every fill takes `kind` and `parameters` (see kernels/request.h), the whole tensor's `shape`, the
 // box's `corner`, and the most `threads` and the widest `instruction_set` that it may use.
 #include <random>
-#include <sstream>
 #include <string>
 #include <vector>
 
@@ -61,8 +60,7 @@ kernels::Type TypeOf(DataType dtype) {
 bool InHostMemory(const Tensor& tensor) { return tensor.is_cpu() || tensor.is_gpu_pinned(); }
 
 void Fill(Tensor& out, const std::string& kind, const Numbers& parameters, Numbers shape,
-          Numbers corner, uint64_t key, [[maybe_unused]] const uint64_t* key_on_device, int threads,
-          int instruction_set) {
+          Numbers corner, uint64_t key, int threads, int instruction_set) {
   require(out.is_dense_tensor(), "a fill needs a dense tensor");
   const auto& dense = static_cast<const phi::DenseTensor&>(*out.impl());
   Numbers box_shape = out.shape();
@@ -91,7 +89,7 @@ void Fill(Tensor& out, const std::string& kind, const Numbers& parameters, Numbe
   if (out.is_gpu()) {
     // Paddle hands out the stream of the current device, whatever the tensor's is.
     const kernels::DeviceGuard guard(out.place().GetDeviceId());
-    return kernels::cuda_fill(request, runs, key, key_on_device, out.data(), CurrentStream(out));
+    return kernels::cuda_fill(request, runs, key, out.data(), CurrentStream(out));
   }
 #endif
   require(false, "the native module has no fill kernels for this device");
@@ -100,54 +98,20 @@ void Fill(Tensor& out, const std::string& kind, const Numbers& parameters, Numbe
 void FillInPlace(Tensor& x, int64_t key, const std::string& kind, const Numbers& parameters,
                  const Numbers& shape, const Numbers& corner, int threads,
                  int instruction_set) try {
-  Fill(x, kind, parameters, shape, corner, key, nullptr, threads, instruction_set);
+  Fill(x, kind, parameters, shape, corner, key, threads, instruction_set);
 } catch (const std::exception& error) {
   PD_THROW(error.what());  // Paddle aborts the process on any exception but its own.
 }
 
-// Shape inference cannot take an attribute of int64s, so a new box's shape travels as text.
-Numbers Sizes(const std::string& text) {
-  std::istringstream words(text);
-  Numbers sizes;
-  for (int64_t size; words >> size;) sizes.push_back(size);
-  return sizes;
-}
-
-// The result is on the key's place. A key on a GPU is read there, without a sync.
-std::vector<Tensor> NewBox(const Tensor& key, const std::string& box_sizes, int dtype,
-                           const std::string& kind, const Numbers& parameters, const Numbers& shape,
-                           const Numbers& corner, int threads, int instruction_set) try {
-  const Numbers box_shape = Sizes(box_sizes);
-  require(key.initialized() && key.dtype() == DataType::INT64 && key.numel() == 1,
-          "the key must be one int64");
-  kernels::runs_of(shape, corner, box_shape);  // Refuses a bad box before it is allocated.
-  Tensor out = paddle::experimental::empty(box_shape, static_cast<DataType>(dtype), key.place());
-  const auto* bits = static_cast<const uint64_t*>(key.data());
-  const bool on_host = InHostMemory(key);
-  Fill(out, kind, parameters, shape, corner, on_host ? *bits : 0, on_host ? nullptr : bits, threads,
-       instruction_set);
-  return {out};
-} catch (const std::exception& error) {
-  PD_THROW(error.what());
-}
-
-std::vector<Numbers> NewBoxShape(const Numbers&, const std::string& box_sizes) {
-  return {Sizes(box_sizes)};
-}
-
-std::vector<DataType> NewBoxDtype(const DataType&, const std::string&, int dtype) {
-  return {static_cast<DataType>(dtype)};
-}
-
-std::vector<Tensor> OneNumber(int64_t number, const phi::Place& place) {
+std::vector<Tensor> OneNumber(int64_t number) {
   Tensor out = paddle::experimental::empty({1}, DataType::INT64, phi::CPUPlace());
   *out.data<int64_t>() = number;
-  return {place == out.place() ? out : out.copy_to(place, true)};
+  return {out};
 }
 
 // The engine's raw output, which the C++ standard fixes; its distributions differ by library.
-std::vector<Tensor> DrawKey(const Tensor& after) {
-  return OneNumber(int64_t((*phi::DefaultCPUGenerator()->GetCPUEngine())()), after.place());
+std::vector<Tensor> DrawKey(const Tensor&) {
+  return OneNumber(int64_t((*phi::DefaultCPUGenerator()->GetCPUEngine())()));
 }
 
 std::vector<Numbers> KeyShape(const Numbers&) { return {{1}}; }
@@ -160,14 +124,7 @@ std::vector<Tensor> FillSupport(const Tensor& x) {
 #ifdef DTX_CUDA_KERNELS
   if (x.is_gpu() && kernels::cuda_fill_runs_on(x.place().GetDeviceId())) support = 0;
 #endif
-  return OneNumber(support, phi::CPUPlace());
-}
-
-std::vector<std::string> FillAttributesAfter(std::vector<std::string> first) {
-  first.insert(first.end(), {"kind: std::string", "parameters: std::vector<int64_t>",
-                             "shape: std::vector<int64_t>", "corner: std::vector<int64_t>",
-                             "threads: int", "instruction_set: int"});
-  return first;
+  return OneNumber(support);
 }
 
 }  // namespace
@@ -177,20 +134,14 @@ PD_BUILD_OP(dtx_fill_)
     .Inputs({"X"})
     .Outputs({"Out"})
     .SetInplaceMap({{"X", "Out"}})
-    .Attrs(dtx::ops::FillAttributesAfter({"key: int64_t"}))
+    .Attrs({"key: int64_t", "kind: std::string", "parameters: std::vector<int64_t>",
+            "shape: std::vector<int64_t>", "corner: std::vector<int64_t>", "threads: int",
+            "instruction_set: int"})
     .SetKernelFn(PD_KERNEL(dtx::ops::FillInPlace));
 
-PD_BUILD_OP(dtx_new_box)
-    .Inputs({"Key"})
-    .Outputs({"Out"})
-    .Attrs(dtx::ops::FillAttributesAfter({"box_sizes: std::string", "dtype: int"}))
-    .SetKernelFn(PD_KERNEL(dtx::ops::NewBox))
-    .SetInferShapeFn(PD_INFER_SHAPE(dtx::ops::NewBoxShape))
-    .SetInferDtypeFn(PD_INFER_DTYPE(dtx::ops::NewBoxDtype));
-
-// `After` gives the place. In a program it also orders the draws: pass each the key before it.
+// Paddle runs no custom op without an input.
 PD_BUILD_OP(dtx_draw_key)
-    .Inputs({"After"})
+    .Inputs({"Unused"})
     .Outputs({"Key"})
     .SetKernelFn(PD_KERNEL(dtx::ops::DrawKey))
     .SetInferShapeFn(PD_INFER_SHAPE(dtx::ops::KeyShape))
