@@ -210,6 +210,7 @@ def test_parallel_calls_whose_depth_differs_by_rank_keep_their_own_gradients():
     assert run_ranks(worker) == [(3, 30)] * 2
 
 
+@pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle's own matmul has no rule for this gradient")
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_weight_accumulates_over_stock_operators_and_mapped_calls(order):
     def worker():
@@ -256,6 +257,7 @@ def test_writes_and_detours_that_would_lose_a_gradient_are_refused():
     run_ranks(worker)
 
 
+@pytest.mark.skipif(not version.HAS_EMPTY_OPERANDS, reason="this Paddle's operators refuse empty tensors")
 def test_constant_rows_may_leave_a_rank_empty():
     def worker():
         x, w = sharded([[2, 3]], mesh_of(), S(0)), leaf([[1], [1]], R())
@@ -370,7 +372,8 @@ def test_second_derivatives_are_right_or_raise():
 
         x = leaf([1, 2], S(0))
         for output in (
-            x,
+            # Refused because paddle.grad relabels the loss, which `grad` forestalls on Paddle 2.6.
+            *[x] * (version.NUMBERS >= (3,)),
             dtx.local_map(lambda x: x**3, [[S(0)]])(x),
             dtx.dtensor_from_local(dtx.dtensor_to_local(x), mesh, [P()]),
         ):
