@@ -73,7 +73,7 @@ def load(count, side, dim):
             check_state(backend, state, side, dim)
 
         return timed(
-            backend, lambda: backend.load(state, folder), check, before=erase, repeats=backend.repeats
+            backend, lambda: backend.load(state, folder), check, before=erase
         )
 
     return job
@@ -106,7 +106,7 @@ def local_map(records):
                 if backend.needs_gradient(output) != records or tuple(output.shape) != whole.shape:
                     raise AssertionError(f"{backend.name} gave a wrongly labelled output")
 
-        return timed(backend, lambda: mapped(*inputs), check, repeats=9, calls=500)
+        return timed(backend, lambda: mapped(*inputs), check, repeats=5, calls=2000)
 
     return job
 

@@ -2,12 +2,14 @@
 
 import ctypes
 import gc
+import os
 import re
 import statistics
 import time
 from pathlib import Path
 
 MIB = 1 << 20
+_CORES = sorted(os.sched_getaffinity(0))
 
 
 def process_figure(file, field):
@@ -20,6 +22,8 @@ def timed(backend, run, check, *, repeats=3, calls=1, before=None):
     `check` gets every result, outside the clock. `before` runs ahead of each repeat, also outside it.
     """
     seconds, peaks = [], []
+    # A barrier can wake two ranks on one core, which doubles a short time.
+    os.sched_setaffinity(0, {_CORES[backend.rank % len(_CORES)]})
     for _ in range(repeats):
         if before:
             before()

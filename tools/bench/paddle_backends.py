@@ -45,7 +45,7 @@ class Ours:
 
 
 class Stock(Ours):
-    name, repeats, api = "stock", 2, dist
+    name, repeats, api = "stock", 1, dist
 
     def __init__(self):
         super().__init__()
