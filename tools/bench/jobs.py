@@ -72,9 +72,7 @@ def load(count, side, dim):
         def check(_):
             check_state(backend, state, side, dim)
 
-        return timed(
-            backend, lambda: backend.load(state, folder), check, before=erase
-        )
+        return timed(backend, lambda: backend.load(state, folder), check, before=erase)
 
     return job
 
