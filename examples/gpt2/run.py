@@ -72,7 +72,8 @@ def show_prompt(model, dense, tokenizer):
 
 
 def describe_loss(loss, dense_loss):
-    value = loss.item()  # It is replicated.
+    # A static program returns an array, and Paddle 2.6 cannot take the item of a DistTensor.
+    value = (dtx.full_tensor(loss) if isinstance(loss, paddle.Tensor) else loss).item()
     if dense_loss is None:
         return f"{value:.6f}"
     if not abs(value - dense_loss.item()) <= TOLERANCE:
