@@ -233,7 +233,8 @@ def _group(members: Ranks) -> Any:
     group = group_of(
         "gloo", members, lambda _, index, size, key: native.load().GlooGroup(index, size, str(key))
     )
-    group.set_timeout(world.timeout())
+    # gloo aborts the process if its own timeout coincides with a peer's hanging up, so ranks give up in turn.
+    group.set_timeout(world.timeout() + 0.25 * (world.rank() % 8))
     return group
 
 
