@@ -16,9 +16,12 @@ class Ours:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.mesh = dist.ProcessMesh(list(range(self.size)), dim_names=["x"])
 
-    barrier = staticmethod(dist.barrier)
     local = staticmethod(memory.host_array)
     set_value = staticmethod(dtx.set_value)
+
+    def barrier(self):
+        if self.size > 1:
+            dist.barrier()
 
     def needs_gradient(self, tensor):
         return not tensor.stop_gradient
