@@ -110,13 +110,13 @@ def test_a_placeholder_learns_its_shape_and_dtype_from_the_other_mesh():
 
 
 def test_only_the_missing_boxes_travel_and_memory_stays_near_the_shard(monkeypatch):
-    sent, swap = [], gloo._Link.swap
+    sent, start = [], gloo._Link.start
 
-    def counting_swap(link, outgoing, incoming):
+    def counting_start(link, outgoing, incoming):
         sent.append(0 if outgoing is None else outgoing.shape[0])
-        swap(link, outgoing, incoming)
+        return start(link, outgoing, incoming)
 
-    monkeypatch.setattr(gloo._Link, "swap", counting_swap)
+    monkeypatch.setattr(gloo._Link, "start", counting_start)
 
     def worker():
         line, grid = mesh_of(), mesh_of(2, 2)

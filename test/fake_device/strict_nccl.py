@@ -63,7 +63,7 @@ def swap(peer, outgoing, incoming):
     )
     if sent is not None:
         memory.host_array(sent)[:] = outgoing.view(np.uint8)
-    gloo._Link(peer).swap(sent, received)
+    gloo._Link(peer).start(sent, received)()
     if received is not None:
         incoming.view(np.uint8)[:] = memory.host_array(received)
 

@@ -1,7 +1,8 @@
 // Paddle's gloo communicators, reached below its ProcessGroupGloo.
 //
 // That class meets under the same store keys for every group, so two groups that form at once
-// pair the wrong ranks. The communicator inside it has keys of its own, and is all that is needed.
+// pair the wrong ranks. The communicator inside it has keys of its own. Its send blocks until it is
+// received, which leaves one direction of a link idle, so messages use gloo's buffers directly.
 #include <chrono>
 
 #include "bindings/common.h"
@@ -15,8 +16,27 @@
 
 // The wheel exports these classes but lacks gloo's headers, without which Paddle's cannot be used.
 namespace gloo {
+namespace transport {
+class UnboundBuffer {
+ public:
+  virtual ~UnboundBuffer() = 0;
+};
+namespace tcp {
+// Paddle makes no other transport's. The arguments are the peer, the slot, an offset and a count.
+class UnboundBuffer : public transport::UnboundBuffer {
+ public:
+  void send(int, uint64_t, size_t, size_t);
+  void recv(int, uint64_t, size_t, size_t);
+  bool waitSend(int*, std::chrono::milliseconds);
+  bool waitRecv(int*, std::chrono::milliseconds);
+};
+}  // namespace tcp
+}  // namespace transport
+
 class Context {
  public:
+  std::unique_ptr<transport::UnboundBuffer> createUnboundBuffer(void*, size_t);
+  std::chrono::milliseconds getTimeout() const;
   void setTimeout(std::chrono::milliseconds);
 };
 }  // namespace gloo
@@ -26,8 +46,6 @@ class GlooCommContext final : public CommContext {
  public:
   void AllGather(DenseTensor*, const DenseTensor&, uint32_t);
   void AllReduce(DenseTensor*, const DenseTensor&, int, uint32_t);
-  void Recv(DenseTensor*, int, uint32_t);
-  void Send(const DenseTensor&, int, uint32_t);
 
   std::shared_ptr<gloo::Context> context;
 };
@@ -40,6 +58,43 @@ namespace {
 // Calls on one group follow each other in one order on all its ranks, so one tag serves them all.
 constexpr uint32_t kTag = 0;
 constexpr int kSum = 0;
+// Messages of one slot arrive in order. The collectives' slots have a small number in the top byte.
+constexpr uint64_t kMessageSlot = uint64_t{0xd7} << 56;
+
+// A contiguous host tensor on its way to or from a peer.
+class Message {
+ public:
+  Message(gloo::Context& context, py::handle tensor, int peer, bool is_outgoing)
+      : data_(Local(tensor)), is_outgoing_(is_outgoing), timeout_(context.getTimeout()) {
+    const size_t bytes = data_.numel() * phi::SizeOf(data_.dtype());
+    void* start = static_cast<char*>(data_.Holder()->ptr()) + data_.meta().offset;
+    py::gil_scoped_release unlocked;
+    buffer_.reset(static_cast<Buffer*>(context.createUnboundBuffer(start, bytes).release()));
+    if (is_outgoing_) {
+      buffer_->send(peer, kMessageSlot, 0, bytes);
+    } else {
+      buffer_->recv(peer, kMessageSlot, 0, bytes);
+    }
+  }
+
+  void Wait() {
+    py::gil_scoped_release unlocked;
+    if (is_outgoing_) {
+      buffer_->waitSend(nullptr, timeout_);
+    } else {
+      buffer_->waitRecv(nullptr, timeout_);
+    }
+  }
+
+ private:
+  using Buffer = gloo::transport::tcp::UnboundBuffer;
+
+  // Outlives the buffer, whose destructor waits until gloo's thread has let go of the memory.
+  DenseTensor data_;
+  bool is_outgoing_;
+  std::chrono::milliseconds timeout_;
+  std::unique_ptr<Buffer> buffer_;
+};
 
 class GlooGroup {
  public:
@@ -56,16 +111,10 @@ class GlooGroup {
     gloo_->context->setTimeout(std::chrono::milliseconds(static_cast<int64_t>(seconds * 1000) + 1));
   }
 
-  void Send(py::handle tensor, int peer) {
-    const DenseTensor& data = Local(tensor);
-    py::gil_scoped_release unlocked;
-    gloo_->Send(data, peer, kTag);
-  }
+  Message StartSend(py::handle tensor, int peer) { return {*gloo_->context, tensor, peer, true}; }
 
-  void Receive(py::handle tensor, int peer) {
-    DenseTensor& data = Local(tensor);
-    py::gil_scoped_release unlocked;
-    gloo_->Recv(&data, peer, kTag);
+  Message StartReceive(py::handle tensor, int peer) {
+    return {*gloo_->context, tensor, peer, false};
   }
 
   void SumInPlace(py::handle tensor) {
@@ -87,11 +136,12 @@ class GlooGroup {
 }  // namespace
 
 void BindGloo(py::module_& module) {
+  py::class_<Message>(module, "GlooMessage", py::module_local()).def("wait", &Message::Wait);
   py::class_<GlooGroup>(module, "GlooGroup", py::module_local())
       .def(py::init<int, int, const std::string&>())
       .def("set_timeout", &GlooGroup::SetTimeout)
-      .def("send", &GlooGroup::Send)
-      .def("receive", &GlooGroup::Receive)
+      .def("start_send", &GlooGroup::StartSend)
+      .def("start_receive", &GlooGroup::StartReceive)
       .def("sum_in_place", &GlooGroup::SumInPlace)
       .def("all_gather", &GlooGroup::AllGather);
 }

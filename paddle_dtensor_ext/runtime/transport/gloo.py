@@ -5,10 +5,11 @@ only when all their members call. So data travels as bytes, in bounded chunks, o
 ranks, and NumPy does the arithmetic. Only what gloo gets right goes to its own collectives.
 """
 
+import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from .groups import failures_explained, group_of
 
 # Small enough to stay in the cache between packing and sending.
 _CHUNK_BYTES = 1 << 20
+# How many chunks travel at once, so that no rank waits for its peer to wake up between two.
+_LANES = 3
 _BYTE = np.dtype(np.uint8)
 _SUMMED_BY_GLOO = tuple(map(np.dtype, ("float32", "float64", "int32", "int64")))
 _COMBINE: dict[str, np.ufunc] = {
@@ -52,15 +55,17 @@ class GlooTransport(Transport):
             world.require_running(peers)
         if rank in incoming:
             memory.copy_box(target, incoming[rank], source, outgoing[rank])
-        sender, receiver = _endpoint(source), _endpoint(target)
+        lanes = collections.deque(_Lane(source, target) for _ in range(_LANES if peers else 0))
         for peer in peers:
             link = _Link(peer)
             for sent, received in itertools.zip_longest(
-                sender.chunks(outgoing.get(peer)), receiver.chunks(incoming.get(peer))
+                _chunks(source, outgoing.get(peer)), _chunks(target, incoming.get(peer))
             ):
-                link.swap(sent and sender.packed(sent), received and receiver.landing(received))
-                if received:
-                    receiver.unpack(received)
+                lanes[0].finish()
+                lanes[0].start(link, sent, received)
+                lanes.rotate(-1)
+        for lane in lanes:
+            lane.finish()
 
     def all_reduce(self, local: paddle.Tensor, ranks: Ranks, op: str) -> paddle.Tensor:
         dtype, size = memory.dtype_of(local), Box.whole(memory.shape_of(local)).size
@@ -95,12 +100,13 @@ class GlooTransport(Transport):
         result = memory.allocate_like(local, own.shape)
         sender, arrivals, dtype = _endpoint(local), _endpoint(result), memory.dtype_of(local)
         links = [_Link(peer) for peer in _in_pair_order(ranks)]
-        chunks = [sender.chunks(own), *(sender.chunks(pieces[link.peer]) for link in links)]
+        chunks = [_chunks(local, own), *(_chunks(local, pieces[link.peer]) for link in links)]
         # One chunk of every piece per round, so that the wide accumulator stays small.
         for kept, *outgoing in itertools.zip_longest(*chunks):
             total = sender.values(kept).astype(_accumulator_dtype(dtype, op)) if kept else None
             for link, sent in zip(links, outgoing, strict=True):
-                link.swap(sent and sender.packed(sent), kept and arrivals.staging(kept))
+                finish = link.start(sent and sender.packed(sent), kept and arrivals.staging(kept))
+                finish()
                 if total is not None:
                     _COMBINE[op](
                         total, arrivals.staged_array(kept).astype(total.dtype, copy=False), out=total
@@ -129,19 +135,46 @@ class _Link:
 
     def __init__(self, peer: int) -> None:
         self.peer = peer
-        self._is_first = world.rank() < peer
+        self._pair = sorted((world.rank(), peer))
 
-    def swap(self, outgoing: paddle.Tensor | None, incoming: paddle.Tensor | None) -> None:
-        if outgoing is None and incoming is None:
-            return
-        pair = sorted((world.rank(), self.peer))
-        group = _group(pair)
-        steps = [(group.send, outgoing), (group.receive, incoming)]
-        with failures_explained(pair):
-            # A send blocks until it is received, so the two ends take turns.
-            for step, data in steps if self._is_first else reversed(steps):
-                if data is not None:
-                    step(data, int(self._is_first))
+    @functools.cached_property
+    def _group(self) -> Any:
+        return _group(self._pair)
+
+    def start(self, outgoing: paddle.Tensor | None, incoming: paddle.Tensor | None) -> Callable[[], None]:
+        """Send and receive at once. Neither tensor may be touched before the returned function has run."""
+        index, messages = self._pair.index(self.peer), []
+        with failures_explained(self._pair):
+            if incoming is not None:
+                messages.append(self._group.start_receive(incoming, index))
+            if outgoing is not None:
+                messages.append(self._group.start_send(outgoing, index))
+
+        def finish() -> None:
+            with failures_explained(self._pair):
+                while messages:
+                    messages.pop().wait()
+
+        return finish
+
+
+class _Lane:
+    """Carries one chunk in each direction at a time, through buffers of its own."""
+
+    def __init__(self, source: paddle.Tensor, target: paddle.Tensor) -> None:
+        self._sender, self._receiver = _endpoint(source), _endpoint(target)
+        self._under_way: tuple[Callable[[], None], Box | None] | None = None
+
+    def start(self, link: _Link, sent: Box | None, received: Box | None) -> None:
+        outgoing, incoming = sent and self._sender.packed(sent), received and self._receiver.landing(received)
+        self._under_way = link.start(outgoing, incoming), received
+
+    def finish(self) -> None:
+        if self._under_way is not None:
+            (wait, received), self._under_way = self._under_way, None
+            wait()
+            if received:
+                self._receiver.unpack(received)
 
 
 class _Endpoint:
@@ -162,9 +195,6 @@ class _Endpoint:
         if self._array is None:
             self._array = memory.host_array(self._tensor)
         return self._array
-
-    def chunks(self, box: Box | None) -> Iterable[Box]:
-        return box.chunks(_CHUNK_BYTES // self.dtype.itemsize) if box else ()
 
     def values(self, box: Box) -> np.ndarray:
         return self.array[box.view_index]
@@ -227,6 +257,10 @@ class _DeviceEndpoint(_Endpoint):
 
 def _endpoint(tensor: paddle.Tensor) -> _Endpoint:
     return _Endpoint(tensor) if memory.on_host(tensor) else _DeviceEndpoint(tensor)
+
+
+def _chunks(tensor: paddle.Tensor, box: Box | None) -> Iterable[Box]:
+    return box.chunks(_CHUNK_BYTES // memory.dtype_of(tensor).itemsize) if box else ()
 
 
 def _group(members: Ranks) -> Any:
