@@ -1,13 +1,14 @@
 """The state of one running call, which the collectives inside it read and add to."""
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
-from ..errors import ArgumentTypeError
+from ..errors import ArgumentTypeError, DTensorError
 from ..layout import Mesh
+from ..runtime import tensors
 
 
 class Scope:
@@ -29,8 +30,33 @@ class Scope:
         # The function's arguments, and their holdings.
         self.inputs: tuple[Sequence[Any], Sequence[Any]] | None = None
 
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the user's function, with this as the current scope."""
+        previous = current.set(self)
+        try:
+            return func(*args, **kwargs)
+        except Exception as error:
+            if not isinstance(error, DTensorError) and self.met_dist_tensor(error):
+                raise closed_over_error("an argument") from error
+            raise
+        finally:
+            current.reset(previous)
+
+    def met_dist_tensor(self, error: Exception) -> bool:
+        """Paddle turns a dense operand into a DistTensor when it meets one, which gives that cause away."""
+        return self.inputs is not None and any(map(tensors.is_dist, self.inputs[0]))
+
 
 current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("local_map_scope", default=None)
+
+
+def run_dense(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a mapped function that got no mesh. Inside another call, it is a part of that one."""
+    previous = current.set(current.get() or Scope(None, False, False, frozenset()))
+    try:
+        return func(*args, **kwargs)
+    finally:
+        current.reset(previous)
 
 
 def closed_over_error(what: str) -> ArgumentTypeError:

@@ -245,6 +245,32 @@ def test_a_repeated_call_notices_whatever_has_changed():
     run_ranks(worker)
 
 
+def test_repeated_calls_tell_layers_and_keywords_apart():
+    class Head(paddle.nn.Layer):
+        def __init__(self, k):
+            super().__init__()
+            self.k = k
+
+        @dtx.local_map(out_placements=[[S(0)]])
+        def forward(self, x, plus=0.0, minus=0.0):
+            return (x + plus - minus)[: self.k - 3 * collectives.axis_index("x")]
+
+    def worker():
+        values, five, six = np.arange(6), Head(5), Head(6)
+        for step in range(3):
+            for head in (five, six):
+                x, y = rows(6, grad=True), rows(6, grad=True)
+                assert whole(head(x)).tolist() == values[: head.k].tolist()
+                assert whole(head(x, plus=y)).tolist() == (2 * values)[: head.k].tolist()
+                result = head(minus=y, x=x, plus=float(step))
+                assert whole(result).tolist() == [step] * head.k
+                assert whole(head(x, minus=y)).tolist() == [0] * head.k
+                dtx.full_tensor(result).sum().backward()
+                assert whole(x.grad).tolist() == whole(-y.grad).tolist() == (values < head.k).tolist()
+
+    run_ranks(worker, timeout=30)
+
+
 def test_partial_outputs_must_agree_in_shape_and_dtype():
     def worker():
         is_first = dist.get_rank() == 0

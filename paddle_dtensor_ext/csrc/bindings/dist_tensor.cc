@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "bindings/common.h"
+#include "paddle/utils/small_vector.h"
 
 namespace dtx {
 namespace {
@@ -120,48 +121,74 @@ const pd::ProcessMesh& MeshOf(const DistTensor& dist) { return dist.process_mesh
 const pd::Placements& PlacementsOf(const DistTensor& dist) { return dist.placements(); }
 #endif
 
-std::vector<PlacementCode> CodesOf(const DistTensor& dist) {
+template <typename Visit>
+void ForEachCode(const DistTensor& dist, Visit visit) {
   const pd::Placements& placements = PlacementsOf(dist);
   // Stock code leaves placement lists that are longer or shorter than the mesh.
-  std::vector<PlacementCode> codes(MeshOf(dist).ndim(), {kReplicate, 0, 0});
-  const size_t count = std::min(codes.size(), placements.size());
-  for (size_t axis = 0; axis < count; ++axis) codes[axis] = Encode(*placements[axis]);
-  return codes;
+  for (size_t axis = 0; axis < MeshOf(dist).shape().size(); ++axis) {
+    visit(axis < placements.size() ? Encode(*placements[axis]) : PlacementCode{kReplicate, 0, 0});
+  }
 }
 
 py::tuple Describe(py::handle object) {
   const DistTensor& dist = Dist(object);
   const pd::ProcessMesh& mesh = MeshOf(dist);
+  std::vector<PlacementCode> codes;
+  ForEachCode(dist, [&](const PlacementCode& code) { codes.push_back(code); });
   return py::make_tuple(ToTuple(dist.dims()), mesh.shape(), mesh.process_ids(), mesh.dim_names(),
-                        CodesOf(dist));
+                        codes);
 }
 
 class Key {
  public:
-  Key() { bytes_.reserve(512); }
+  // Most numbers take one byte, since Python hashes and compares the key on every call.
+  void Add(int64_t value) {
+    const bool is_small = 0 <= value && value < kLarge;
+    bytes_.push_back(static_cast<char>(is_small ? value : kLarge));
+    if (!is_small) Append(&value, sizeof(value));
+  }
 
-  void Add(int64_t value) { bytes_.append(reinterpret_cast<const char*>(&value), sizeof(value)); }
+  void AddText(const std::string& text) {
+    Add(text.size());
+    Append(text.data(), text.size());
+  }
 
   void AddLayout(const DistTensor& dist) {
     const pd::ProcessMesh& mesh = MeshOf(dist);
     AddAll(dist.dims().Get(), std::max(dist.dims().size(), 0));
     AddAll(mesh.shape().data(), mesh.shape().size());
-    AddAll(mesh.process_ids().data(), mesh.process_ids().size());
-    for (const std::string& name : mesh.dim_names()) AddAll(name.data(), name.size());
-    const std::vector<PlacementCode> codes = CodesOf(dist);
-    AddAll(codes.data(), codes.size());
+    AddRanks(mesh.process_ids());
+    for (const std::string& name : mesh.dim_names()) AddText(name);
+    ForEachCode(dist, [this](const PlacementCode& code) {
+      std::apply([this](auto... parts) { (Add(parts), ...); }, code);
+    });
   }
 
-  py::object bytes() const { return py::bytes(bytes_); }
+  py::object bytes() const { return py::bytes(bytes_.data(), bytes_.size()); }
 
  private:
-  template <typename T>
-  void AddAll(const T* items, int64_t count) {
-    Add(count);
-    bytes_.append(reinterpret_cast<const char*>(items), count * sizeof(T));
+  static constexpr int64_t kLarge = 255;
+
+  void Append(const void* data, size_t size) {
+    bytes_.append(static_cast<const char*>(data), static_cast<const char*>(data) + size);
   }
 
-  std::string bytes_;
+  void AddAll(const int64_t* items, int64_t count) {
+    Add(count);
+    for (int64_t index = 0; index < count; ++index) Add(items[index]);
+  }
+
+  // As runs of consecutive ranks, so that a mesh of thousands has a short key too.
+  void AddRanks(const Sizes& ranks) {
+    Add(ranks.size());
+    for (size_t start = 0, stop = 0; start < ranks.size(); start = stop) {
+      while (++stop < ranks.size() && ranks[stop] == ranks[stop - 1] + 1) continue;
+      Add(ranks[start]);
+      Add(stop - start);
+    }
+  }
+
+  paddle::small_vector<char, 256> bytes_;
 };
 
 // Bytes that are equal when two DistTensors' descriptions are; None for any other object.
@@ -178,10 +205,16 @@ bool NeedsGradient(py::handle tensor) {
   return tensor.attr(name).ptr() != Py_True;
 }
 
+bool IsLayer(py::handle object) {
+  static py::handle type;  // not set by its initializer, whose lock could wait for the GIL
+  if (!type) type = py::object(py::module_::import("paddle.nn").attr("Layer")).release();
+  return py::isinstance(object, type);
+}
+
 // Bytes that are equal when local_map treats two lists of arguments alike. None if one of them
-// takes more than a glance: a container, a layer, or a dense tensor that needs a gradient.
+// takes more than a glance: a container, or a dense tensor that needs a gradient.
 py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
-  enum Kind { kConstant, kTracked, kInteger, kOther };
+  enum Kind { kConstant, kTracked, kInteger, kLayer, kOther };
   Key key;
   key.Add(recording);
   for (py::handle argument : arguments) {
@@ -195,11 +228,14 @@ py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
       key.Add(kInteger);
       key.Add(PyLong_AsLongLongAndOverflow(object, &overflow));
       if (overflow) return py::none();
-    } else if (object == Py_None || PyFloat_Check(object) || PyUnicode_Check(object) ||
-               (DenseOrNull(argument) && !(recording && NeedsGradient(argument)))) {
-      key.Add(kOther);
-    } else {
+    } else if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object) ||
+               (recording && TensorOrNull(argument) && NeedsGradient(argument))) {
       return py::none();
+    } else if (IsLayer(argument)) {
+      key.Add(kLayer);
+      key.AddText(py::str(argument.attr("full_name")()));
+    } else {
+      key.Add(kOther);
     }
   }
   return key.bytes();
@@ -242,6 +278,18 @@ class Route {
   std::vector<int> dtypes_;
 };
 
+// A route's two methods as closures, which spares each call the search for its object's type.
+py::tuple MakeRoute(std::vector<std::optional<Spec>> inputs, std::vector<Spec> outputs,
+                    std::vector<int> dtypes) {
+  const auto route =
+      std::make_shared<Route>(std::move(inputs), std::move(outputs), std::move(dtypes));
+  return py::make_tuple(
+      py::cpp_function([route](const py::tuple& arguments) { return route->Unwrap(arguments); }),
+      py::cpp_function([route](const py::tuple& values, bool constant) {
+        return route->Wrap(values, constant);
+      }));
+}
+
 }  // namespace
 
 void BindDistTensor(py::module_& module) {
@@ -251,10 +299,7 @@ void BindDistTensor(py::module_& module) {
       .def("wrap", &Spec::Wrap)
       .def("unwrap", &Spec::Unwrap)
       .def("hollow", &Spec::Hollow);
-  py::class_<Route>(module, "Route", py::module_local())
-      .def(py::init<std::vector<std::optional<Spec>>, std::vector<Spec>, std::vector<int>>())
-      .def("unwrap", &Route::Unwrap)
-      .def("wrap", &Route::Wrap);
+  module.def("route", &MakeRoute);
   module.def("arguments_key", &ArgumentsKey);
   module.def("describe", &Describe);
   module.def("layout_key", &LayoutKey);

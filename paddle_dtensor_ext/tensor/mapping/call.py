@@ -9,21 +9,20 @@ import paddle
 from ...errors import DTensorError, GradientError, name_in
 from ...layout import Mesh
 from ...layout.placement import normalize, without_partials
-from ...runtime import convert, memory, native, tensors
+from ...runtime import convert, memory, native, tensors, watch
 from ...runtime.tensors import Holding
 from .. import scope
 from ..boundary import wrap_piece
 from ..entry import in_programs
 from ..gradients import GradientRule, is_differentiable, needs_gradient
 from ..resharding import reshard_to
-from ..scope import Scope, closed_over_error
+from ..scope import Scope
 from . import graph, trees
 from .graph import Tape, Tracked
 from .options import Options, telling_values
-from .output_shapes import Remembered
 from .plans import Input, Output, Plan
 from .repeats import Repeat, can_repeat
-from .results import check_claims, check_outputs, wrap_outputs
+from .results import finish
 from .specs import Nested, Spec
 from .trees import Branch
 
@@ -38,35 +37,16 @@ def call(
         if not paddle.in_dynamic_mode():
             return in_programs("call_mapped")(func, options, args, kwargs)
         recording = paddle.is_grad_enabled()
-        key = None if kwargs else native.load().arguments_key(args, recording)
-        repeat = key and options.repeats.get((identity, key))
-        pieces = repeat and repeat.remembered.is_current and repeat.unwrap(args)
-        if repeat and pieces:
-            return _call_again(func, options, repeat, args, pieces, recording)
+        leaves = (*args, *kwargs.values()) if kwargs else args
+        key = native.load().arguments_key(leaves, recording)
+        key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
+        repeat = options.repeats.get(key)
+        if repeat is not None and repeat.remembered.is_current and (pieces := repeat.unwrap(leaves)):
+            return repeat.run(func, leaves, pieces, kwargs, recording)
         return _call(func, identity, options, args, kwargs, key)
     except DTensorError as error:
         name_in(error, "local_map")
         raise
-
-
-def _call_again(
-    func: Callable[..., Any], options: Options, repeat: Repeat, args: Any, pieces: Any, recording: bool
-) -> Any:
-    plan = repeat.plan
-    running = Scope(plan.mesh, options.is_manual, False, plan.varying_axes)
-    running.inputs = pieces, repeat.holdings
-    tape = Tape(running) if recording else None
-    try:
-        carriers = [] if tape is None else repeat.enter(args, pieces, tape)
-        result = _run(func, pieces, {}, running)
-        wrapped = repeat.wrap(result, carriers, tape)
-        return (
-            _finish(result, options, plan, repeat.signature, running, carriers, tape)[0]
-            if wrapped is None
-            else wrapped
-        )
-    finally:
-        running.token = running.inputs = None
 
 
 def _call(
@@ -75,7 +55,7 @@ def _call(
     options: Options,
     args: Any,
     kwargs: dict[str, Any],
-    arguments_key: bytes | None,
+    repeat_key: Hashable,
 ) -> Any:
     leaves: list[Any] = []
     positional = trees.flatten(args, leaves)
@@ -90,14 +70,14 @@ def _call(
         plan = options.plans[key] = Plan(func, options, positional, keywords, holdings)
     mesh = plan.mesh
     if mesh is None:
-        return _run_dense(func, args, kwargs)
+        return scope.run_dense(func, args, kwargs)
     if plan.must_reshard:
         leaves = [_resharded(leaf, each, mesh) for leaf, each in zip(leaves, plan.inputs, strict=True)]
         holdings = list(map(tensors.holding_or_none, leaves))
         key += tuple(holdings)  # a placeholder's true shape is known only now
 
     running = Scope(mesh, options.is_manual, options.check, plan.varying_axes)
-    tape = Tape(running) if paddle.is_grad_enabled() else None
+    tape = Tape(running, watch.stock_calls) if paddle.is_grad_enabled() else None
     try:
         pieces, carriers, telling = _local_arguments(leaves, holdings, plan, running, tape)
         if not plan.is_member:
@@ -108,57 +88,24 @@ def _call(
             args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
         else:
             args = trees.refill(args, positional, pieces)
-        result = _run(func, args, kwargs, running)
+        result = running.run(func, args, kwargs)
         signature = (options, key, *telling)
-        finished, remembered = _finish(
-            result, options, plan, signature, running, carriers, tape, [*pieces, first_token]
+        finished, remembered = finish(
+            result, plan, signature, running, carriers, tape, [*pieces, first_token]
         )
         is_plain = not (
             options.check or plan.must_reshard or running.has_empty_inputs or options.out_shapes == "dynamic"
         )
-        if arguments_key and is_plain and can_repeat(remembered, result):
+        if repeat_key and is_plain and can_repeat(remembered, result):
             if len(options.repeats) >= _MAX_PLANS:
                 options.repeats.clear()
             tracked = {
                 index: each for index, each in sorted(plan.tracked.items()) if needs_gradient(leaves[index])
             }
-            options.repeats[identity, arguments_key] = Repeat(
-                plan, signature, holdings, tracked, remembered, result
-            )
+            options.repeats[repeat_key] = Repeat(plan, signature, holdings, tracked, remembered, result)
         return finished
     finally:
         running.token = running.inputs = None
-
-
-def _finish(
-    result: Any,
-    options: Options,
-    plan: Plan,
-    signature: tuple[Hashable, ...],
-    running: Scope,
-    carriers: list[paddle.Tensor],
-    tape: Tape | None,
-    own_leaves: Sequence[Any] = (),
-) -> tuple[Any, Remembered]:
-    values: list[Any] = []
-    tree = trees.flatten(result, values)
-    outputs = plan.outputs(tree)
-    if options.check:
-        check_outputs(outputs, values, running)
-        check_claims(outputs, values, running, own_leaves)
-    remembered, wrapped = wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
-    if tape is not None:
-        running.varying_axes |= plan.varying_axes
-        _record(tape, carriers, remembered.holdings, values, wrapped)
-    return trees.refill(result, tree, wrapped), remembered
-
-
-def _run_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    previous = scope.current.set(scope.current.get() or Scope(None, False, False, frozenset()))
-    try:
-        return func(*args, **kwargs)
-    finally:
-        scope.current.reset(previous)
 
 
 def _resharded(leaf: Any, each: Input, mesh: Mesh) -> Any:
@@ -224,40 +171,6 @@ def _track(
         label = normalize(label, mesh, len(held.layout.shape))
         GradientRule.of(mesh, placements, label)  # a wrong label is refused now, not in the backward
     return tensor, Tracked(each.name, held, placements, label)
-
-
-def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], running: Scope) -> Any:
-    previous = scope.current.set(running)
-    try:
-        return func(*args, **kwargs)
-    except Exception as error:
-        # Paddle turns a dense operand into a DistTensor when it meets one, which gives the cause away.
-        if (
-            running.inputs
-            and any(map(tensors.is_dist, running.inputs[0]))
-            and not isinstance(error, DTensorError)
-        ):
-            raise closed_over_error("an argument") from error
-        raise
-    finally:
-        scope.current.reset(previous)
-
-
-def _record(
-    tape: Tape,
-    carriers: list[paddle.Tensor],
-    holdings: Sequence[Holding | None],
-    values: list[Any],
-    wrapped: list[Any],
-) -> None:
-    results = []
-    for held, value, result in zip(holdings, values, wrapped, strict=True):
-        # Another rank's output may need a gradient where this one's does not, so the inputs decide too.
-        if held is not None and (not value.stop_gradient or (carriers and is_differentiable(value))):
-            tape.leave(value, held)
-            results.append(result)
-    if results:
-        tape.record(carriers, results)
 
 
 def _placeholders(spec: Spec, plan: Plan, carriers: list[paddle.Tensor], tape: Tape | None) -> Any:

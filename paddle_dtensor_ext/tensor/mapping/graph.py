@@ -49,15 +49,15 @@ class Tape:
 
     __slots__ = ("inputs", "leaves", "outputs", "results", "scope", "stock_calls", "token")
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, stock_calls: int) -> None:
         self.scope = scope
         self.inputs: list[tuple[Tracked, weakref.ref[paddle.Tensor]]] = []
         self.leaves: list[paddle.Tensor] = []
         self.outputs: list[tuple[Holding, paddle.Tensor]] = []
         self.results: Sequence[paddle.Tensor] = ()
         self.token: paddle.Tensor | None = None
-        # The count of paddle.distributed calls so far; once recorded, of those that the function made.
-        self.stock_calls = watch.stock_calls
+        # The count of paddle.distributed calls before the function; once recorded, of those that it made.
+        self.stock_calls = stock_calls
 
     def enter(self, tensor: paddle.Tensor, piece: paddle.Tensor, tracked: Tracked) -> None:
         """Make `piece`, the piece of `tensor`, a leaf of the function's graph."""

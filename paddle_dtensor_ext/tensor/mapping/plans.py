@@ -46,7 +46,7 @@ class Plan:
         keywords: Branch,
         holdings: Sequence[Holding | None],
     ) -> None:
-        self._options = options
+        self.options = options
         self._outputs: dict[Branch | None, list[Output]] = {}
         self.mesh = options.mesh or next((held.layout.mesh for held in holdings if held), None)
         self.inputs: list[Input] = []
@@ -69,7 +69,7 @@ class Plan:
         self.varying_axes = frozenset().union(*(varying_axes(each.placements or ()) for each in self.inputs))
 
     def _trimmed(self, placements: Placements | None) -> Placements | None:
-        if placements is None or self.mesh is None or not self._options.follows_paddle:
+        if placements is None or self.mesh is None or not self.options.follows_paddle:
             return placements
         axes = len(self.mesh.shape)
         return placements if varying_axes(placements[axes:]) else placements[:axes]
@@ -86,7 +86,7 @@ class Plan:
         with faults_in(name):
             placements = normalize(layout.placements if wanted is None else wanted, mesh, len(layout.shape))
         must_reshard = not on_mesh or placements != layout.placements
-        if must_reshard and not self._options.reshard_inputs:
+        if must_reshard and not self.options.reshard_inputs:
             fault = (
                 f"is placed {list(layout.placements)}, but in_placements says {list(placements)}"
                 if on_mesh
@@ -107,7 +107,7 @@ class Plan:
         return outputs
 
     def _plan_outputs(self, tree: Branch | None) -> list[Output]:
-        options, spec = self._options, self._options.out_placements
+        options, spec = self.options, self.options.out_placements
         placed = list(map(self._trimmed, specs.match(spec, tree, "out_placements", options.follows_paddle)))
         shapes = options.out_shapes if isinstance(options.out_shapes, tuple) else (None,) * len(placed)
         if len(shapes) != len(placed):

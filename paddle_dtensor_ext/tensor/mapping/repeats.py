@@ -1,17 +1,19 @@
 """The short way through a call that is like an earlier one, as nearly all in a training loop are."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import paddle
 
-from ...runtime import native
+from ...runtime import native, watch
 from ...runtime.tensors import Holding
 from ..gradients import is_differentiable
+from ..scope import Scope
 from . import graph
 from .graph import Tape, Tracked
 from .output_shapes import Remembered, mesh_memory
 from .plans import Plan
+from .results import finish
 
 
 class Repeat:
@@ -27,8 +29,9 @@ class Repeat:
         result: Any,
     ) -> None:
         assert plan.mesh is not None
-        self.plan, self.signature, self.holdings, self.remembered = plan, signature, holdings, remembered
-        self._tracked, self._memory = tracked, mesh_memory(plan.mesh)
+        self._plan, self._signature, self._holdings, self.remembered = plan, signature, holdings, remembered
+        self._tracked, self._memory = tuple(tracked.items()), mesh_memory(plan.mesh)
+        self._is_manual = plan.options.is_manual
         self._is_single = type(result) is not tuple
         placed = [held for held in remembered.holdings if held]
         values = (result,) if self._is_single else result
@@ -36,33 +39,49 @@ class Repeat:
             (index, placed[index]) for index, value in enumerate(values) if is_differentiable(value)
         ]
         inputs = [held and held.spec for held in holdings]
-        route = native.load().Route(inputs, [held.spec for held in placed], remembered.dtypes)
-        self.unwrap, self._wrap = route.unwrap, route.wrap
+        self.unwrap, self._wrap = native.load().route(
+            inputs, [held.spec for held in placed], remembered.dtypes
+        )
 
-    def enter(self, args: Sequence[Any], pieces: Sequence[Any], tape: Tape) -> list[paddle.Tensor]:
-        """Put the arguments that need a gradient on the tape, and return them."""
-        carriers = []
-        for index, tracked in self._tracked.items():
-            carriers.append(args[index])
-            tape.enter(args[index], pieces[index], tracked)
-        if carriers:
-            tape.scope.token = graph.new_leaf_token()
-        return carriers
-
-    def wrap(self, result: Any, carriers: list[paddle.Tensor], tape: Tape | None) -> Any:
-        """The finished result, or None if it is not like the earlier one and has to go the long way."""
-        values = (result,) if self._is_single else result
-        wrapped = self._wrap(values, tape is not None and not carriers) if type(values) is tuple else None
-        if wrapped is None or not self.remembered.is_current:
-            return None
-        self._memory.calls += 1
-        if tape is not None and carriers and self._recorded:
-            results = []
-            for index, held in self._recorded:
-                tape.leave(values[index], held)
-                results.append(wrapped[index])
-            tape.record(carriers, results)
-        return wrapped[0] if self._is_single else wrapped
+    def run(
+        self,
+        func: Callable[..., Any],
+        leaves: Sequence[Any],
+        pieces: Sequence[Any],
+        keywords: dict[str, Any],
+        recording: bool,
+    ) -> Any:
+        """`leaves` are the positional arguments and then those of `keywords`. `pieces` is `unwrap(leaves)`."""
+        plan, args, tape, carriers = self._plan, pieces, None, []
+        running = Scope(plan.mesh, self._is_manual, False, plan.varying_axes)
+        running.inputs, stock_calls = (pieces, self._holdings), watch.stock_calls
+        if keywords:
+            args, keywords = (
+                pieces[: -len(keywords)],
+                dict(zip(keywords, pieces[-len(keywords) :], strict=True)),
+            )
+        try:
+            if recording and self._tracked:
+                tape, running.token = Tape(running, stock_calls), graph.new_leaf_token()
+                for index, tracked in self._tracked:
+                    carriers.append(leaves[index])
+                    tape.enter(leaves[index], pieces[index], tracked)
+            result = running.run(func, args, keywords)
+            values = (result,) if self._is_single else result
+            wrapped = self._wrap(values, recording and tape is None) if type(values) is tuple else None
+            if wrapped is None or not self.remembered.is_current:
+                tape = tape or (Tape(running, stock_calls) if recording else None)
+                return finish(result, plan, self._signature, running, carriers, tape)[0]
+            self._memory.calls += 1
+            if tape is not None and self._recorded:
+                results = []
+                for index, held in self._recorded:
+                    tape.leave(values[index], held)
+                    results.append(wrapped[index])
+                tape.record(carriers, results)
+            return wrapped[0] if self._is_single else wrapped
+        finally:
+            running.token = running.inputs = None
 
 
 def can_repeat(remembered: Remembered, result: Any) -> bool:

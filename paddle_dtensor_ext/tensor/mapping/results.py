@@ -8,14 +8,58 @@ import paddle
 from ...errors import ArgumentTypeError, GradientError
 from ...runtime import native, tensors
 from ...runtime.autograd import reaches_other_leaves
+from ...runtime.tensors import Holding
 from ..agreement import Piece, check_replicas
-from ..gradients import needs_gradient
+from ..gradients import is_differentiable, needs_gradient
 from ..scope import Scope, closed_over_error
+from . import trees
+from .graph import Tape
 from .output_shapes import Remembered, fits, is_placed, mesh_memory
-from .plans import Output
+from .plans import Output, Plan
 
 
-def wrap_outputs(
+def finish(
+    result: Any,
+    plan: Plan,
+    signature: tuple[Hashable, ...],
+    running: Scope,
+    carriers: list[paddle.Tensor],
+    tape: Tape | None,
+    own_leaves: Sequence[Any] = (),
+) -> tuple[Any, Remembered]:
+    """The result with its placed values wrapped and on the tape, and what is known of them."""
+    options = plan.options
+    values: list[Any] = []
+    tree = trees.flatten(result, values)
+    outputs = plan.outputs(tree)
+    if options.check:
+        _check_outputs(outputs, values, running)
+        _check_claims(outputs, values, running, own_leaves)
+    remembered, wrapped = _wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
+    if tape is not None:
+        running.varying_axes |= plan.varying_axes
+        _record(tape, carriers, remembered.holdings, values, wrapped)
+    return trees.refill(result, tree, wrapped), remembered
+
+
+def _record(
+    tape: Tape,
+    carriers: list[paddle.Tensor],
+    holdings: Sequence[Holding | None],
+    values: list[Any],
+    wrapped: list[Any],
+) -> None:
+    results = []
+    for held, value, result in zip(holdings, values, wrapped, strict=True):
+        # Another rank's output may need a gradient where this one's does not, so the inputs decide too.
+        if held is not None and (not value.stop_gradient or (carriers and is_differentiable(value))):
+            tape.leave(value, held)
+            results.append(result)
+    if results:
+        tape.record(carriers, results)
+
+
+def _wrap_outputs(
     signature: Hashable, outputs: Sequence[Output], values: list[Any], running: Scope, mode: object
 ) -> tuple[Remembered, list[Any]]:
     """What is known of the outputs, and the values with the placed ones wrapped. `mode` is `out_shapes`."""
@@ -25,7 +69,7 @@ def wrap_outputs(
     remembered = None if mode == "dynamic" else known.remembered.get(signature)
     wrapped = _wrap_as_before(remembered, outputs, values, running) if remembered else None
     if remembered is None or wrapped is None:
-        check_outputs(outputs, values, running)
+        _check_outputs(outputs, values, running)
         remembered = known.update(signature, running.mesh, outputs, values, mode)
         wrapped = _wrap_as_before(remembered, outputs, values, running)
         assert wrapped is not None
@@ -40,7 +84,7 @@ def _wrap_as_before(
     for index, held in enumerate(remembered.holdings):
         value = values[index]
         if held is None:
-            check_outputs([outputs[index]], [value], running)
+            _check_outputs([outputs[index]], [value], running)
             if is_placed(outputs[index], value):
                 return None
             continue
@@ -51,7 +95,7 @@ def _wrap_as_before(
     return wrapped
 
 
-def check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
+def _check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
     for output, value in zip(outputs, values, strict=True):
         if not tensors.is_dense(value):
             if tensors.is_dist(value):
@@ -70,7 +114,7 @@ def check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Sco
             )
 
 
-def check_claims(
+def _check_claims(
     outputs: Sequence[Output], values: Sequence[Any], running: Scope, leaves: Sequence[Any]
 ) -> None:
     assert running.mesh is not None

@@ -25,6 +25,11 @@ class TracedScope(Scope):
     block: Any  # the one that the token lives in
     is_rehearsal: bool
 
+    def met_dist_tensor(self, error: Exception) -> bool:
+        """In a program, making the dense operand distributed may be what failed."""
+        pieces = self.inputs[0] if self.inputs else ()
+        return any(map(values.layout_or_none, pieces)) or "dist attri" in str(error)
+
 
 class TracedLine(Line):
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ... import dtypes
-from ...errors import ArgumentTypeError, DTensorError, GradientError, UnsupportedError
+from ...errors import ArgumentTypeError, GradientError, UnsupportedError
 from ...layout import REPLICATE, Box, Layout, Mesh, Partial, Placements, Shard
 from ...layout.placement import normalize, without_partials
 from ...runtime import convert, world
@@ -19,7 +19,7 @@ from ..gradients import GradientRule
 from ..mapping import graph, trees
 from ..mapping.options import Options
 from ..mapping.plans import Input, Output, Plan, varying_axes
-from ..scope import Scope, closed_over_error
+from ..scope import closed_over_error
 from . import crossing
 from .boundary import reshard_to
 from .collectives import TracedScope
@@ -55,27 +55,12 @@ def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: d
         )
     plan = Plan(func, options, positional, keywords, _holdings(leaves))
     if plan.mesh is None:
-        return _run(func, args, kwargs, leaves, scope.current.get() or Scope(None, False, False, frozenset()))
+        return scope.run_dense(modes.converted(func), *trees.rebuild((args, kwargs), iter(leaves)))
     return _Call(plan, plan.mesh, options).trace(func, args, kwargs, leaves)
 
 
 def _holdings(leaves: Sequence[Any]) -> list[Any]:
     return [layout and _Held(layout) for layout in map(values.layout_or_none, leaves)]
-
-
-def _run(func: Callable[..., Any], args: Any, kwargs: Any, pieces: list[Any], running: Scope) -> Any:
-    args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
-    previous = scope.current.set(running)
-    try:
-        return modes.converted(func)(*args, **kwargs)
-    except Exception as error:
-        # Paddle makes a dense operand distributed when it meets one that is, or fails to.
-        met_dist = any(map(values.layout_or_none, pieces)) or "dist attri" in str(error)
-        if running.mesh is not None and met_dist and not isinstance(error, DTensorError):
-            raise closed_over_error("an argument") from error
-        raise
-    finally:
-        scope.current.reset(previous)
 
 
 class _Call:
@@ -95,7 +80,7 @@ class _Call:
         self.scope.inputs, entered = (pieces, holdings), self.scope.token
         self.scope.token = entered if self.plan.is_member else None
         with values.recording_ops() as traced:
-            result = _run(func, args, kwargs, pieces, self.scope)
+            result = self.scope.run(modes.converted(func), *trees.rebuild((args, kwargs), iter(pieces)))
         self.forward_uses_stock = any(map(stock_collectives.communicates, values.ops_in(traced)))
         results: list[Any] = []
         outputs = self.plan.outputs(trees.flatten(result, results))
