@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,9 +23,6 @@ from .source import Source
 _MISSING_KEYS_WITH_ADVICE = 20
 _COMPARED_BYTES = 4 << 20
 
-# A model has thousands of tensors, and few distinct boxes.
-_placed_in = functools.lru_cache(maxsize=256)(Box.placed_in)
-
 
 class _Read(NamedTuple):
     target: Any
@@ -33,6 +31,8 @@ class _Read(NamedTuple):
     box: Box | None
     # What this rank holds instead of the value, on a Partial axis.
     identity: int | None
+    local_shape: Shape
+    dtype: np.dtype
 
 
 class LoadPlan:
@@ -68,20 +68,25 @@ class LoadPlan:
     def read(self, verify: bool) -> None:
         with progress("load", self._nbytes) as advance:
 
-            def produce(stored: StoredTensor, box: Box, part: Box, out: np.ndarray) -> None:
-                stored.read_unchecked(_placed_in(part, box), out, verify)
+            def read_box(stored: StoredTensor, box: Box, out: np.ndarray) -> None:
+                stored.read_unchecked(box, out, verify)
                 if not self._rank:
                     advance(out.nbytes)
 
-            for target, stored, box, identity in self._reads:
+            def read_part(stored: StoredTensor, box: Box, part: Box, out: np.ndarray) -> None:
+                read_box(stored, part.placed_in(box), out)
+
+            for target, stored, box, identity, shape, dtype in self._reads:
                 if box is None:
                     tensors.writable_local(target)
                 elif identity is not None:
                     memory.fill(tensors.writable_local(target), identity)
                 elif isinstance(target, np.ndarray):
                     stored.read_into(box, target, verify)
+                elif 0 not in shape and (out := tensors.writable_array(target, shape, dtype)) is not None:
+                    read_box(stored, box, out)
                 else:
-                    memory.write(tensors.writable_local(target), functools.partial(produce, stored, box))
+                    memory.write(tensors.writable_local(target), functools.partial(read_part, stored, box))
 
     def finish(self) -> None:
         """What follows once every rank has read its tensors. Setters and master weights may communicate."""
@@ -89,12 +94,15 @@ class LoadPlan:
             assign(value)
         for finish in self._entries.after_load:
             finish()
-        loaded = {id(read.target): read.target for read in self._reads}
-        for target in loaded.values():
-            if not tensors.is_parameter(target) or not dtypes.is_narrow_float(memory.dtype_of(target)):
-                continue
-            if not any(id(master) in loaded for master in optimizers.masters_of(target)):
+        loaded = {id(read.target) for read in self._reads}
+        for target in (read.target for read in self._reads if dtypes.is_narrow_float(read.dtype)):
+            if tensors.is_parameter(target) and loaded.isdisjoint(map(id, optimizers.masters_of(target))):
                 masters.follow(target)
+
+    @functools.cached_property
+    def _own_keys(self) -> set[str]:
+        entries = self._entries
+        return {entries.stored_as.get(key, key) for key in (*entries.tensors, *entries.values)}
 
     def explain_missing(self) -> list[str]:
         spare = [key for key in self.source.keys if key not in self.used] if self.missing else []
@@ -118,12 +126,13 @@ class LoadPlan:
 
     def _plan_tensor(self, names: list[str], target: Any) -> None:
         """`names` are all the keys of one target; any of them may be the stored one."""
-        found = [key for key in names if key in self.source]
+        is_only = len(names) == 1 and names[0] in self.source.tensors
+        found = names if is_only else [key for key in names if key in self.source]
         if not found:
             self.missing += names
             return
         self.used.update(found)
-        identity = None
+        identity = local_shape = None
         if isinstance(target, np.ndarray):
             shape, dtype, box = target.shape, target.dtype, Box.whole(target.shape)
             if not target.flags.writeable:
@@ -132,9 +141,9 @@ class LoadPlan:
             shape, dtype = held.layout.shape, memory.dtype_of(target)
             if held.box is None:
                 if held.is_placeholder or all(self._fits(key, shape, dtype) for key in found):
-                    self._reads.append(_Read(target, self.source.tensors[found[0]], None, None))
+                    self._reads.append(_Read(target, self.source.tensors[found[0]], None, None, (), dtype))
                 return
-            box, identity = held.box, held.layout.identity_held_by(self._rank)
+            box, identity, local_shape = held.box, held.identity, held.local_shape
         elif tensors.is_dense(target):
             shape, dtype = memory.shape_of(target), memory.dtype_of(target)
             box = Box.whole(shape)
@@ -151,11 +160,12 @@ class LoadPlan:
                     f"{found[0]!r} and {other!r} are one tensor in the state, but are stored with different "
                     "values. Untie them, or leave one out of the source."
                 )
+        local_shape = local_shape or shape
         if identity is None:
-            size = box.size
+            size = math.prod(local_shape)
             self._files.update(stored.files_unchecked(box) if size else ())
             self._nbytes += size * dtype.itemsize
-        self._reads.append(_Read(target, stored, box, identity))
+        self._reads.append(_Read(target, stored, box, identity, local_shape, dtype))
 
     def _fits(self, key: str, shape: Shape, dtype: np.dtype) -> bool:
         stored = self.source.tensors.get(key)
@@ -181,15 +191,21 @@ class LoadPlan:
                 f"{list(source.tensors[key].shape)} is stored. Put a tensor or an array there."
             )
             return
-        # A dict is stored entry by entry, and may fill a place that is still empty.
-        keys = [key] if key in source.values else source.under(f"{key}.")
+        # A dict is stored entry by entry, and may fill a place that is still empty. A sibling called "a.b" is no
+        # entry of "a".
+        inner = (part for part in source.under(f"{key}.") if part not in self._own_keys)
+        keys = [key] if key in source.values else list(inner)
         if not keys or any(part in source.tensors for part in keys):
             self.missing.append(key)
         elif entry.assign is None:
             self.problems.append(f"{key!r} lies in a container that cannot be changed. Use a dict or a list.")
         else:
             self.used.update(keys)
-            value = copy.deepcopy(source.values[key]) if key in source.values else source.plain_dict((key,))
+            value = (
+                copy.deepcopy(source.values[key])
+                if key in source.values
+                else source.plain_dict((key,), self._own_keys)
+            )
             self._assignments.append((entry.assign, value))
 
 

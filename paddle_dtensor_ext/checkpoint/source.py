@@ -4,7 +4,7 @@ import bisect
 import copy
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -71,10 +71,10 @@ class Source:
             self._add(path, open_checkpoint(self.values.pop(key)))
             vars(self).pop("keys", None)
 
-    def plain_dict(self, path: tuple[Any, ...]) -> dict[Any, Any]:
-        """The plain values under `path`, nested as they were saved, less the entries that hold a tensor."""
+    def plain_dict(self, path: tuple[Any, ...], taken: Container[str] = ()) -> dict[Any, Any]:
+        """The plain values under `path`, nested as they were saved, less `taken` and what holds a tensor."""
         prefix = prefix_of(path)
-        keys = self.under(prefix)
+        keys = [key for key in self.under(prefix) if key not in taken]
         with_tensors = {key[len(prefix) :].split(".")[0] for key in keys if key in self.tensors}
         wanted = {key for key in keys if key[len(prefix) :].split(".")[0] not in with_tensors}
         nested: dict[Any, Any] = {}
@@ -121,10 +121,9 @@ class Source:
                 self.values[key], self.paths[key] = value, (*path, name)
 
     def _add_checkpoint(self, path: tuple[Any, ...], prefix: str, checkpoint: Checkpoint) -> None:
-        paths: Mapping[str, Any] = {key: key.split(".") for key in checkpoint.plain_values}
         if isinstance(checkpoint, NativeCheckpoint):
-            self.save_ids[checkpoint.path], paths = checkpoint.save_id, checkpoint.value_paths
-        self.paths.update((prefix + key, (*path, *steps)) for key, steps in paths.items())
+            self.save_ids[checkpoint.path] = checkpoint.save_id
+        self.paths.update((prefix + key, (*path, *steps)) for key, steps in checkpoint.value_paths.items())
         tables: list[tuple[dict[str, Any], Mapping[str, Any]]] = [
             (self.tensors, checkpoint),
             (self.values, checkpoint.plain_values),

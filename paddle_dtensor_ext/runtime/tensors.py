@@ -10,7 +10,7 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError
-from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placement, Placements, Shard
+from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
 from . import convert, devices, memory, native, version, world
 from .devices import Device
 
@@ -32,11 +32,18 @@ class Holding:
         self.is_empty = self.box is not None and not self.box.size
         self.is_placeholder = min(layout.shape, default=0) < 0
         codes = encode(layout.placements)
-        local_shape = None if self.box is None else self.box.shape
-        self.spec = native.load().Spec(layout.shape, mesh.shape, mesh.ranks, mesh.names, codes, local_shape)
+        self.local_shape = None if self.box is None else self.box.shape
+        self.spec = native.load().Spec(
+            layout.shape, mesh.shape, mesh.ranks, mesh.names, codes, self.local_shape
+        )
         # The next two give None where `wrap` and `unwrap` would have work to do.
         self.try_wrap = self.spec.wrap
         self.try_unwrap = self.spec.unwrap
+
+    @functools.cached_property
+    def identity(self) -> int | None:
+        """What a rank of the mesh holds in place of the value, on a Partial axis."""
+        return self.layout.identity_held_by(world.rank())
 
     @functools.cached_property
     def of_gradient(self) -> "Holding":
@@ -174,6 +181,15 @@ def writable_local(tensor: paddle.Tensor) -> paddle.Tensor | None:
     local = held.unwrap(tensor) if held else memory.detached(tensor)
     memory.mark_written(tensor)
     return local
+
+
+def writable_array(tensor: paddle.Tensor, shape: Shape, dtype: np.dtype) -> np.ndarray | None:
+    """`writable_local` as a NumPy view, in one step; None unless that is contiguous host memory of `shape`."""
+    buffer = native.load().bytes_to_overwrite(tensor, shape)
+    if buffer is None:
+        return None
+    cancel_initializer(tensor)
+    return np.ndarray(shape, dtype, buffer)
 
 
 def cancel_initializer(tensor: paddle.Tensor) -> None:

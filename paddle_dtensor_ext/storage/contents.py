@@ -45,7 +45,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     `plain_values` holds what is not a tensor, by flat key too: a dict is always taken apart, and a list only
     if it holds a tensor. `parameter_names` maps a key to Paddle's internal name, where the file records it.
     `skipped` gives the kind of each entry that is neither, such as a pickled object. `hashed` tells whether
-    reads can be verified.
+    reads can be verified. `value_paths` gives the dict keys that a plain value's flat key was joined from.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         parameter_names: Mapping[str, str] | None = None,
         skipped: Mapping[str, str] | None = None,
         hashed: bool = False,
+        value_paths: Mapping[str, tuple[Any, ...]] | None = None,
     ) -> None:
         self.path = path
         self.format = format
@@ -64,6 +65,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self.parameter_names = {} if parameter_names is None else parameter_names
         self.skipped = skipped or {}
         self.hashed = hashed
+        self.value_paths = value_paths or {key: tuple(key.split(".")) for key in self.plain_values}
         self._tensors = tensors
 
     def __getitem__(self, key: str) -> StoredTensor:
@@ -96,6 +98,7 @@ def merged(path: str, parts: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
         return parts[0][1]
     owners: dict[str, str] = {}
     tables: tuple[dict[str, Any], ...] = ({}, {}, {}, {})
+    paths: dict[str, tuple[Any, ...]] = {}
     for prefix, part in parts:
         for key in (*part, *part.plain_values):
             if (owner := owners.setdefault(prefix + key, part.path)) != part.path:
@@ -104,6 +107,9 @@ def merged(path: str, parts: Sequence[tuple[str, Checkpoint]]) -> Checkpoint:
             tables, (part, part.plain_values, part.parameter_names, part.skipped), strict=True
         ):
             table.update((prefix + key, value) for key, value in entries.items())
+        paths.update(
+            (prefix + key, (*prefix.split(".")[:-1], *steps)) for key, steps in part.value_paths.items()
+        )
     tensors, values, names, skipped = tables
     formats = " + ".join(dict.fromkeys(part.format for _, part in parts))
-    return Checkpoint(path, formats, tensors, values, names, skipped)
+    return Checkpoint(path, formats, tensors, values, names, skipped, value_paths=paths)

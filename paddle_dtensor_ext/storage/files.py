@@ -8,7 +8,7 @@ import json
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..errors import CheckpointError
@@ -16,6 +16,7 @@ from .limits import MAX_HEADER_BYTES, brief
 
 MAX_OPEN_FILES = 64
 PathLike = str | os.PathLike[str]
+ObjectMaker = Callable[[list[tuple[str, Any]]], Any]
 
 _LFS_POINTER = b"version https://git-lfs"
 _ANNEX_POINTER = b"/annex/objects/"
@@ -165,10 +166,21 @@ class DataFile:
         self._size, self._modified = status.st_size, status.st_mtime_ns
 
 
-def parse_json(text: bytes | bytearray) -> Any:
-    """JSON in UTF-8, -16 or -32, with or without a BOM. Duplicate keys are refused, not resolved."""
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Duplicate keys are refused, not resolved."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        key, _ = collections.Counter(key for key, _ in pairs).most_common(1)[0]
+        raise CheckpointError(f"the key {brief(key)} appears twice")
+    return result
+
+
+def parse_json(data: bytearray, make_object: ObjectMaker = unique_keys) -> Any:
+    """JSON in UTF-8, -16 or -32, with or without a BOM. `data` is emptied, to make room for the objects."""
     try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        data.clear()
+        return json.JSONDecoder(object_pairs_hook=make_object).decode(text)
     except CheckpointError:
         raise
     except RecursionError:
@@ -177,18 +189,10 @@ def parse_json(text: bytes | bytearray) -> Any:
         raise CheckpointError(f"its JSON is not valid ({error})") from None
 
 
-def read_json(path: PathLike, limit: int = MAX_HEADER_BYTES) -> Any:
+def read_json(path: PathLike, limit: int = MAX_HEADER_BYTES, make_object: ObjectMaker = unique_keys) -> Any:
     file = DataFile(path)
     file.refuse_pointer()
     with blaming(path):
         if file.size > limit:
             raise CheckpointError(f"it holds {file.size:,} bytes of JSON, over the limit of {limit:,}")
-        return parse_json(file.read(0, file.size))
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        key, _ = collections.Counter(key for key, _ in pairs).most_common(1)[0]
-        raise CheckpointError(f"the key {brief(key)} appears twice")
-    return result
+        return parse_json(file.read(0, file.size), make_object)

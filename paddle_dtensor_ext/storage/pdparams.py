@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import ArgumentError, CheckpointError
-from .contents import Checkpoint
+from .contents import Checkpoint, flat_key
 from .files import DataFile, FileError, blaming
 from .limits import MAX_KEY_LENGTH, MAX_NESTING, brief, checked_shape
 from .pickled import Global, Instance, Payload, PickledArray, PickledDtype
@@ -37,7 +37,7 @@ def flatten_pickle(file: DataFile, root: Any, opcodes: int) -> Checkpoint:
             names, splits = root.pop(NAME_TABLE, {}), root.pop(_SPLIT_TABLE, {})
             if not isinstance(names, dict) or not isinstance(splits, dict):
                 raise CheckpointError("its table of names is not a dict")
-            flat.add_items("", root.items(), 0)
+            flat.add_items((), root.items())
             for key, split in splits.items():
                 flat.join(str(key), split)
             flat.names.update(
@@ -46,15 +46,17 @@ def flatten_pickle(file: DataFile, root: Any, opcodes: int) -> Checkpoint:
                 if isinstance(name, str) and str(key) in flat.tensors
             )
         elif isinstance(root, list | tuple) and not _is_named_array(root):
-            flat.add_items("", enumerate(root), 0)
+            flat.add_items((), enumerate(root))
         elif isinstance(root, tuple | PickledArray):
-            flat.add(_KEY_OF_A_BARE_TENSOR, root, 0)
+            flat.add((_KEY_OF_A_BARE_TENSOR,), root)
         else:
             kind = root.name if isinstance(root, Instance) else type(root).__name__
             raise FileError(
                 f"{file.path} is a pickle of {brief(kind)}, not of tensors. Open the weights' file."
             )
-    return Checkpoint(file.path, "paddle.save", flat.tensors, flat.values, flat.names, flat.skipped)
+    return Checkpoint(
+        file.path, "paddle.save", flat.tensors, flat.values, flat.names, flat.skipped, value_paths=flat.paths
+    )
 
 
 def _is_named_array(value: object) -> bool:
@@ -72,20 +74,24 @@ class _Flattener:
         self.values: dict[str, Any] = {}
         self.names: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
+        self.paths: dict[str, tuple[Any, ...]] = {}
         self._path = path
         # A pickle can refer to one list many times, so a small file could unfold without end.
         self._visits_left = 100_000 + 8 * opcodes
 
-    def add_items(self, prefix: str, items: Any, depth: int) -> None:
+    def add_items(self, steps: tuple[Any, ...], items: Any) -> None:
         for name, value in items:
-            self.add(prefix + (name.name if isinstance(name, Instance) else str(name)), value, depth + 1)
+            if not isinstance(name, int | float | None):
+                name = name.name if isinstance(name, Instance) else str(name)
+            self.add((*steps, name), value)
 
-    def add(self, key: str, value: Any, depth: int) -> None:
+    def add(self, steps: tuple[Any, ...], value: Any) -> None:
+        key, depth = flat_key(steps), len(steps)
         self._visit(depth)
         if len(key) > MAX_KEY_LENGTH:
             raise CheckpointError(f"the key {brief(key)} is longer than the limit of {MAX_KEY_LENGTH:,}")
         if isinstance(value, dict) and value:
-            self.add_items(f"{key}.", value.items(), depth)
+            self.add_items(steps, value.items())
             return
         if _is_named_array(value):
             self.names[key], value = value
@@ -99,8 +105,9 @@ class _Flattener:
         else:
             try:
                 self._put(self.values, key, self._plain(value, depth))
+                self.paths[key] = steps
             except _NotPlain:
-                self.add_items(f"{key}.", enumerate(value), depth)
+                self.add_items(steps, enumerate(value))
 
     def join(self, key: str, split: Any) -> None:
         """Protocols 2 and 3 cut an array over 1 GiB into flat parts."""

@@ -306,3 +306,27 @@ def test_an_object_gets_plain_entries_that_it_lacked_beside_a_nested_tensor(tmp_
     assert checkpoint.load({"loader": fresh}, tmp_path) == ([], [])
     sampler = fresh.state_dict()["sampler"]
     assert (sampler["order"].tolist(), sampler["position"]) == ([2, 0, 1], 2)
+
+
+def test_a_sibling_with_a_dot_is_no_entry_of_a_dict(tmp_path):
+    def check():
+        checkpoint.save({"a": {"c": 1}, "a.b": 2, "a.w": W}, tmp_path)
+        state = {"a": {}, "a.b": 0, "a.w": np.zeros_like(W)}
+        assert checkpoint.load(state, tmp_path) == ([], [])
+        np.testing.assert_array_equal(state.pop("a.w"), W)
+        assert state == {"a": {"c": 1}, "a.b": 2}
+
+    run_ranks(check, 1)
+
+
+def test_a_dict_from_paddle_save_keeps_its_keys(tmp_path):
+    history = {3: {"val.loss": 0.5}, 10: {"val.loss": 0.25}}
+
+    def check():
+        paddle.save({"history": history, "w": dense(W)}, str(tmp_path / "run.pdparams"))
+        for source in (tmp_path / "run.pdparams", tmp_path / "run"):
+            state = {"history": {}}
+            checkpoint.load(state, source)
+            assert state == {"history": history}
+
+    run_ranks(check, 1)

@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -62,12 +63,13 @@ def test_format_version_1_opens():
     check_contents(FIXTURE / MANIFEST_NAME)
 
 
+def documented_checksum(content):
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
 def test_the_format_page_is_enough_to_read_and_verify_a_checkpoint():
     manifest = json.loads((FIXTURE / MANIFEST_NAME).read_text())
-    claimed = manifest.pop("checksum")
-    assert claimed == xxhash.xxh3_64_hexdigest(
-        json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()
-    )
+    assert manifest.pop("checksum") == documented_checksum(manifest)
     entry = manifest["tensors"]["model.grid"]
     grid, values, hashes = manifest["grids"][entry["grid"]], np.zeros(entry["shape"], entry["dtype"]), ""
     for number, cell in enumerate(np.ndindex(*(len(edges) - 1 for edges in grid["edges"]))):
@@ -190,3 +192,16 @@ def test_the_checkpoint_for_the_benchmark_loads_and_a_rank_meets_only_its_files(
     assert (len(stored), tensor.shape, len(tensor.files())) == (60, (512, 65), 64)
     assert len(tensor[64:128].files()) == 8
     assert not tensor.numpy().any()
+    manifest = json.loads((tmp_path / MANIFEST_NAME).read_text())
+    assert manifest.pop("checksum") == documented_checksum(manifest)
+
+
+def test_a_manifest_takes_under_60_bytes_a_piece_to_open(tmp_path):
+    runpy.run_path(str(TOOLS / "write_large_checkpoint.py"))["write_large_checkpoint"](tmp_path, 256, 1000)
+    tracemalloc.start()
+    try:
+        assert len(open_checkpoint(tmp_path)) == 1000
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 60 * 256 * 1000

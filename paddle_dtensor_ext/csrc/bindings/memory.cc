@@ -77,6 +77,17 @@ py::tuple HostBuffer(py::handle tensor) {
   return py::make_tuple(Bytes(local), ToTuple(local.dims()), strides);
 }
 
+// The bytes of a contiguous host tensor of this shape, marked as written. None for any other.
+py::object BytesToOverwrite(py::handle tensor, const Sizes& shape) {
+  DenseTensor& local = Local(tensor);
+  if (!HasData(local) || !IsHost(local.place()) || local.dims() != ToDims(shape) ||
+      !local.meta().is_contiguous()) {
+    return py::none();
+  }
+  local.InplaceVersionCounter().Bump();
+  return py::cast(Bytes(local));
+}
+
 // A contiguous tensor over part of another's bytes.
 py::object Reinterpret(py::handle tensor, size_t start, const Sizes& shape, int dtype) {
   const Bytes bytes(WithData(tensor));
@@ -120,6 +131,7 @@ void BindMemory(py::module_& module) {
       });
   module.def("allocate", &Allocate);
   module.def("host_buffer", &HostBuffer);
+  module.def("bytes_to_overwrite", &BytesToOverwrite);
   module.def("reinterpret", &Reinterpret);
   module.def("detached", &Detached);
   module.def("shares_memory", &SharesMemory);

@@ -6,7 +6,8 @@ import math
 import operator
 import os
 import struct
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +52,11 @@ class PieceFile(DataFile):
 
 
 class NativeCheckpoint(Checkpoint):
-    """`value_paths` gives the dict keys that each plain value's flat key was joined from."""
-
     def __init__(self, folder: Path) -> None:
         self.manifest_path = folder / MANIFEST_NAME
         manifest = read_manifest(self.manifest_path)
         self.save_id: str = manifest["save_id"]
-        self.value_paths: dict[str, tuple[Any, ...]] = {}
+        paths: dict[str, tuple[Any, ...]] = {}
         with blaming(self.manifest_path):
             self.block_bytes = size = _field(manifest, "block_bytes", int)
             if not 0 < size <= MAX_BLOCK_BYTES or size % _BLOCK_ALIGNMENT:
@@ -66,10 +65,12 @@ class NativeCheckpoint(Checkpoint):
             self.files = [_file(base, entry) for entry in _field(manifest, "files", list)]
             grids = [_grid(entry, len(self.files)) for entry in _field(manifest, "grids", list)]
             tensors = self._read_tensors(_field(manifest, "tensors", dict), grids)
-            plain = {key: self._value(key, entry) for key, entry in _field(manifest, "values", dict).items()}
+            plain = {
+                key: self._value(key, entry, paths) for key, entry in _field(manifest, "values", dict).items()
+            }
             if both := tensors.keys() & plain.keys():
                 raise CheckpointError(f"{brief(min(both))} is both a tensor and a value")
-        super().__init__(str(folder), "paddle_dtensor_ext", tensors, plain, hashed=True)
+        super().__init__(str(folder), "paddle_dtensor_ext", tensors, plain, hashed=True, value_paths=paths)
 
     def _read_tensors(self, entries: dict[str, Any], grids: list[Grid]) -> dict[str, StoredTensor]:
         if len(entries) > MAX_TENSORS:
@@ -89,7 +90,7 @@ class NativeCheckpoint(Checkpoint):
                     entry["offsets"],
                     entry["hashes"],
                 )
-                if number < 0 or type(offsets) is not list or type(hashes) is not str:
+                if number < 0 or type(offsets) not in (list, array) or type(hashes) is not str:
                     raise TypeError
                 if tuple(shape) != grid.shape:
                     raise CheckpointError(f"its pieces make {list(grid.shape)}, not its shape {brief(shape)}")
@@ -108,7 +109,7 @@ class NativeCheckpoint(Checkpoint):
                 raise CheckpointError(f"{brief(key)} is the same as {brief(other)}, which has no pieces")
         return {key: tensors[tied.get(key, key)] for key in entries} if tied else tensors
 
-    def _value(self, key: str, entry: Any) -> Any:
+    def _value(self, key: str, entry: Any, paths: dict[str, tuple[Any, ...]]) -> Any:
         with blaming(self.manifest_path, key):
             value = values.decode(_field(entry, "value", object))
             path = values.decode(_field(entry, "path", list)) if "path" in entry else key.split(".")
@@ -119,7 +120,7 @@ class NativeCheckpoint(Checkpoint):
                 sound = False
             if not sound:
                 raise CheckpointError("its path does not spell its key")
-        self.value_paths[key] = tuple(path)
+        paths[key] = tuple(path)
         return value
 
 
@@ -192,7 +193,7 @@ class _GridTensor(StoredTensor):
     __slots__ = ("_grid", "_hashes", "_key", "_offsets", "_pieces")
 
     def __init__(
-        self, key: str, dtype: np.dtype, grid: Grid, offsets: list[Any], hashes: str, pieces: _Pieces
+        self, key: str, dtype: np.dtype, grid: Grid, offsets: Sequence[Any], hashes: str, pieces: _Pieces
     ) -> None:
         self.shape = grid.shape
         self.dtype = dtype
