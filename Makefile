@@ -37,7 +37,7 @@ lint: $(READY)
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 format: $(READY)
-	$(BIN)/ruff check --fix .
+	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 

@@ -90,7 +90,7 @@ def main():
         "jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}, extras (default: all)"
     )
     parser.add_argument(
-        "--rounds", type=int, default=2, help="how often the contenders alternate (default: 2)"
+        "--rounds", type=int, default=3, help="how often the contenders alternate (default: 3)"
     )
     parser.add_argument("--folder", help="where checkpoints are written (default: the temporary folder)")
     parser.add_argument("--chart", default="docs/benchmark.png", help="drawn after a run of all jobs")

@@ -12,7 +12,7 @@ import paddle_dtensor_ext as dtx
 
 from ..write_large_checkpoint import shapes, write_large_checkpoint
 from .jobs import SIDE, check_state, make_state
-from .measuring import process_figure, timed
+from .measuring import REPEATS, process_figure, timed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
 from gpt2 import model, weights
@@ -46,7 +46,9 @@ def cold_load(dim):
             lambda _: check_state(backend, state, SIDE, dim),
             before=evict,
         )
-        return figures | {field: (process_figure("io", field) - start) / 3 for field, start in before.items()}
+        return figures | {
+            field: (process_figure("io", field) - start) / REPEATS for field, start in before.items()
+        }
 
     return job
 

@@ -1,4 +1,7 @@
-"""The least that each job could cost: the bare system call or copy, on one rank's share of the bytes."""
+"""The least that each job could cost: the bare system call or copy, on one rank's share of the bytes.
+
+Whether one call or many is quicker depends on the kernel and the disk, so the file floors take the better of both.
+"""
 
 import os
 
@@ -18,10 +21,24 @@ def _require(condition):
         raise AssertionError("a floor gave wrong values")
 
 
-def _write(path, values):
+def _write(path, values, step):
+    data = values.view("uint8").data
     with open(path, "wb", buffering=0) as file:
-        file.write(values)
+        for start in range(0, len(data), step):
+            file.write(data[start : start + step])
+            # Starts the disk on these pages while the next are copied.
+            os.posix_fadvise(file.fileno(), start, step, os.POSIX_FADV_DONTNEED)
         os.fsync(file.fileno())
+
+
+def _read(file, values, step):
+    data = values.view("uint8").data
+    for start in range(0, len(data), step):
+        os.preadv(file.fileno(), [data[start : start + step]], start)
+
+
+def _best(measure, steps):
+    return min(map(measure, steps), key=lambda figures: figures["seconds"])
 
 
 def fill(backend, folder):
@@ -33,25 +50,36 @@ def fill(backend, folder):
 def preadv(backend, folder):
     folder.mkdir(exist_ok=True)
     path, values = folder / str(backend.rank), _share(backend, 512)
-    _write(path, values)
-    with open(path, "rb") as file:
-        return timed(
-            backend,
-            lambda: os.preadv(file.fileno(), [values], 0),
-            lambda _: _require(values.min() == 1 + backend.rank),
-            before=lambda: values.fill(0),
-        )
+
+    def measure(step):
+        path.unlink(missing_ok=True)
+        values.fill(1 + backend.rank)
+        _write(path, values, step)
+        with open(path, "rb") as file:
+            _read(file, values, step)
+            return timed(
+                backend,
+                lambda: _read(file, values, step),
+                lambda _: _require(values.min() == 1 + backend.rank),
+                before=lambda: values.fill(0),
+            )
+
+    return _best(measure, (MIB, values.nbytes))
 
 
 def write_and_fsync(backend, folder):
     folder.mkdir(exist_ok=True)
     path, values = folder / str(backend.rank), _share(backend, 512)
-    return timed(
-        backend,
-        lambda: _write(path, values),
-        lambda _: _require(path.stat().st_size == values.nbytes),
-        before=lambda: path.unlink(missing_ok=True),
-    )
+
+    def measure(step):
+        return timed(
+            backend,
+            lambda: _write(path, values, step),
+            lambda _: _require(path.stat().st_size == values.nbytes),
+            before=lambda: path.unlink(missing_ok=True),
+        )
+
+    return _best(measure, (16 * MIB, values.nbytes))
 
 
 def copy_in_place(backend, folder):
@@ -61,13 +89,12 @@ def copy_in_place(backend, folder):
         lambda: np.copyto(target, source),
         lambda _: _require(np.array_equal(target, source)),
         before=lambda: target.fill(0),
-        repeats=5,
     )
 
 
 def copy(backend, folder):
     source = _share(backend, 256)
-    return timed(backend, source.copy, lambda result: _require(np.array_equal(result, source)), repeats=5)
+    return timed(backend, source.copy, lambda result: _require(np.array_equal(result, source)))
 
 
 def send_and_receive(backend, folder):

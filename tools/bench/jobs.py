@@ -104,7 +104,7 @@ def local_map(records):
                 if backend.needs_gradient(output) != records or tuple(output.shape) != whole.shape:
                     raise AssertionError(f"{backend.name} gave a wrongly labelled output")
 
-        return timed(backend, lambda: mapped(*inputs), check, repeats=5, calls=2000)
+        return timed(backend, lambda: mapped(*inputs), check, calls=2000)
 
     return job
 
@@ -118,7 +118,6 @@ def set_value(backend, folder, scale):
         lambda: backend.set_value(tensor, values),
         lambda _: require_equal(backend, tensor, values, 0),
         before=lambda: backend.set_value(tensor, blank),
-        repeats=5,
     )
 
 
@@ -129,7 +128,6 @@ def shard_tensor(backend, folder, scale):
         backend,
         lambda: backend.shard(values, 0),
         lambda tensor: require_equal(backend, tensor, values, 0),
-        repeats=5,
     )
 
 
@@ -143,24 +141,38 @@ def reshard(backend, folder, scale):
 
 
 class Job(NamedTuple):
-    """`must` is how many times faster than each peer ours has to be; a peer that is left out cannot do the job."""
+    """`must` is how many times faster than each peer ours has to be; a peer that is left out cannot do the job.
+
+    `aim` is a further goal, which fails no run: that many times faster than a peer, or within that of the floor.
+    """
 
     title: str
     run: Callable
-    must: dict[str, float | None]
+    must: dict[str, float]
+    aim: tuple[str, float]
     floor: str | None = None
 
 
 JOBS = {
-    "uniform": Job("Uniform, 1 GiB", create("uniform", 0.5, 12**-0.5), {"stock": 8, "torch": 2}, "fill"),
-    "normal": Job("Normal, 1 GiB", create("normal", 0, 1), {"stock": 10, "torch": 1.5}, "fill"),
-    "load": Job("Load 512 MiB, same layout", load(8, SIDE, 0), {"stock": 3, "torch": 2}, "preadv"),
-    "load-swapped": Job("Load 512 MiB, S(0) as S(1)", load(8, SIDE, 1), {"stock": 5, "torch": 1.5}, "preadv"),
-    "load-tiny": Job("Load 2,000 tensors of 8x8", load(2000, 8, 0), {"stock": 3, "torch": 5}),
-    "save": Job("Save 512 MiB, synced", save, {"torch": 1}, "write_and_fsync"),
-    "map": Job("local_map, no gradient", local_map(False), {"stock": 2, "torch": 5}),
-    "map-grad": Job("local_map, recording", local_map(True), {"stock": 1, "torch": 2}),
-    "set-value": Job("set_value, 256 MiB", set_value, {"stock": 8, "torch": 3}, "copy_in_place"),
-    "shard-tensor": Job("shard_tensor, 256 MiB", shard_tensor, {"stock": 5, "torch": 1.5}, "copy"),
-    "reshard": Job("reshard S(0) to S(1), 256 MiB", reshard, {"torch": 2}, "send_and_receive"),
+    "uniform": Job(
+        "Uniform, 1 GiB", create("uniform", 0.5, 12**-0.5), {"stock": 8, "torch": 2}, ("torch", 5), "fill"
+    ),
+    "normal": Job("Normal, 1 GiB", create("normal", 0, 1), {"stock": 10, "torch": 1.5}, ("torch", 4), "fill"),
+    "load": Job(
+        "Load 512 MiB, same layout", load(8, SIDE, 0), {"stock": 3, "torch": 2}, ("floor", 1.3), "preadv"
+    ),
+    "load-swapped": Job(
+        "Load 512 MiB, S(0) as S(1)", load(8, SIDE, 1), {"stock": 5, "torch": 1.5}, ("floor", 2), "preadv"
+    ),
+    "load-tiny": Job("Load 2,000 tensors of 8x8", load(2000, 8, 0), {"stock": 3, "torch": 5}, ("stock", 10)),
+    "save": Job("Save 512 MiB, synced", save, {"torch": 1}, ("floor", 1.1), "write_and_fsync"),
+    "map": Job("local_map, no gradient", local_map(False), {"stock": 2, "torch": 5}, ("stock", 5)),
+    "map-grad": Job("local_map, recording", local_map(True), {"stock": 1, "torch": 2}, ("stock", 3)),
+    "set-value": Job(
+        "set_value, 256 MiB", set_value, {"stock": 8, "torch": 3}, ("floor", 1.1), "copy_in_place"
+    ),
+    "shard-tensor": Job(
+        "shard_tensor, 256 MiB", shard_tensor, {"stock": 5, "torch": 1.5}, ("floor", 1.3), "copy"
+    ),
+    "reshard": Job("reshard S(0) to S(1), 256 MiB", reshard, {"torch": 2}, ("floor", 2), "send_and_receive"),
 }

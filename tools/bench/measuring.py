@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 MIB = 1 << 20
+REPEATS = 5
 _CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -16,8 +17,8 @@ def process_figure(file, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self", file).read_text())[1])
 
 
-def timed(backend, run, check, *, repeats=3, calls=1, before=None):
-    """The median seconds of `run()` between two barriers, and the rise in resident memory of its first run.
+def timed(backend, run, check, *, repeats=REPEATS, calls=1, before=None):
+    """The median seconds of `run()` between two barriers, and the rise in resident memory.
 
     `check` gets every result, outside the clock. `before` runs ahead of each repeat, also outside it.
     """

@@ -8,9 +8,11 @@ import paddle.distributed as dist
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import memory
 
+from .measuring import REPEATS
+
 
 class Ours:
-    name, repeats, api = "ours", 3, dtx
+    name, repeats, api = "ours", REPEATS, dtx
 
     def __init__(self):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

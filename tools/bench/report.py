@@ -20,7 +20,18 @@ def ratios(rounds, over, under):
 
 
 def _with_spread(values):
-    return f"{statistics.median(values):.1f}x ({min(values):.1f}-{max(values):.1f})"
+    digits = 2 if statistics.median(values) < 2 else 1
+    return f"{statistics.median(values):.{digits}f}x ({min(values):.{digits}f}-{max(values):.{digits}f})"
+
+
+def _aim(job, rounds):
+    against, factor = job.aim
+    if against == "floor":
+        goal, is_met = f"{factor}x floor", statistics.median(ratios(rounds, "ours", "floor")) <= factor
+    else:
+        goal = f"{factor}x {PEERS[against].split()[0]}"
+        is_met = statistics.median(ratios(rounds, against, "ours")) >= factor
+    return f"{goal}: {'met' if is_met else 'missed'}"
 
 
 def misses(results):
@@ -33,8 +44,8 @@ def misses(results):
 
 
 HEADER = (
-    "| Job | Time | Faster than stock | Faster than PyTorch | Over the floor | Peak MiB: ours / stock / PyTorch |\n"
-    "|---|---|---|---|---|---|"
+    "| Job | Time | Faster than stock | Faster than PyTorch | Over the floor | Aim | "
+    "Peak MiB: ours / stock / PyTorch |\n|---|---|---|---|---|---|---|"
 )
 
 
@@ -46,6 +57,7 @@ def row(name, rounds):
     cells = [job.title, duration(median("ours", "seconds"))]
     cells += [_with_spread(ratios(rounds, peer, "ours")) if peer in job.must else "-" for peer in PEERS]
     cells.append(f"{_with_spread(ratios(rounds, 'ours', 'floor'))} {job.floor}" if job.floor else "-")
+    cells.append(_aim(job, rounds))
     cells.append(
         " / ".join(
             f"{median(who, 'peak') / MIB:.0f}" if who in rounds[0] else "-" for who in ("ours", *PEERS)

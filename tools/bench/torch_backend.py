@@ -16,11 +16,11 @@ import torch.distributed.tensor as dtensor
 from torch.distributed.tensor.experimental import local_map
 
 from .jobs import JOBS
-from .measuring import slowest
+from .measuring import REPEATS, slowest
 
 
 class Torch:
-    name, repeats = "torch", 3
+    name, repeats = "torch", REPEATS
 
     def __init__(self):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
