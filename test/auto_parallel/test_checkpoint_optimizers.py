@@ -1,73 +1,20 @@
 """Optimizers through a checkpoint: against the unbroken run, and bit for bit across layouts."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from resuming import adamw, all_tensors, bits, network, scramble, train
 from support import R, S, local, mesh_of, placements_of, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, dtypes
-from paddle_dtensor_ext.runtime import memory, optimizers, saved_state, version
+from paddle_dtensor_ext.runtime import memory, optimizers, version
 from paddle_dtensor_ext.testing import run_ranks
 
-FIXTURES = Path(__file__).parents[1] / "storage/fixtures"
-X = np.linspace(-1, 1, 24, dtype="float32").reshape(4, 6)
 needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no sharding stages")
-
-
-def network(seed=0, *, lazy=False, dtype="float32"):
-    """Two layers of one shape, so that swapping their state would go unnoticed by a check of shapes."""
-    paddle.seed(seed)
-    paddle.set_default_dtype(dtype)
-    try:
-        with paddle.LazyGuard():
-            model = paddle.nn.Sequential(paddle.nn.Linear(6, 6), paddle.nn.Tanh(), paddle.nn.Linear(6, 6))
-    finally:
-        paddle.set_default_dtype("float32")
-    return model if lazy else dtx.materialize(model)
-
-
-def adamw(model, **options):
-    rate = paddle.optimizer.lr.LinearWarmup(paddle.optimizer.lr.StepDecay(0.1, 1, 0.5), 2, 0.01, 0.1)
-    return paddle.optimizer.AdamW(rate, parameters=model.parameters(), **options)
-
-
-def train(model, optimizer, steps):
-    for _ in range(steps):
-        # Gathered here, since stock operators on a CPU cannot take the shards of stage 3.
-        w0, b0, w2, b2 = (dtx.full_tensor(p) if p.is_dist() else p for p in model.parameters())
-        ((paddle.tanh(paddle.to_tensor(X) @ w0 + b0) @ w2 + b2) ** 2).sum().backward()
-        optimizer.step()
-        optimizer.clear_grad()
-        if scheduler := optimizers.scheduler_of(optimizer):
-            scheduler.step()
-
-
-def all_tensors(model, optimizer):
-    saved_state.restore_meshes(optimizer)
-    return {
-        f"{name} {kind}": tensor
-        for name, parameter in model.named_parameters()
-        for kind, tensor in {"": parameter, **optimizers.state_of(optimizer, parameter)}.items()
-    }
-
-
-def bits(model, optimizer):
-    held = all_tensors(model, optimizer).items()
-    return {key: (whole(t) if t.is_dist() else local(t)).tobytes() for key, t in held if memory.has_data(t)}
-
-
-def scramble(model, optimizer):
-    """Distinct values in every tensor. A CPU has no AdamW step for half types that could make them."""
-    dtx.materialize(model)
-    dtx.materialize(optimizer)
-    for key, tensor in all_tensors(model, optimizer).items():
-        values = np.random.default_rng(list(key.encode())).random(tensor.shape, "float32")
-        dtx.set_value(tensor, values.astype(memory.dtype_of(tensor)))
 
 
 @pytest.mark.core
@@ -241,66 +188,6 @@ def test_master_weights_follow_weights_that_are_loaded_without_them(tmp_path):
     run_ranks(check, 2)
 
 
-def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path):
-    model = network()
-    optimizer = adamw(model)
-    train(model, optimizer, 3)
-    parts = {"model": tmp_path / "m.pdparams", "optimizer": str(tmp_path / "m.pdopt")}
-    paddle.save(model.state_dict(), str(parts["model"]))
-    paddle.save(optimizer.state_dict(), parts["optimizer"])
-    paddle.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, str(tmp_path / "nested"))
-    expected = bits(model, optimizer)
-
-    def check():
-        opened = {name: checkpoint.open(path) for name, path in parts.items()}
-        for source in (tmp_path / "m", tmp_path / "nested", parts, opened):
-            fresh = dtx.shard_parameters(network(lazy=True), mesh_of(), {"*.weight": [S(1)]})
-            state = {"optimizer": adamw(fresh), "model": fresh}
-            assert checkpoint.load(state, source) == ([], [])
-            assert bits(fresh, state["optimizer"]) == expected
-            assert state["optimizer"].get_lr() == optimizer.get_lr()
-        with pytest.raises(dtx.DTensorError, match="Put the model in the state too"):
-            checkpoint.load(adamw(fresh), parts["optimizer"])
-
-    run_ranks(check, 2)
-
-
-@pytest.mark.parametrize("release", ["2.6.2", "3.0.0", "3.2.2", "3.3.1"])
-def test_the_pair_of_each_paddle_release_resumes(release):
-    model = paddle.nn.Linear(3, 4)
-    rate = paddle.optimizer.lr.StepDecay(1.0, 2)
-    optimizer = paddle.optimizer.Adam(rate, parameters=model.parameters())
-    assert checkpoint.load([model, optimizer], FIXTURES / release / "pair") == ([], [])
-    state = optimizers.state_of(optimizer, model.weight)
-    assert (local(state["moment1"]) == 0.5).all() and local(state["beta1_pow_acc"]) == 0.25
-    assert rate.last_epoch == 1
-
-
-def test_master_weights_come_from_paddles_and_paddlenlps_files(tmp_path):
-    def build(seed):
-        model = network(seed, dtype="bfloat16")
-        return model, dtx.materialize(
-            paddle.optimizer.AdamW(parameters=model.parameters(), multi_precision=True)
-        )
-
-    model, optimizer = build(0)
-    for number, tensor in enumerate(all_tensors(model, optimizer).values()):
-        memory.fill(tensor, number + 1 / 3)
-    paddle.save(model.state_dict(), str(tmp_path / "m.pdparams"))
-    paddle.save(optimizer.state_dict(), str(tmp_path / "m.pdopt"))
-    families = {"model": {}, "master_weights": {}, "optimizer": {}}
-    for key, tensor in all_tensors(model, optimizer).items():
-        name, kind = key.split(" ")
-        family = {"": "model", "master_weight": "master_weights"}.get(kind, "optimizer")
-        families[family][f"{name}/{kind}_0" if family == "optimizer" else name] = local(tensor)
-    for family, arrays in families.items():
-        checkpoint.export(arrays, tmp_path / f"unified/{family}.safetensors")
-    for source in (tmp_path / "m", tmp_path / "unified"):
-        fresh = build(1)
-        assert checkpoint.load(dict(zip(("model", "optimizer"), fresh, strict=True)), source) == ([], [])
-        assert bits(*fresh) == bits(model, optimizer)
-
-
 def test_a_lazy_dense_model_resumes_with_its_master_weights(tmp_path):
     saved, resumed = (
         [m, adamw(m, multi_precision=True)]
@@ -312,16 +199,6 @@ def test_a_lazy_dense_model_resumes_with_its_master_weights(tmp_path):
     checkpoint.save(saved, tmp_path)
     checkpoint.load(resumed, tmp_path)
     assert bits(*resumed) == bits(*saved)
-
-
-def test_without_a_table_of_names_automatic_ones_are_used_with_a_warning(tmp_path):
-    model = network()
-    optimizer, fresh = adamw(model), adamw(model)
-    train(model, optimizer, 2)
-    paddle.save(optimizer.state_dict(), str(tmp_path / "m.pdopt"))
-    with pytest.warns(UserWarning, match="matched by Paddle's automatic names"):
-        checkpoint.load(fresh, tmp_path / "m.pdopt")
-    assert bits(model, fresh) == bits(model, optimizer)
 
 
 def test_an_optimizer_saved_without_its_model_goes_by_the_order_of_its_parameters(tmp_path):
