@@ -12,7 +12,7 @@ from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ..layout import Layout, Mesh
 from ..runtime import convert, memory, notes, tensors, world
 from ..storage.native import values
-from ..storage.safetensors import row_major_bytes
+from ..storage.native.writing import row_major_bytes
 from .entries import Entries, Value
 
 # JSON, since it travels: "layouts" is a list, and "tensors" and "values" map keys to what is claimed of them.

@@ -2,24 +2,21 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import dtypes
 from ..errors import CheckpointError
-from ..layout import Box
-from .file_tensor import FileTensor, as_bytes
+from .file_tensor import FileTensor
 from .files import DataFile, FileError, blaming, parse_json
 from .limits import MAX_HEADER_BYTES, MAX_TENSORS, brief, checked_shape
-from .tensor import ArrayTensor, StoredTensor
 
 # The data files of our own format carry both. They hold pieces, which only a manifest can put together.
 PIECE_FILE_PREFIX = "dtx-piece-"
 PIECE_MARKER = "paddle_dtensor_ext.pieces"
 
-CHUNK_BYTES = 4 << 20
 METADATA = "__metadata__"
 
 DTYPES: dict[str, np.dtype] = {
@@ -142,34 +139,3 @@ def encode_header(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> tu
         )
     header = len(text).to_bytes(8, "little") + text
     return header, {key: len(header) + start for key, start in starts.items()}
-
-
-def row_major_bytes(tensor: StoredTensor | np.ndarray) -> Iterator[memoryview]:
-    """A tensor's bytes in bounded chunks. Each is valid until the next one is asked for."""
-    if isinstance(tensor, np.ndarray):
-        if tensor.flags.c_contiguous:
-            data = as_bytes(tensor)
-            yield from (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
-            return
-        tensor = ArrayTensor(tensor)
-    buffer = np.empty(min(tensor.size, CHUNK_BYTES // tensor.dtype.itemsize), tensor.dtype)
-    for box in Box.whole(tensor.shape).chunks(len(buffer)):
-        tensor.read_into(box, buffer[: box.size].reshape(box.shape))
-        yield as_bytes(buffer[: box.size])
-
-
-def write_safetensors(
-    write: Callable[[bytes | memoryview], object],
-    tensors: Mapping[str, StoredTensor | np.ndarray],
-    metadata: Mapping[str, str],
-    observe: Callable[[str, memoryview], object] | None = None,
-) -> dict[str, int]:
-    """Stream a file to `write`, showing each chunk to `observe` too. Returns each tensor's file offset."""
-    header, offsets = encode_header(tensors, metadata)
-    write(header)
-    for key in offsets:
-        for chunk in row_major_bytes(tensors[key]):
-            write(chunk)
-            if observe is not None:
-                observe(key, chunk)
-    return offsets

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext import checkpoint, dtypes
 from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.storage import open_checkpoint
-from paddle_dtensor_ext.storage.safetensors import PIECE_FILE_PREFIX, PIECE_MARKER, write_safetensors
+from paddle_dtensor_ext.storage.safetensors import PIECE_FILE_PREFIX, PIECE_MARKER
 
 WEIGHTS = {
     "层 0.weight": np.arange(12, dtype="f4").reshape(3, 4),
@@ -33,9 +33,8 @@ def test_a_file_of_the_library_is_read_whatever_its_name(tmp_path):
 
 def test_the_library_reads_what_we_write(tmp_path):
     tensors = {**WEIGHTS, "transposed": WEIGHTS["层 0.weight"].T}
-    with open(tmp_path / "w", "wb") as file:
-        write_safetensors(file.write, tensors, {})
-    assert_holds(load_file(tmp_path / "w"), tensors)
+    checkpoint.export(tensors, tmp_path / "w.safetensors")
+    assert_holds(load_file(tmp_path / "w.safetensors"), tensors)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

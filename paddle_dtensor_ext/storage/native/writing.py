@@ -10,10 +10,10 @@ import numpy as np
 import xxhash
 
 from ...errors import CheckpointError
-from ...layout import Shape
+from ...layout import Box, Shape
 from ..file_tensor import as_bytes
 from ..hashing import BlockHasher
-from ..safetensors import PIECE_MARKER, encode_header, row_major_bytes
+from ..safetensors import PIECE_MARKER, encode_header
 from .manifest import VERSION
 from .planning import Piece, Receipt, number_type
 
@@ -121,9 +121,15 @@ def _write_piece(file: SyncedFile, runs: Iterator[np.ndarray], nbytes: int, bloc
     while nbytes:
         run = next(runs)
         nbytes -= run.nbytes
-        for chunk in (as_bytes(run),) if run.flags.c_contiguous else row_major_bytes(run):
-            for start in range(0, len(chunk), _WRITE_BYTES):
-                part = chunk[start : start + _WRITE_BYTES]
-                hasher.update(part)
-                file.write(part)
+        for chunk in row_major_bytes(run):
+            hasher.update(chunk)
+            file.write(chunk)
     return "".join([f"{digest:016x}" for digest in hasher.finish().digests])
+
+
+def row_major_bytes(run: np.ndarray) -> Iterator[memoryview]:
+    if run.flags.c_contiguous:
+        data = as_bytes(run)
+        return (data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
+    boxes = Box.whole(run.shape).chunks(_WRITE_BYTES // run.itemsize)
+    return (as_bytes(np.ascontiguousarray(run[box.view_index])) for box in boxes)
