@@ -16,7 +16,7 @@ from support import P, R, S, dense, mesh_of, sharded
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.errors import CommunicationError
 from paddle_dtensor_ext.runtime import world
-from paddle_dtensor_ext.runtime.transport import communicator
+from paddle_dtensor_ext.runtime.transport import communicator, links
 from paddle_dtensor_ext.testing import RankFailure, run_ranks
 
 TIMEOUT = 0.5
@@ -84,6 +84,32 @@ def test_a_rank_that_never_comes_to_open_a_group_is_named(tmp_path):
     messages, seconds = zip(*lose(2, stall, CALLS["an all-reduce"], tmp_path, connected=False), strict=True)
     assert any(f"waited {TIMEOUT} s for rank 2" in message for message in messages)
     assert TIMEOUT <= max(seconds) < TIMEOUT + SLACK
+
+
+def test_an_interrupted_reshard_leaves_the_ranks_idle_and_able_to_save(monkeypatch, tmp_path):
+    values, start, chunks = np.arange(1 << 23, dtype="float32").reshape(2048, -1), links.Link.start, []
+
+    def interrupted_start(*arguments):
+        chunks.append(None)
+        if len(chunks) == 2 + dist.get_rank():
+            raise KeyboardInterrupt
+        return start(*arguments)
+
+    monkeypatch.setattr(links.Link, "start", interrupted_start)
+
+    def worker():
+        x = sharded(values, mesh_of(), S(0))
+        with pytest.raises(KeyboardInterrupt):
+            dtx.reshard(x, mesh_of(), [S(1)])
+        with pytest.raises(CommunicationError, match="cut short"):
+            dtx.reshard(x, mesh_of(), [S(1)])
+        dtx.checkpoint.save({"x": x}, tmp_path)
+        before = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - before < 0.15  # gloo's thread spins on a message that was dropped
+
+    run_ranks(worker, device="cpu", timeout=25)
+    np.testing.assert_array_equal(dtx.checkpoint.open(tmp_path)["x"].numpy(), values)
 
 
 def test_an_nccl_call_that_never_completes_ends_the_process_and_completed_ones_do_not(monkeypatch, capsys):

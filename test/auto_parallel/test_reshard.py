@@ -11,7 +11,7 @@ from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.runtime import convert, memory, tensors
-from paddle_dtensor_ext.runtime.transport import gloo
+from paddle_dtensor_ext.runtime.transport import gloo, links
 from paddle_dtensor_ext.testing import run_ranks
 
 
@@ -110,13 +110,13 @@ def test_a_placeholder_learns_its_shape_and_dtype_from_the_other_mesh():
 
 
 def test_only_the_missing_boxes_travel_and_memory_stays_near_the_shard(monkeypatch):
-    sent, start = [], gloo._Link.start
+    sent, start = [], links.Link.start
 
     def counting_start(link, outgoing, incoming):
         sent.append(0 if outgoing is None else outgoing.shape[0])
         return start(link, outgoing, incoming)
 
-    monkeypatch.setattr(gloo._Link, "start", counting_start)
+    monkeypatch.setattr(links.Link, "start", counting_start)
 
     def worker():
         line, grid = mesh_of(), mesh_of(2, 2)

@@ -18,7 +18,7 @@ from paddle_dtensor_ext.runtime import devices, memory, notes, tensors, world
 from paddle_dtensor_ext.runtime.memory import (
     allocate,
 )  # by name, so that tests which count allocations miss ours
-from paddle_dtensor_ext.runtime.transport import communicator, gloo
+from paddle_dtensor_ext.runtime.transport import communicator, links
 
 from . import library, path
 
@@ -63,7 +63,7 @@ def swap(peer, outgoing, incoming):
     )
     if sent is not None:
         memory.host_array(sent)[:] = outgoing.view(np.uint8)
-    gloo._Link(peer).start(sent, received)()
+    links.Link(peer).start(sent, received)()
     if received is not None:
         incoming.view(np.uint8)[:] = memory.host_array(received)
 
@@ -124,7 +124,7 @@ class StrictGroup:
             )
         if world.rank() in {*sends, *receives}:
             receives[world.rank()][:] = sends[world.rank()]
-        for peer in gloo._in_pair_order({*sends, *receives}):
+        for peer in links.in_pair_order({*sends, *receives}):
             ours = np.array([_signature(messages.get(peer)) for messages in (sends, receives)], np.int64)
             theirs = np.empty_like(ours)
             swap(peer, ours, theirs)
@@ -161,7 +161,7 @@ class StrictGroup:
     def _gathered(self, outgoing):
         """What each member has for this one."""
         arrived = [outgoing[self.index].copy() for _ in self.ranks]
-        for peer in gloo._in_pair_order(self.ranks):
+        for peer in links.in_pair_order(self.ranks):
             swap(peer, outgoing[self.ranks.index(peer)], arrived[self.ranks.index(peer)])
         return arrived
 

@@ -4,6 +4,7 @@
 // pair the wrong ranks. The communicator inside it has keys of its own. Its send blocks until it is
 // received, which leaves one direction of a link idle, so messages use gloo's buffers directly.
 #include <chrono>
+#include <deque>
 
 #include "bindings/common.h"
 
@@ -89,8 +90,7 @@ class Message {
  private:
   using Buffer = gloo::transport::tcp::UnboundBuffer;
 
-  // Outlives the buffer, whose destructor waits until gloo's thread has let go of the memory.
-  DenseTensor data_;
+  DenseTensor data_;  // keeps the memory alive
   bool is_outgoing_;
   std::chrono::milliseconds timeout_;
   std::unique_ptr<Buffer> buffer_;
@@ -111,10 +111,19 @@ class GlooGroup {
     gloo_->context->setTimeout(std::chrono::milliseconds(static_cast<int64_t>(seconds * 1000) + 1));
   }
 
-  Message StartSend(py::handle tensor, int peer) { return {*gloo_->context, tensor, peer, true}; }
+  void StartSend(py::handle tensor, int peer) {
+    under_way_.emplace_back(*gloo_->context, tensor, peer, true);
+  }
 
-  Message StartReceive(py::handle tensor, int peer) {
-    return {*gloo_->context, tensor, peer, false};
+  void StartReceive(py::handle tensor, int peer) {
+    under_way_.emplace_back(*gloo_->context, tensor, peer, false);
+  }
+
+  void FinishOldest(size_t count) {
+    for (; count && !under_way_.empty(); --count) {
+      under_way_.front().Wait();
+      under_way_.pop_front();
+    }
   }
 
   void SumInPlace(py::handle tensor) {
@@ -131,17 +140,19 @@ class GlooGroup {
 
  private:
   phi::distributed::GlooCommContext* gloo_;  // owned by the manager, for the life of the process
+  // Never freed: gloo's thread spins or aborts on a message that was dropped before it finished.
+  std::deque<Message>& under_way_ = *new std::deque<Message>;
 };
 
 }  // namespace
 
 void BindGloo(py::module_& module) {
-  py::class_<Message>(module, "GlooMessage", py::module_local()).def("wait", &Message::Wait);
   py::class_<GlooGroup>(module, "GlooGroup", py::module_local())
       .def(py::init<int, int, const std::string&>())
       .def("set_timeout", &GlooGroup::SetTimeout)
       .def("start_send", &GlooGroup::StartSend)
       .def("start_receive", &GlooGroup::StartReceive)
+      .def("finish_oldest", &GlooGroup::FinishOldest)
       .def("sum_in_place", &GlooGroup::SumInPlace)
       .def("all_gather", &GlooGroup::AllGather);
 }

@@ -69,11 +69,23 @@ class Transport(abc.ABC):
         whole = Box.whole(pieces[ranks.index(world.rank())].shape).with_range(
             concat_dim, 0, sum(receive_sizes)
         )
-        result = memory.allocate_like(local, whole.shape)
-        self.move(
-            local, _moves(ranks, pieces), result, _moves(ranks, whole.split(concat_dim, receive_sizes)), ranks
-        )
+        result, places = memory.allocate_like(local, whole.shape), whole.split(concat_dim, receive_sizes)
+        sends, receives = _moves(ranks, pieces), _moves(ranks, places)
+        self._move_all_to_all(local, sends, result, receives, ranks, by_rows=not (split_dim or concat_dim))
         return result
+
+    def _move_all_to_all(
+        self,
+        local: paddle.Tensor,
+        sends: Sequence[Move],
+        result: paddle.Tensor,
+        receives: Sequence[Move],
+        ranks: Ranks,
+        *,
+        by_rows: bool,
+    ) -> None:
+        """`move`, when every rank of `ranks` is known to call, which lets a transport use a collective."""
+        self.move(local, sends, result, receives, ranks)
 
 
 def _moves(ranks: Ranks, boxes: Sequence[Box]) -> list[Move]:

@@ -10,16 +10,16 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import paddle
 
 from ... import dtypes
 from ...layout import Box, Move, SplitRule
-from .. import devices, memory, native, world
+from .. import devices, memory, world
 from .base import Ranks, Transport
-from .groups import failures_explained, group_of
+from .groups import failures_explained
+from .links import Link, gloo_group, in_pair_order, kept_in_step
 
 # Small enough to stay in the cache between packing and sending.
 _CHUNK_BYTES = 1 << 20
@@ -50,22 +50,23 @@ class GlooTransport(Transport):
         ranks: Ranks,
     ) -> None:
         rank, outgoing, incoming = world.rank(), dict(sends), dict(receives)
-        peers = _in_pair_order({*outgoing, *incoming})
+        peers = in_pair_order({*outgoing, *incoming})
         if peers:
             world.require_running(peers)
         if rank in incoming:
             memory.copy_box(target, incoming[rank], source, outgoing[rank])
         lanes = collections.deque(_Lane(source, target) for _ in range(_LANES if peers else 0))
-        for peer in peers:
-            link = _Link(peer)
-            for sent, received in itertools.zip_longest(
-                _chunks(source, outgoing.get(peer)), _chunks(target, incoming.get(peer))
-            ):
-                lanes[0].finish()
-                lanes[0].start(link, sent, received)
-                lanes.rotate(-1)
-        for lane in lanes:
-            lane.finish()
+        with kept_in_step(peers):
+            for peer in peers:
+                link = Link(peer)
+                for sent, received in itertools.zip_longest(
+                    _chunks(source, outgoing.get(peer)), _chunks(target, incoming.get(peer))
+                ):
+                    lanes[0].finish()
+                    lanes[0].start(link, sent, received)
+                    lanes.rotate(-1)
+            for lane in lanes:
+                lane.finish()
 
     def all_reduce(self, local: paddle.Tensor, ranks: Ranks, op: str) -> paddle.Tensor:
         dtype, size = memory.dtype_of(local), Box.whole(memory.shape_of(local)).size
@@ -74,7 +75,7 @@ class GlooTransport(Transport):
             return result
         if op == "sum" and dtype in _SUMMED_BY_GLOO and devices.current().is_host:
             members = sorted(ranks)
-            group = _group(members)
+            group = gloo_group(members)
             if not memory.on_host(result):
                 return memory.on_device(
                     self.all_reduce(memory.on_device(local, devices.HOST), ranks, op),
@@ -99,21 +100,22 @@ class GlooTransport(Transport):
         own = pieces[world.rank()]
         result = memory.allocate_like(local, own.shape)
         sender, arrivals, dtype = _endpoint(local), _endpoint(result), memory.dtype_of(local)
-        links = [_Link(peer) for peer in _in_pair_order(ranks)]
+        links = [Link(peer) for peer in in_pair_order(ranks)]
         chunks = [_chunks(local, own), *(_chunks(local, pieces[link.peer]) for link in links)]
-        # One chunk of every piece per round, so that the wide accumulator stays small.
-        for kept, *outgoing in itertools.zip_longest(*chunks):
-            total = sender.values(kept).astype(_accumulator_dtype(dtype, op)) if kept else None
-            for link, sent in zip(links, outgoing, strict=True):
-                finish = link.start(sent and sender.packed(sent), kept and arrivals.staging(kept))
-                finish()
+        with kept_in_step([link.peer for link in links]):
+            # One chunk of every piece per round, so that the wide accumulator stays small.
+            for kept, *outgoing in itertools.zip_longest(*chunks):
+                total = sender.values(kept).astype(_accumulator_dtype(dtype, op)) if kept else None
+                for link, sent in zip(links, outgoing, strict=True):
+                    finish = link.start(sent and sender.packed(sent), kept and arrivals.staging(kept))
+                    finish()
+                    if total is not None:
+                        _COMBINE[op](
+                            total, arrivals.staged_array(kept).astype(total.dtype, copy=False), out=total
+                        )
                 if total is not None:
-                    _COMBINE[op](
-                        total, arrivals.staged_array(kept).astype(total.dtype, copy=False), out=total
-                    )
-            if total is not None:
-                value = _mean(total, len(ranks)) if op == "avg" else total
-                arrivals.store(kept.relative_to(own), value)
+                    value = _mean(total, len(ranks)) if op == "avg" else total
+                    arrivals.store(kept.relative_to(own), value)
         return result
 
     def share_integers(self, values: Sequence[int], ranks: Ranks) -> list[list[int]]:
@@ -123,39 +125,11 @@ class GlooTransport(Transport):
         own = memory.allocate([len(values)], int64, devices.HOST)
         table = memory.allocate([len(members), len(values)], int64, devices.HOST)
         memory.host_array(own)[:] = values
-        group = _group(members)
+        group = gloo_group(members)
         with failures_explained(members):
             group.all_gather(table, own)
         rows = dict(zip(members, memory.host_array(table).tolist(), strict=True))
         return [rows[rank] for rank in ranks]
-
-
-class _Link:
-    """The connection to one peer."""
-
-    def __init__(self, peer: int) -> None:
-        self.peer = peer
-        self._pair = sorted((world.rank(), peer))
-
-    @functools.cached_property
-    def _group(self) -> Any:
-        return _group(self._pair)
-
-    def start(self, outgoing: paddle.Tensor | None, incoming: paddle.Tensor | None) -> Callable[[], None]:
-        """Send and receive at once. Neither tensor may be touched before the returned function has run."""
-        index, messages = self._pair.index(self.peer), []
-        with failures_explained(self._pair):
-            if incoming is not None:
-                messages.append(self._group.start_receive(incoming, index))
-            if outgoing is not None:
-                messages.append(self._group.start_send(outgoing, index))
-
-        def finish() -> None:
-            with failures_explained(self._pair):
-                while messages:
-                    messages.pop().wait()
-
-        return finish
 
 
 class _Lane:
@@ -165,7 +139,7 @@ class _Lane:
         self._sender, self._receiver = _endpoint(source), _endpoint(target)
         self._under_way: tuple[Callable[[], None], Box | None] | None = None
 
-    def start(self, link: _Link, sent: Box | None, received: Box | None) -> None:
+    def start(self, link: Link, sent: Box | None, received: Box | None) -> None:
         outgoing, incoming = sent and self._sender.packed(sent), received and self._receiver.landing(received)
         self._under_way = link.start(outgoing, incoming), received
 
@@ -261,21 +235,6 @@ def _endpoint(tensor: paddle.Tensor) -> _Endpoint:
 
 def _chunks(tensor: paddle.Tensor, box: Box | None) -> Iterable[Box]:
     return box.chunks(_CHUNK_BYTES // memory.dtype_of(tensor).itemsize) if box else ()
-
-
-def _group(members: Ranks) -> Any:
-    group = group_of(
-        "gloo", members, lambda _, index, size, key: native.load().GlooGroup(index, size, str(key))
-    )
-    # gloo aborts the process if its own timeout coincides with a peer's hanging up, so ranks give up in turn.
-    group.set_timeout(world.timeout() + 0.25 * (world.rank() % 8))
-    return group
-
-
-def _in_pair_order(ranks: Iterable[int]) -> list[int]:
-    """The peers, in an order that both ends of each pair agree on; so no ranks wait in a circle."""
-    rank = world.rank()
-    return sorted((peer for peer in ranks if peer != rank), key=lambda peer: peer ^ rank)
 
 
 def _accumulator_dtype(dtype: np.dtype, op: str) -> np.dtype:

@@ -128,36 +128,26 @@ class NcclTransport(Transport):
                 memory.copy_box(result, part.placed_in(places[member]), slot, Box.whole(part.shape))
         return result
 
-    def all_to_all(
+    def _move_all_to_all(
         self,
         local: paddle.Tensor,
+        sends: Sequence[Move],
+        result: paddle.Tensor,
+        receives: Sequence[Move],
         ranks: Ranks,
-        split_dim: int,
-        send_sizes: Sequence[int],
-        concat_dim: int,
-        receive_sizes: Sequence[int],
-    ) -> paddle.Tensor:
+        *,
+        by_rows: bool,
+    ) -> None:
         if len(ranks) == 1:
-            return memory.copy_of(local)
-        pieces = Box.whole(memory.shape_of(local)).split(split_dim, send_sizes)
-        whole = Box.whole(pieces[ranks.index(world.rank())].shape).with_range(
-            concat_dim, 0, sum(receive_sizes)
-        )
-        places = whole.split(concat_dim, receive_sizes)
-        group, result = Communicator(ranks), memory.allocate_like(local, whole.shape)
-        outgoing, incoming = (
-            {rank: box for rank, box in sorted(zip(ranks, boxes, strict=True)) if box.size}
-            for boxes in (pieces, places)
-        )
+            memory.copy_into(result, local)
+            return
+        group, outgoing, incoming = Communicator(ranks), dict(sorted(sends)), dict(sorted(receives))
         # Rows need no buffers at either end, so they go whole.
         rounds = (
-            _rounds(memory.dtype_of(local), outgoing, incoming, group)
-            if split_dim or concat_dim
-            else [(outgoing, incoming)]
+            [(outgoing, incoming)] if by_rows else _rounds(memory.dtype_of(local), outgoing, incoming, group)
         )
         for sent, received in rounds:
             _all_to_all(group, local, sent, result, received)
-        return result
 
     def share_integers(self, values: Sequence[int], ranks: Ranks) -> list[list[int]]:
         # Not over NCCL, whose answer could be read only after a device sync.
