@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from ..errors import ArgumentTypeError, DTensorError
+from ..errors import ArgumentTypeError, DTensorError, GradientError
 from ..layout import Mesh
 from ..runtime import tensors
 
@@ -63,4 +63,11 @@ def closed_over_error(what: str) -> ArgumentTypeError:
     return ArgumentTypeError(
         f"{what} is a DistTensor, so the function used one that is not among its arguments: one that it "
         "closes over, or a layer's parameter. Pass that tensor in as an argument, and the function gets its piece."
+    )
+
+
+def manual_mode_error() -> GradientError:
+    return GradientError(
+        "in_grad_placements puts this local_map in manual mode, whose gradients follow another "
+        "convention. Drop that argument, use paddle.distributed here, or detach the tensor."
     )

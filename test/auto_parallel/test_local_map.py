@@ -189,13 +189,16 @@ def test_shapes_are_exchanged_once_per_signature(monkeypatch):
 
         x = rows(6)
         return [
-            *(first(k, x) for k in (5, 5, 6, 5, 6)),
+            *(first(k, x) for k in (5, 5, 6, 5, 6, *np.int64([5, 6, 5]))),
             *(first(5, x, out_shapes="dynamic") for _ in range(2)),
             first(6, x, out_shapes="even"),
             first(5, x, out_shapes=[[5]]),
         ]
 
-    assert run_ranks(worker) == [[(5, 1), (5, 0), (6, 1), (5, 0), (6, 0), (5, 1), (5, 1), (6, 0), (5, 0)]] * 2
+    assert (
+        run_ranks(worker)
+        == [[(5, 1), (5, 0), (6, 1), *[(5, 0), (6, 0)] * 2, (5, 0), (5, 1), (5, 1), (6, 0), (5, 0)]] * 2
+    )
 
 
 def test_functions_that_share_their_code_do_not_share_their_shapes():

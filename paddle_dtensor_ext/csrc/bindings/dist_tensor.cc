@@ -205,10 +205,12 @@ bool NeedsGradient(py::handle tensor) {
   return tensor.attr(name).ptr() != Py_True;
 }
 
-bool IsLayer(py::handle object) {
-  static py::handle type;  // not set by its initializer, whose lock could wait for the GIL
-  if (!type) type = py::object(py::module_::import("paddle.nn").attr("Layer")).release();
-  return py::isinstance(object, type);
+// The arguments besides int that tensor/mapping/options.py takes for telling. Set by
+// BindDistTensor.
+py::handle layer_type, numpy_integer_type;
+
+bool IsA(py::handle object, py::handle type) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
 }
 
 // Bytes that are equal when local_map treats two lists of arguments alike. None if one of them
@@ -223,7 +225,7 @@ py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
       key.Add(recording && NeedsGradient(argument) ? kTracked : kConstant);
       key.Add(static_cast<int64_t>(dist->dtype()));
       key.AddLayout(*dist);
-    } else if (PyLong_Check(object)) {
+    } else if (PyLong_Check(object) || IsA(argument, numpy_integer_type)) {
       int overflow = 0;
       key.Add(kInteger);
       key.Add(PyLong_AsLongLongAndOverflow(object, &overflow));
@@ -231,7 +233,7 @@ py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
     } else if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object) ||
                (recording && TensorOrNull(argument) && NeedsGradient(argument))) {
       return py::none();
-    } else if (IsLayer(argument)) {
+    } else if (IsA(argument, layer_type)) {
       key.Add(kLayer);
       key.AddText(py::str(argument.attr("full_name")()));
     } else {
@@ -293,6 +295,8 @@ py::tuple MakeRoute(std::vector<std::optional<Spec>> inputs, std::vector<Spec> o
 }  // namespace
 
 void BindDistTensor(py::module_& module) {
+  layer_type = py::object(py::module_::import("paddle.nn").attr("Layer")).release();
+  numpy_integer_type = py::object(py::module_::import("numpy").attr("integer")).release();
   py::class_<Spec>(module, "Spec", py::module_local())
       .def(py::init<const Sizes&, const Sizes&, const Sizes&, const std::vector<std::string>&,
                     const std::vector<PlacementCode>&, const std::optional<Sizes>&>())

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ...errors import ArgumentError, GradientError, LayoutError
+from ...errors import ArgumentError, LayoutError
 from ...layout import Shape
 from ...runtime import convert, memory, notes, tensors, world
 from ...runtime.autograd import Node
@@ -100,10 +100,7 @@ class Line(NamedTuple):
         running = self.running
         if running is not None and running.is_manual:
             if needs_gradient(x):
-                raise GradientError(
-                    "in_grad_placements puts this local_map in manual mode, whose gradients follow another "
-                    "convention. Drop that argument, use paddle.distributed here, or detach the tensor."
-                )
+                raise scope.manual_mode_error()
         elif (
             running is not None
             and running.token is not None

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ...errors import ArgumentError, ArgumentTypeError
@@ -101,9 +102,9 @@ def telling_values(values: Iterable[Any]) -> list[Hashable]:
     """What among `values` may decide an output's shape: integers, and which layer is meant."""
     layer = paddle.nn.Layer
     return [
-        value if isinstance(value, int) else value.full_name()
+        value.full_name() if isinstance(value, layer) else value
         for value in values
-        if isinstance(value, (int, layer))
+        if isinstance(value, (int, np.integer, layer))
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from ... import dtypes
-from ...errors import GradientError, UnsupportedError
+from ...errors import UnsupportedError
 from ...layout import Mesh, Shape
 from ...runtime import notes, world
 from ...static import modes, moves, steps, values
@@ -71,10 +71,7 @@ class TracedLine(Line):
     def run(self, x: Value, step: kinds.Step) -> Value:
         running = self.running
         if running is not None and running.is_manual and values.needs_gradient(x):
-            raise GradientError(
-                "in_grad_placements puts this local_map in manual mode, whose gradients follow another "
-                "convention. Drop that argument, use paddle.distributed here, or detach the tensor."
-            )
+            raise scope.manual_mode_error()
         if len(self.ranks) == 1:
             is_unsent = isinstance(step, kinds.Permute) and step.source is None
             return paddle.zeros_like(x) if is_unsent else paddle.assign(x)
