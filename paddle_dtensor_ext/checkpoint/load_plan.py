@@ -191,10 +191,8 @@ class LoadPlan:
                 f"{list(source.tensors[key].shape)} is stored. Put a tensor or an array there."
             )
             return
-        # A dict is stored entry by entry, and may fill a place that is still empty. A sibling called "a.b" is no
-        # entry of "a".
-        inner = (part for part in source.under(f"{key}.") if part not in self._own_keys)
-        keys = [key] if key in source.values else list(inner)
+        # A dict is stored entry by entry, and may fill a place that is still empty.
+        keys = [key] if key in source.values else source.inside((key,), self._own_keys)
         if not keys or any(part in source.tensors for part in keys):
             self.missing.append(key)
         elif entry.assign is None:

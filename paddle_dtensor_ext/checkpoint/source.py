@@ -23,6 +23,10 @@ def prefix_of(path: tuple[Any, ...]) -> str:
     return "".join(f"{step}." for step in path)
 
 
+def _passes_through(steps: tuple[Any, ...], prefix: str) -> bool:
+    return any(prefix_of(steps[:count]) == prefix for count in range(len(steps)))
+
+
 class Source:
     """Stored tensors and plain values by flat key.
 
@@ -71,10 +75,19 @@ class Source:
             self._add(path, open_checkpoint(self.values.pop(key)))
             vars(self).pop("keys", None)
 
-    def plain_dict(self, path: tuple[Any, ...], taken: Container[str] = ()) -> dict[Any, Any]:
-        """The plain values under `path`, nested as they were saved, less `taken` and what holds a tensor."""
+    def inside(self, path: tuple[Any, ...], taken: Container[str] = ()) -> list[str]:
+        """The keys of the entries of the dict at `path`, less `taken`.
+
+        A sibling called "a.b" is no entry of "a", unless "a" is stored only in that flat form.
+        """
         prefix = prefix_of(path)
         keys = [key for key in self.under(prefix) if key not in taken]
+        nested = {key for key in keys if key in self.paths and _passes_through(self.paths[key], prefix)}
+        return [key for key in keys if key in nested or key in self.tensors] if nested else keys
+
+    def plain_dict(self, path: tuple[Any, ...], taken: Container[str] = ()) -> dict[Any, Any]:
+        """The plain values under `path`, nested as they were saved, less `taken` and what holds a tensor."""
+        prefix, keys = prefix_of(path), self.inside(path, taken)
         with_tensors = {key[len(prefix) :].split(".")[0] for key in keys if key in self.tensors}
         wanted = {key for key in keys if key[len(prefix) :].split(".")[0] not in with_tensors}
         nested: dict[Any, Any] = {}

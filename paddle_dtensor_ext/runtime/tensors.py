@@ -185,11 +185,10 @@ def writable_local(tensor: paddle.Tensor) -> paddle.Tensor | None:
 
 def writable_array(tensor: paddle.Tensor, shape: Shape, dtype: np.dtype) -> np.ndarray | None:
     """`writable_local` as a NumPy view, in one step; None unless that is contiguous host memory of `shape`."""
-    buffer = native.load().bytes_to_overwrite(tensor, shape)
-    if buffer is None:
-        return None
-    cancel_initializer(tensor)
-    return np.ndarray(shape, dtype, buffer)
+    array = memory.array_to_overwrite(tensor, shape, dtype)
+    if array is not None:
+        cancel_initializer(tensor)
+    return array
 
 
 def cancel_initializer(tensor: paddle.Tensor) -> None:

@@ -315,6 +315,10 @@ def test_a_sibling_with_a_dot_is_no_entry_of_a_dict(tmp_path):
         assert checkpoint.load(state, tmp_path) == ([], [])
         np.testing.assert_array_equal(state.pop("a.w"), W)
         assert state == {"a": {"c": 1}, "a.b": 2}
+        checkpoint.save({"a": {"x": 1}, "a.b": {"y": 2}, "flat.z": 3}, tmp_path)
+        state = {"a": {}, "flat": {}}
+        assert checkpoint.load(state, tmp_path) == ([], ["a.b.y"])
+        assert state == {"a": {"x": 1}, "flat": {"z": 3}}
 
     run_ranks(check, 1)
 
