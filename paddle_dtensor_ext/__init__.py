@@ -5,7 +5,7 @@ The public names are resolved on first use, so that the checkpoint commands run 
 
 from typing import TYPE_CHECKING, Any
 
-from .errors import DTensorError
+from .errors import CheckpointError, CommunicationError, DTensorError
 from .lazy_names import import_for
 
 _HOMES = {
@@ -34,7 +34,7 @@ _MODULES = {
     "testing": "testing",
 }
 
-__all__ = ["DTensorError"]
+__all__ = ["CheckpointError", "CommunicationError", "DTensorError"]
 __all__ += [*_HOMES, *_MODULES]
 
 if TYPE_CHECKING:

@@ -33,7 +33,15 @@ class GradientError(DTensorError, RuntimeError):
 
 
 class CommunicationError(DTensorError, RuntimeError):
-    """Another rank is absent, dead, late or in a different call."""
+    """Another rank is absent, dead, late or in a different call.
+
+    >>> rows = dtx.shard_tensor(np.arange(4), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
+    >>> try:
+    ...     dtx.full_tensor(rows)
+    ... except dtx.CommunicationError as error:
+    ...     print(error)
+    full_tensor: this needs data from rank 1, but the job has only 1 process. ...
+    """
 
 
 class SetupError(DTensorError, RuntimeError):
@@ -41,7 +49,14 @@ class SetupError(DTensorError, RuntimeError):
 
 
 class CheckpointError(DTensorError, ValueError):
-    """A checkpoint is missing, damaged, cannot be written, or does not fit its targets."""
+    """A checkpoint is missing, damaged, cannot be written, or does not fit its targets.
+
+    >>> try:
+    ...     dtx.checkpoint.open("nowhere")
+    ... except dtx.CheckpointError as error:
+    ...     print(error)
+    nowhere is missing. ...
+    """
 
 
 def name_in(error: DTensorError, function: str) -> None:
