@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
-from . import convert, memory, optimizers, tensors
+from ..layout import Mesh
+from . import convert, memory, notes, optimizers, tensors, world
 
 _PADDING_ROW = "_dtensor_padding_row"
 InitFunction = Callable[[paddle.Tensor, Any], object]
@@ -30,6 +31,35 @@ def is_lazy(tensor: paddle.Tensor) -> bool:
     if held is None or (held.box is not None and held.box.size):
         return not memory.has_data(tensor)
     return init_function_of(tensor) is not None or (held.box is not None and not memory.has_data(tensor))
+
+
+def settle(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: str) -> None:
+    """Make `is_lazy` of each parameter agree on the ranks of its mesh and of the meshes paired with it.
+
+    Paddle's own `set_value` leaves the initializer, and a rank that holds nothing has no other sign. So the ranks
+    that hold something tell it. All those ranks call this together.
+    """
+    if world.is_single_process():
+        return
+    doubtful: dict[tuple[int, ...], list[paddle.Tensor]] = {}
+    for parameter, meshes in parameters:
+        if held := tensors.holding_or_none(parameter):
+            layout = held.layout
+            ranks = set(layout.mesh.ranks).union(*(mesh.ranks for mesh in meshes))
+            has_empty_shard = any(0 in layout.sizes(dim) for dim in range(len(layout.shape)))
+            if world.rank() in ranks and (has_empty_shard or len(ranks) > len(layout.mesh.ranks)):
+                doubtful.setdefault(tuple(sorted(ranks)), []).append(parameter)
+    for members, among in doubtful.items():
+        seen = notes.exchange("tensors", members, list(map(_has_values, among)), purpose=purpose)
+        for parameter, answers in zip(among, zip(*seen, strict=True), strict=True):
+            if set(answers) - {None} == {True}:
+                cancel(parameter)
+
+
+def _has_values(parameter: paddle.Tensor) -> bool | None:
+    """None on a rank that cannot tell."""
+    box = tensors.holding_of(parameter).box
+    return memory.has_data(parameter) if box is not None and box.size else None
 
 
 def init_function_of(parameter: paddle.Tensor) -> InitFunction | None:

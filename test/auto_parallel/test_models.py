@@ -234,6 +234,23 @@ def test_a_value_that_paddle_gave_a_lazy_layer_survives_sharding_and_resharding(
     assert run_ranks(build, 2, timeout=30) == [[3], [4]]
 
 
+@needs_paddle_3
+@pytest.mark.parametrize("then", ["materialize", "shard_parameters"])
+def test_a_rank_with_an_empty_shard_knows_that_paddle_loaded_the_parameter(then):
+    values = np.arange(6, dtype="float32").reshape(2, 3)
+
+    def on_rank():
+        layer = lazily(nn.Linear, 2, 3, weight_attr=LazyOrthogonal(), bias_attr=False)
+        layer.weight.set_value(values)
+        layer.weight = dist.shard_tensor(layer.weight, mesh_of(), [S(0)])
+        if then == "shard_parameters":
+            dtx.shard_parameters(layer, mesh_of(), {"weight": [S(1)]})
+        dtx.materialize(layer)
+        assert whole(layer.weight).tolist() == values.tolist()
+
+    run_ranks(on_rank, 3, timeout=15)
+
+
 def test_an_initializer_that_calls_another_runs_inside_lazy_guard_too():
     class Nested(init.Initializer):
         def forward(self, parameter, block=None):

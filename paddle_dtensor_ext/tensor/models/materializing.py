@@ -50,6 +50,7 @@ def materialize(target: _Target, *, init: Init | None = None) -> _Target:
         raise ArgumentError("init applies to a layer's parameters. Leave it out for an optimizer.")
     else:
         _refuse_shared_names(optimizers.parameters_of(target))
+        lazy.settle(((p, ()) for p in optimizers.parameters_of(target)), "materialize")
         create_state(target)
     return target
 
@@ -70,6 +71,7 @@ def _fill_layer(layer: paddle.nn.Layer, init: Init | None) -> None:
         if tensors.is_parameter(slot.tensor):
             lazy.note_padding_row(slot.layer)
             named.setdefault(id(slot.tensor), (slot.name, slot.tensor))
+    lazy.settle(((p, ()) for _, p in named.values()), "materialize")
     waiting = {name: p for name, p in named.values() if lazy.is_lazy(p)}
     # Without `init` every rule is known, and so checked, before anything changes.
     rules = {name: _own_rule(name, p) for name, p in waiting.items() if init is None}

@@ -49,6 +49,12 @@ def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Laye
         id(s.tensor): s.tensor for s in slots if id(s.tensor) in layouts and tensors.is_parameter(s.tensor)
     }
     holders = _holders(list(moving.values()))
+    resharded = [
+        (parameter, [layouts[identity].mesh])
+        for identity, parameter in moving.items()
+        if (held := tensors.holding_or_none(parameter)) and held.layout != layouts[identity]
+    ]
+    lazy.settle(resharded, "shard_parameters")
     for slot in slots:
         lazy.note_padding_row(slot.layer)
     if any(lazy.is_lazy(slot.tensor) for slot in slots):
