@@ -1,12 +1,15 @@
 """Operators whose sharding rules in Paddle give wrong values, against dense Paddle."""
 
+import itertools
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
 from numpy.testing import assert_allclose
+from paddle import nn
 from programs import batches, building, fed, needs_pir, to_static
-from support import P, S, dense, local, mesh_of, placements_of, sharded, whole
+from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version
@@ -55,8 +58,193 @@ def test_operators_equal_dense_on_uneven_rows_and_even_columns():
     run_ranks(on_rank, 4)
 
 
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def constant(*shape):
+    return dense(normal(*shape))
+
+
+def rows(*numbers):
+    return dense(numbers, "int64")
+
+
+def placed(values, mesh, placements):
+    """A leaf. The addends of a Partial one differ and none is zero, so that a nonlinear step on them shows."""
+    x = sharded(values, mesh, *placements)
+    for axis, placement in enumerate(placements):
+        if placement.is_partial():
+            index = np.argwhere(mesh.mesh == paddle.distributed.get_rank())[0][axis]
+            piece = local(x) + np.float32(index - (mesh.shape[axis] - 1) / 2) * normal(*local(x).shape)
+            x = dtx.dtensor_from_local(dense(piece), mesh, placements, shape=values.shape)
+    x.stop_gradient = False
+    return x
+
+
+def check(name, function, mesh, *inputs):
+    """Compare the result and gradients with dense Paddle's. An input is a shape and placements."""
+    arrays = [normal(*shape, seed=seed) for seed, (shape, _) in enumerate(inputs, 2)]
+    ours = [placed(values, mesh, placements) for values, (_, placements) in zip(arrays, inputs, strict=True)]
+    theirs = [dense(values, grad=True) for values in arrays]
+    result, expected, name = function(*ours), function(*theirs), f"{name} of {inputs}"
+    assert list(result.shape) == list(expected.shape), name
+    assert_allclose(whole(result), local(expected.clone()), atol=1e-4, err_msg=name)
+    if not expected.stop_gradient:
+        (dtx.full_tensor(result) * constant(*expected.shape)).sum().backward()
+        (expected * constant(*expected.shape)).sum().backward()
+        for found, wanted in zip(ours, theirs, strict=True):
+            assert_allclose(whole(found.grad), local(wanted.grad), atol=1e-4, err_msg=name)
+
+
+def changed(operate):
+    """The tensor after an in-place operator, not what that returns."""
+
+    def function(x):
+        y = x.clone()
+        operate(y)
+        return y
+
+    return function
+
+
+EVEN, UNEVEN, EMPTY = (6, 6, 6), (5, 5, 4), (2, 4, 4)
+# Each with the shape and placement on which Paddle alone is wrong.
+MENDED = {
+    "concat": (lambda x: paddle.concat([x, x * x]), UNEVEN, P),
+    "unbind": (lambda x: x.unbind(1)[2], UNEVEN, P),
+    "layer_norm": (lambda x: F.layer_norm(x, [4], constant(4), constant(4)), UNEVEN, P),
+    "embedding": (lambda x: F.embedding(rows(0, 3, 3), x), (5, 4), P),
+    "expand": (lambda x: x.expand([2, *UNEVEN]), UNEVEN, P),
+    "uneven expand": (lambda x: x.expand([2, *UNEVEN]), UNEVEN, 1),
+    "cast": (lambda x: x.detach().astype("int32"), UNEVEN, P),
+    "put_along_axis": (lambda x: constant(1, 3).put_along_axis(rows([2, 0, 1]), x, 1), (1, 3), P),
+    "take_along_axis": (lambda x: x.take_along_axis((x > 0).astype("int64"), -1), EVEN, 2),
+    "index array": (lambda x: x[rows(4, 0, 2)], EVEN, 1),
+    "index list": (lambda x: x[:, [0, 3]], UNEVEN, 1),
+    "max": (lambda x: x.max(1) * constant(6), EVEN, 1),
+    "min": (lambda x: x.min(1).reshape([-1]), UNEVEN, 1),
+    "cumsum": (lambda x: x.cumsum(-1), EVEN, 2),
+    "view": (lambda x: x.view([-1, 6]), EVEN, 0),
+    "squeeze": (lambda x: x.squeeze(), UNEVEN, 0),
+    "unsqueeze": (lambda x: x.unsqueeze([0, -1]), EVEN, 2),
+    "stack": (lambda x: paddle.stack([x, constant(*EMPTY)], -1), EMPTY, 0),
+    "pad": (lambda x: F.pad(x, [0, 0, 1, 1, 0, 0]), EVEN, 1),
+    "label_smooth": (F.label_smooth, EVEN, 2),
+    "scatter": (lambda x: paddle.scatter(constant(9, 6, 6), rows(*range(6)), x), EVEN, 0),
+    "scatter_nd_add": (lambda x: paddle.scatter_nd_add(constant(2, 4), rows([0], [1], [0]), x), (3, 4), 0),
+    "conv2d": (lambda x: F.conv2d(x, constant(3, 1, 3, 3), padding=1), (2, 1, 6, 6), 3),
+    "grouped conv2d": (lambda x: F.conv2d(constant(1, 4, 3, 3), x, groups=2), (6, 2, 2, 2), 0),
+    "broadcast matmul": (lambda x: x[:1] @ x, EVEN, 0),
+    "softmax_": (changed(F.softmax_), UNEVEN, 0),
+    "tril_": (changed(paddle.tril_), UNEVEN, P),
+    "fill_": (lambda x: x.detach().clone().fill_(2), UNEVEN, P),
+    "assign": (lambda x: changed(lambda y: paddle.assign(constant(*UNEVEN), y))(x.detach()), UNEVEN, P),
+    "setitem": (changed(lambda y: y.__setitem__(1, 2.0)), UNEVEN, P),
+    "unsqueeze_": (changed(lambda y: y.unsqueeze_(0)), EVEN, 1),
+}
+if hasattr(paddle.incubate.nn.functional, "swiglu"):
+    MENDED["swiglu"] = (paddle.incubate.nn.functional.swiglu, EVEN, 2)
+
+
+def test_mended_operators_equal_dense_where_paddle_alone_is_wrong():
+    def on_rank():
+        dtx.install()
+        for name, (function, shape, dim) in MENDED.items():
+            check(name, function, mesh_of(), (shape, [P() if dim is P else S(dim)]))
+
+    run_ranks(on_rank, 3)
+
+
+def test_transposing_in_place_equals_dense():
+    def on_rank():
+        dtx.install()
+        transposed = changed(lambda y: paddle.transpose_(y, [2, 0, 1]))
+        for shape, placement in itertools.product((EVEN, UNEVEN), (R(), P(), S(0), S(1), S(2))):
+            check("transpose_", transposed, mesh_of(), (shape, [placement]))
+        x = sharded(normal(6, 6), mesh_of(), S(0))
+        assert paddle.t_(x) is x
+        assert whole(x).tolist() == normal(6, 6).T.tolist()
+        with pytest.raises(dtx.DTensorError, match="a leaf that needs a gradient"):
+            paddle.t_(sharded(normal(6, 6), mesh_of(), S(0), grad=True))
+
+    run_ranks(on_rank, 3)
+
+
+def test_a_partial_tensor_that_is_written_stays_partial_and_its_aliases_follow():
+    def on_rank():
+        dtx.install()
+        x = placed(normal(3, 3), mesh_of(), [P()]).detach()
+        x.detach().fill_(2)
+        assert placements_of(x) == "[Partial(sum)]"
+        assert whole(x).tolist() == [[2] * 3] * 3
+
+    run_ranks(on_rank, 2)
+
+
+def test_products_equal_dense_for_any_placements_of_uneven_factors():
+    products = {
+        "@": (lambda x, y: x @ y, (3, 5, 7), (7, 3)),
+        "transposed": (lambda x, y: paddle.matmul(x, y, True, transpose_y=True), (7, 5), (3, 7)),
+        "broadcast": (lambda x, y: x.matmul(y=y), (1, 5, 7), (3, 7, 3)),
+        "bmm": (paddle.bmm, (3, 5, 7), (3, 7, 3)),
+    }
+
+    def on_rank():
+        dtx.install()
+        random = np.random.default_rng(0)
+        for name, (function, *shapes) in products.items():
+            for _ in range(8):
+                choices = [[R(), P(), *map(S, range(len(shape)))] for shape in shapes]
+                drawn = [[own[i] for i in random.choice(len(own), 2, replace=False)] for own in choices]
+                check(name, function, mesh_of(2, 2), *zip(shapes, drawn, strict=True))
+
+    run_ranks(on_rank, 4)
+
+
+def perceptron(activation, hidden):
+    paddle.seed(0)
+    return nn.Sequential(("up", nn.Linear(8, hidden)), ("act", activation()), ("down", nn.Linear(hidden, 8)))
+
+
+@pytest.mark.parametrize(("shape", "hidden"), [((3,), 32), ((3,), 2), ((2, 2), 7)])
+def test_a_tensor_parallel_perceptron_trains_as_dense_on_uneven_shards(shape, hidden):
+    def on_rank():
+        dtx.install()
+        mesh, values = mesh_of(*shape), normal(5, 8)
+        plan = {"up.weight": [S(1)], "up.bias": [S(0)], "down.weight": [S(0)]}
+        x = sharded(values, mesh, R(), S(0)) if len(shape) == 2 else dense(values)
+        for activation in (nn.GELU, nn.ReLU, nn.Silu, nn.Tanh, nn.Softmax):
+            reference = perceptron(activation, hidden)
+            model = dtx.shard_parameters(perceptron(activation, hidden), mesh, plan)
+            for layer, batch in ((reference, dense(values)), (model, x)):
+                optimizer = dtx.materialize(paddle.optimizer.SGD(0.01, parameters=layer.parameters()))
+                for _ in range(2):
+                    loss_of(layer(batch)).backward(), optimizer.step(), optimizer.clear_grad()
+            for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+                assert_allclose(whole(found), local(expected), atol=1e-5, err_msg=activation.__name__)
+            if activation is nn.GELU:
+                assert model.act(model.up(x)).placements[0] == S(1), "the hidden units were gathered"
+
+    run_ranks(on_rank, int(np.prod(shape)))
+
+
+def test_an_uneven_perceptron_runs_on_a_rank_outside_its_mesh():
+    def on_rank():
+        dtx.install()
+        mesh, plan = mesh_of(ranks=[0, 1]), {"up.weight": [S(1)], "down.weight": [S(0)]}
+        reference, model = perceptron(nn.GELU, 7), dtx.shard_parameters(perceptron(nn.GELU, 7), mesh, plan)
+        loss_of(reference(constant(5, 8))).backward()
+        loss_of(model(sharded(normal(5, 8), mesh, R()))).backward()
+        if paddle.distributed.get_rank() < 2:
+            assert_allclose(whole(model.up.weight.grad), local(reference.up.weight.grad), atol=1e-4)
+
+    run_ranks(on_rank, 3)
+
+
 def test_dense_functions_with_these_operators_still_convert():
     def function(x):
+        x = F.gelu(paddle.matmul(x, x, transpose_y=True) @ x)[1:].tanh()
         return paddle.logsumexp(F.softmax(x.t(), 1), 0).norm() + x.logsumexp()
 
     def on_rank():

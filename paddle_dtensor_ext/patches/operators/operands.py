@@ -1,0 +1,72 @@
+"""Looking at an operator's arguments, and moving them to a layout on which it is right."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+from ...layout import REPLICATE, Layout
+from ...runtime import tensors
+from ...tensor import resharding
+from ...tensor.gradients import needs_gradient
+from ..arguments import held_by_us
+from ..patcher import Adapter, Patcher
+
+
+def wrap_operator(patcher: Patcher, name: str, adapter: Adapter) -> None:
+    """Wrap `_C_ops.<name>`, and the public names that newer versions bind to the C++ function directly."""
+    patcher.wrap(paddle._C_ops, name, adapter)
+    if not _is_bound_directly(getattr(paddle.Tensor, name, None)):
+        return
+    patcher.wrap(paddle.Tensor, name, adapter)
+    for home in (paddle, F):
+        if _is_bound_directly(vars(home).get(name)):
+            patcher.wrap_everywhere((home,), name, adapter)
+
+
+def _is_bound_directly(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return function is not None and (code is None or "generated_tensor_methods" in code.co_filename)
+
+
+def layout_of(value: Any) -> Layout | None:
+    """None for anything but a DistTensor of a known shape. Programs are mended by their passes."""
+    held = held_by_us(value)
+    return held.layout if held and not held.is_placeholder and paddle.in_dynamic_mode() else None
+
+
+def is_uneven(layout: Layout, dim: int) -> bool:
+    return bool(layout.dim_axes[dim]) and len(set(layout.sizes(dim))) > 1
+
+
+def axes_of(layout: Layout, dims: Iterable[int]) -> list[int]:
+    """The mesh axes that split these dims."""
+    return [axis for dim in dims for axis in layout.dim_axes[dim]]
+
+
+def uneven_axes(layout: Layout) -> list[int]:
+    return axes_of(layout, (dim for dim in range(len(layout.shape)) if is_uneven(layout, dim)))
+
+
+def replicated_on(x: paddle.Tensor, axes: Collection[int]) -> paddle.Tensor:
+    """The same value, gathered or reduced over these mesh axes."""
+    if not axes:
+        return x
+    layout = tensors.layout_of(x := with_linear_partials(x))
+    return resharding.reshard_to(x, layout.mesh, layout.replacing(list(axes), REPLICATE).placements)
+
+
+def with_linear_partials(x: paddle.Tensor) -> paddle.Tensor:
+    """Our reshard has no gradient for the Partial that `max` returns, so one of Paddle's operators reduces it."""
+    if needs_gradient(x) and not all(p.is_linear for p in tensors.layout_of(x).partials.values()):
+        return paddle.maximum(x, x)
+    return x
+
+
+def split_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """An operator's first argument, however it was passed, and the others."""
+    if args:
+        return args[0], args[1:], kwargs
+    key = "x" if "x" in kwargs else "input"
+    return kwargs.get(key), (), {name: value for name, value in kwargs.items() if name != key}
