@@ -156,6 +156,29 @@ def test_mended_operators_equal_dense_where_paddle_alone_is_wrong():
     run_ranks(on_rank, 3)
 
 
+def test_a_replicated_result_that_meets_a_sharded_batch_has_the_dense_gradient():
+    functions = {
+        "divide": lambda x: x / (x * x + 1),
+        "normalize": F.normalize,
+        "split": lambda x: paddle.add(*x.split(2)),
+        "half of a split": lambda x: x.split([1, -1], 1)[1],
+        "expand": lambda x: x.expand([2, 4, 6]),
+        "scatter": lambda x: paddle.scatter(x, rows(1), constant(1, 6)),
+        "exp": paddle.exp,
+        "rsqrt": lambda x: paddle.rsqrt(x**2 + 1),
+    }
+
+    def on_rank():
+        dtx.install()
+        for name, function in functions.items():
+            shape = (4, *function(constant(4, 6)).shape)
+            check(
+                name, lambda x, batch, f=function: f(x) * batch, mesh_of(), ((4, 6), [R()]), (shape, [S(0)])
+            )
+
+    run_ranks(on_rank, 2)
+
+
 def test_transposing_in_place_equals_dense():
     def on_rank():
         dtx.install()

@@ -1,9 +1,9 @@
 """Paddle's operators, where their sharding rules give wrong values or cannot take uneven shards."""
 
 from ..patcher import Patcher
-from . import gathering, in_place, on_pieces
+from . import backward, gathering, in_place, on_pieces
 
 
 def apply(patcher: Patcher) -> None:
-    for part in (gathering, on_pieces, in_place):
+    for part in (gathering, on_pieces, in_place, backward):
         part.apply(patcher)

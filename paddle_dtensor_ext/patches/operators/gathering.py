@@ -9,10 +9,21 @@ import paddle
 
 from ... import dtypes
 from ...layout import REPLICATE, Layout
-from ...runtime import convert, memory, tensors
+from ...runtime import convert, memory, tensors, version
+from ...tensor.gradients import needs_gradient
 from ..patcher import Adapter, Patcher
-from .operands import axes_of, is_uneven, layout_of, replicated_on, split_input, uneven_axes, wrap_operator
+from .operands import (
+    axes_of,
+    axes_with_empty_shards,
+    is_uneven,
+    layout_of,
+    replicated_on,
+    split_input,
+    uneven_axes,
+    wrap_operator,
+)
 
+_IS_PADDLE_2 = version.NUMBERS < (3,)
 # The mesh axes over which an operand must be gathered, given its layout, its position and all arguments.
 _Rule = Callable[[Layout, int, tuple[Any, ...]], Iterable[int]]
 
@@ -33,7 +44,7 @@ def apply(patcher: Patcher) -> None:
     rules: dict[str, _Rule] = {
         "concat unbind layer_norm embedding put_along_axis": _no_axes,
         "expand": lambda layout, *_: uneven_axes(layout),
-        "stack": _axes_with_empty_shards,
+        "stack": _stacked_axes,
         "label_smooth": lambda layout, *_: axes_of(layout, [-1]),
         "swiglu": lambda layout, _, args: axes_of(layout, [-1]) if args[1] is None else (),
         "take_along_axis": lambda layout, _, args: axes_of(layout, _valid_dims(layout, [args[2]])),
@@ -41,6 +52,10 @@ def apply(patcher: Patcher) -> None:
         "scatter scatter_ scatter_nd_add": _scattered_axes,
         "conv2d conv3d depthwise_conv2d conv2d_transpose conv3d_transpose": _convolved_axes,
     }
+    if _IS_PADDLE_2:
+        rules["sum max slice strided_slice split split_with_num"] = _no_axes
+    elif version.NUMBERS < (3, 2):
+        adapters["expand"] = _expand
     for names, adapter in adapters.items():
         for name in names.split():
             wrap_operator(patcher, name, adapter)
@@ -71,9 +86,9 @@ def _no_axes(layout: Layout, position: int, args: tuple[Any, ...]) -> list[int]:
     return []
 
 
-def _axes_with_empty_shards(layout: Layout, position: int, args: tuple[Any, ...]) -> list[int]:
-    """A rank with an empty shard would get no gradient."""
-    return axes_of(layout, (dim for dim in range(len(layout.shape)) if 0 in layout.sizes(dim)))
+def _stacked_axes(layout: Layout, position: int, args: tuple[Any, ...]) -> Iterable[int]:
+    """A rank with an empty shard would get no gradient, and Paddle 2.6 misplaces a negative dim."""
+    return layout.shard_axes if _IS_PADDLE_2 and args[1] < 0 else axes_with_empty_shards(layout)
 
 
 def _padded_axes(layout: Layout, position: int, args: tuple[Any, ...]) -> list[int]:
@@ -157,6 +172,18 @@ def _cast(stock: Any, x: Any, dtype: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _expand(stock: Any, x: Any, shape: Any) -> Any:
+    """Paddle 3.0's backward takes the gradient of the first copy for the sum of all."""
+    if layout_of(x) is None or not needs_gradient(x):
+        return stock(x, shape)
+    with paddle.no_grad():
+        shape = stock(x, shape).shape
+    before = [1] * (len(shape) - x.ndim) + list(x.shape)
+    return x * paddle.ones(
+        [1 if old == new else new for old, new in zip(before, shape, strict=True)], x.dtype
+    )
+
+
 def _cumsum(stock: Any, x: Any, dim: Any, flatten: bool, *args: Any, **kwargs: Any) -> Any:
     """Paddle's rule crashes on a negative dim."""
     if layout_of(x) and not flatten and isinstance(dim, int) and -x.ndim <= dim < 0:
@@ -197,4 +224,7 @@ def _getitem(stock: Any, x: paddle.Tensor, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, list | tuple | range) or getattr(part, "ndim", 0) for part in parts):
             x = replicated_on(x, layout.shard_axes)
+        elif _IS_PADDLE_2:  # it takes an addend for the sum, and mislabels a result that loses a dim
+            drops_dim = any(isinstance(part, int | np.integer | paddle.Tensor) for part in parts)
+            x = replicated_on(x, [*layout.partials, *(layout.shard_axes if drops_dim else ())])
     return stock(x, index)

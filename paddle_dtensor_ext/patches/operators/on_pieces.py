@@ -17,7 +17,6 @@ from ..patcher import Patcher
 from . import operands
 from .operands import layout_of
 
-_GATHERS_UNEVEN = version.NUMBERS >= (3, 3)
 _POINTWISE = (
     "celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid "
     "silu softplus softshrink softsign swish tanh tanh_shrink thresholded_relu"
@@ -30,7 +29,7 @@ _Index = str | int
 
 
 def apply(patcher: Patcher) -> None:
-    for name in _POINTWISE.split() if _GATHERS_UNEVEN else ():
+    for name in _POINTWISE.split():
         operands.wrap_operator(patcher, name, _pointwise)
     for name in ("matmul", "bmm"):
         operands.wrap_operator(patcher, name, _matmul)
@@ -39,12 +38,18 @@ def apply(patcher: Patcher) -> None:
         patcher.wrap(paddle._C_ops, name, _linear)
 
 
+def _unusable_axes(layout: Layout) -> list[int]:
+    """Those that leave a rank an empty piece, if this Paddle's kernels cannot take one."""
+    return [] if version.HAS_EMPTY_OPERANDS else operands.axes_with_empty_shards(layout)
+
+
 def _pointwise(stock: Any, *args: Any, **kwargs: Any) -> Any:
     x, rest, options = operands.split_input(args, kwargs)
     layout = layout_of(x)
     if (
         layout is None
         or not operands.uneven_axes(layout)
+        or _unusable_axes(layout)
         or world.rank() not in layout.mesh
         or options.get("out") is not None
     ):
@@ -76,6 +81,8 @@ def _linear(stock: Any, x: Any, weight: Any, bias: Any, *flags: bool) -> Any:
         result = _product(lambda a, b: paddle.matmul(a, b, False, transposed), x, weight, False, transposed)
     if result is None:
         return stock(x, weight, bias, *flags)
+    if layout := layout_of(bias):
+        bias = operands.replicated_on(bias, _unusable_axes(layout))
     return result if bias is None else paddle._C_ops.add(result, bias)
 
 
@@ -130,7 +137,7 @@ def _defeats_paddle(layouts: Sequence[Layout], indices: Sequence[Sequence[_Index
     for layout, own in zip(layouts, indices, strict=True):
         for dim, index in enumerate(own):
             if isinstance(index, str):
-                if _GATHERS_UNEVEN and operands.is_uneven(layout, dim):
+                if operands.is_uneven(layout, dim):
                     return True
             elif layout.shape[dim] == 1:
                 single.add(index)
@@ -157,7 +164,7 @@ def _split_indices(layouts: Sequence[Layout], dims: Sequence[dict[_Index, int]])
     for layout, own in zip(layouts, dims, strict=True):
         for index, dim in own.items():
             for axis in layout.dim_axes[dim]:
-                if split[axis] is None and index not in split:
+                if split[axis] is None and index not in split and axis not in _unusable_axes(layout):
                     split[axis] = index
     return split
 

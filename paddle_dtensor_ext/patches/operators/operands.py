@@ -49,6 +49,10 @@ def uneven_axes(layout: Layout) -> list[int]:
     return axes_of(layout, (dim for dim in range(len(layout.shape)) if is_uneven(layout, dim)))
 
 
+def axes_with_empty_shards(layout: Layout) -> list[int]:
+    return axes_of(layout, (dim for dim in range(len(layout.shape)) if 0 in layout.sizes(dim)))
+
+
 def replicated_on(x: paddle.Tensor, axes: Collection[int]) -> paddle.Tensor:
     """The same value, gathered or reduced over these mesh axes."""
     if not axes:
