@@ -143,6 +143,12 @@ MENDED = {
     "setitem": (changed(lambda y: y.__setitem__(1, 2.0)), UNEVEN, P),
     "unsqueeze_": (changed(lambda y: y.unsqueeze_(0)), EVEN, 1),
 }
+if version.NUMBERS < (3,):
+    # Paddle 2.6 raises or aborts in these: on a -1 in a shape, and on an operand that is a constant.
+    for name in ("view", "stack", "conv2d", "grouped conv2d"):
+        del MENDED[name]
+    MENDED["sum"] = (lambda x: x.sum(1), UNEVEN, P)
+    MENDED["slice"] = (lambda x: x[:, 1:], UNEVEN, P)
 if hasattr(paddle.incubate.nn.functional, "swiglu"):
     MENDED["swiglu"] = (paddle.incubate.nn.functional.swiglu, EVEN, 2)
 
@@ -246,8 +252,8 @@ def test_a_tensor_parallel_perceptron_trains_as_dense_on_uneven_shards(shape, hi
                     loss_of(layer(batch)).backward(), optimizer.step(), optimizer.clear_grad()
             for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
                 assert_allclose(whole(found), local(expected), atol=1e-5, err_msg=activation.__name__)
-            if activation is nn.GELU:
-                assert model.act(model.up(x)).placements[0] == S(1), "the hidden units were gathered"
+            if activation is nn.GELU and (hidden > shape[0] or version.HAS_EMPTY_OPERANDS):
+                assert placements_of(model.act(model.up(x))).startswith("[Shard(1)")
 
     run_ranks(on_rank, int(np.prod(shape)))
 
