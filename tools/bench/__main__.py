@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -13,11 +14,11 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 from paddle_dtensor_ext.testing import run_ranks
 
 from . import extras, floors, report
-from .jobs import JOBS
+from .jobs import JOBS, SIDE, load
 from .measuring import MIB, slowest
 from .paddle_backends import Ours, Stock
 
-GROWING_JOBS = ("uniform", "load", "save", "reshard")
+GROWING_JOBS = ("uniform", "load", "load-swapped", "load-tiny", "save", "reshard")
 
 
 class Bench:
@@ -67,8 +68,8 @@ def show(title, figures):
 def show_extras(bench):
     print("\n| Ours alone | Time | Peak MiB per rank | Read per rank |\n|---|---|---|---|")
     show("Pause of a non-blocking save of 512 MiB", bench.on_paddle(extras.save_pause))
-    show("Load 512 MiB from a cold page cache", bench.on_paddle(extras.cold_load(0)))
-    show("The same, S(0) as S(1)", bench.on_paddle(extras.cold_load(1)))
+    show("Load 512 MiB from a cold page cache", bench.on_paddle(load(8, SIDE, 0, cold=True), Ours, 1))
+    show("The same, S(0) as S(1)", bench.on_paddle(load(8, SIDE, 1, cold=True), Ours, 1))
     show(
         "One rank's load from 1,024 ranks x 1,000 tensors",
         bench.on_paddle(extras.load_from_large_job, ranks=1),
@@ -99,6 +100,9 @@ def main():
     if unknown := set(chosen) - {*JOBS, "extras"}:
         parser.error(f"there is no job {', '.join(sorted(unknown))}")
 
+    logging.disable(
+        logging.INFO
+    )  # Paddle turns it on for every library, whose lines would break up the tables
     bench, results = Bench(arguments.folder), {}
     try:
         print(report.HEADER)

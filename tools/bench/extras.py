@@ -1,6 +1,5 @@
 """Figures of this package alone, which have no peer."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import paddle_dtensor_ext as dtx
 
 from ..write_large_checkpoint import shapes, write_large_checkpoint
 from .jobs import SIDE, check_state, make_state
-from .measuring import REPEATS, process_figure, timed
+from .measuring import timed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
 from gpt2 import model, weights
@@ -29,30 +28,6 @@ def save_pause(backend, folder):
     return figures
 
 
-def cold_load(dim):
-    def job(backend, folder):
-        backend.save(make_state(backend, 8, SIDE, 0), folder)
-        state = make_state(backend, 8, SIDE, dim, blank=True)
-
-        def evict():
-            for path in folder.iterdir():
-                with open(path, "rb") as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-        before = {field: process_figure("io", field) for field in ("rchar", "read_bytes")}
-        figures = timed(
-            backend,
-            lambda: backend.load(state, folder),
-            lambda _: check_state(backend, state, SIDE, dim),
-            before=evict,
-        )
-        return figures | {
-            field: (process_figure("io", field) - start) / REPEATS for field, start in before.items()
-        }
-
-    return job
-
-
 def first_token(source):
     def job(backend, folder):
         def run():
@@ -61,7 +36,7 @@ def first_token(source):
             weights.load(network, source, config)
             return network.generate([464, 2068, 7586, 21831, 18045, 625, 262, 16931], 1)
 
-        return timed(backend, run, lambda tokens: np.testing.assert_equal(tokens, [21831]))
+        return timed(backend, run, lambda tokens: np.testing.assert_equal(tokens, [21831]), repeats=1)
 
     return job
 

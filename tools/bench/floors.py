@@ -1,6 +1,6 @@
 """The least that each job could cost: the bare system call or copy, on one rank's share of the bytes.
 
-Whether one call or many is quicker depends on the kernel and the disk, so the file floors take the better of both.
+Where there are two ways, such as one call or many, the machine decides which is quicker, so a floor is the better.
 """
 
 import os
@@ -8,6 +8,8 @@ import os
 import numpy as np
 import paddle
 import paddle.distributed as dist
+
+from paddle_dtensor_ext.runtime.transport.links import Link
 
 from .measuring import MIB, timed
 
@@ -37,8 +39,8 @@ def _read(file, values, step):
         os.preadv(file.fileno(), [data[start : start + step]], start)
 
 
-def _best(measure, steps):
-    return min(map(measure, steps), key=lambda figures: figures["seconds"])
+def _best(measure, ways):
+    return min(map(measure, ways), key=lambda figures: figures["seconds"])
 
 
 def fill(backend, folder):
@@ -101,10 +103,20 @@ def send_and_receive(backend, folder):
     outgoing, incoming = (paddle.to_tensor(_share(backend, 128)) for _ in range(2))
     steps = [(dist.send, outgoing), (dist.recv, incoming)]
 
-    def swap():
+    def in_turn():
         for step, tensor in reversed(steps) if backend.rank else steps:
             step(tensor, 1 - backend.rank)
 
-    return timed(
-        backend, swap, lambda _: _require(incoming.min().item() == 2 - backend.rank), before=incoming.zero_
-    )
+    def at_once():
+        finish = Link(1 - backend.rank).start(outgoing, incoming)
+        finish()
+
+    def measure(swap):
+        return timed(
+            backend,
+            swap,
+            lambda _: _require(incoming.min().item() == 2 - backend.rank),
+            before=incoming.zero_,
+        )
+
+    return _best(measure, (in_turn, at_once))

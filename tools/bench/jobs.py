@@ -1,12 +1,14 @@
 """The measured jobs, each written once against a backend. Every result is checked against NumPy."""
 
+import os
 import shutil
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
-from .measuring import timed
+from .measuring import REPEATS, process_figure, timed
 
 SIDE = 4096  # a square of float32 with this side is 64 MiB
 
@@ -26,16 +28,18 @@ def require_equal(backend, tensor, whole, dim):
         raise AssertionError(f"{backend.name} gave wrong values")
 
 
-def create(kind, mean, deviation):
+def create(kind, quantile):
     def job(backend, folder, scale):
         shape = [4 * SIDE * scale, 4 * SIDE]
 
         def check(tensor):
             values = backend.local(tensor)
-            sample = values[:: 64 * scale].astype("float64")
-            is_right = abs(sample.mean() - mean) < 0.01 and abs(sample.std() - deviation) < 0.01
-            if values.shape != (shape[0] // backend.size, shape[1]) or not is_right:
-                raise AssertionError(f"{backend.name} gave a wrong {kind} sample")
+            rows, levels = values[:: 64 * scale], (0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
+            np.testing.assert_equal(values.shape, (shape[0] // backend.size, shape[1]))
+            np.testing.assert_allclose([(rows < quantile(p)).mean() for p in levels], levels, atol=0.003)
+            np.testing.assert_equal(len({row.tobytes() for row in rows}), len(rows))
+            if backend.promises_distinct_shards:
+                np.testing.assert_equal(len(set(backend.gather(rows[0].tobytes()))), backend.size)
 
         backend.random(kind, [8, 8])
         return timed(backend, lambda: backend.random(kind, shape), check, repeats=backend.repeats)
@@ -57,22 +61,26 @@ def check_state(backend, state, side, dim):
         require_equal(backend, tensor, pattern((side, side), index), dim)
 
 
-def load(count, side, dim):
+def load(count, side, dim, *, cold=False):
     def job(backend, folder, scale):
         backend.save(make_state(backend, count * scale, side, 0), folder)
-        state, blank = (
-            make_state(backend, count * scale, side, dim, blank=True),
-            np.full((side, side), -1, "float32"),
-        )
+        state = make_state(backend, count * scale, side, dim, blank=True)
+        blank = np.full((side, side), -1, "float32")
 
         def erase():
             for tensor in state.values():
                 backend.set_value(tensor, blank)
+            for path in folder.iterdir() if cold else ():
+                with open(path, "rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
         def check(_):
             check_state(backend, state, side, dim)
 
-        return timed(backend, lambda: backend.load(state, folder), check, before=erase)
+        before = {field: process_figure("io", field) for field in ("rchar", "read_bytes")}
+        figures = timed(backend, lambda: backend.load(state, folder), check, before=erase)
+        read = {field: (process_figure("io", field) - start) / REPEATS for field, start in before.items()}
+        return figures | read
 
     return job
 
@@ -103,6 +111,9 @@ def local_map(records):
                 require_equal(backend, output, whole, 0)
                 if backend.needs_gradient(output) != records or tuple(output.shape) != whole.shape:
                     raise AssertionError(f"{backend.name} gave a wrongly labelled output")
+            if records:
+                for gradient, whole in zip(backend.gradients(outputs, inputs), (first, second), strict=True):
+                    require_equal(backend, gradient, whole, 0)
 
         return timed(backend, lambda: mapped(*inputs), check, calls=2000)
 
@@ -155,9 +166,15 @@ class Job(NamedTuple):
 
 JOBS = {
     "uniform": Job(
-        "Uniform, 1 GiB", create("uniform", 0.5, 12**-0.5), {"stock": 8, "torch": 2}, ("torch", 5), "fill"
+        "Uniform, 1 GiB", create("uniform", float), {"stock": 8, "torch": 2}, ("torch", 5), "fill"
     ),
-    "normal": Job("Normal, 1 GiB", create("normal", 0, 1), {"stock": 10, "torch": 1.5}, ("torch", 4), "fill"),
+    "normal": Job(
+        "Normal, 1 GiB",
+        create("normal", NormalDist().inv_cdf),
+        {"stock": 10, "torch": 1.5},
+        ("torch", 4),
+        "fill",
+    ),
     "load": Job(
         "Load 512 MiB, same layout", load(8, SIDE, 0), {"stock": 3, "torch": 2}, ("floor", 1.3), "preadv"
     ),

@@ -12,7 +12,7 @@ from .measuring import REPEATS
 
 
 class Ours:
-    name, repeats, api = "ours", REPEATS, dtx
+    name, repeats, api, promises_distinct_shards = "ours", REPEATS, dtx, True
 
     def __init__(self):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -24,6 +24,18 @@ class Ours:
     def barrier(self):
         if self.size > 1:
             dist.barrier()
+
+    def gather(self, value):
+        values = []
+        dist.all_gather_object(values, value)
+        return values
+
+    def gradients(self, outputs, inputs):
+        """When each output's gradient is its own value."""
+        for tensor in inputs:
+            tensor.clear_gradient(False)
+        paddle.autograd.backward(list(outputs), [output.detach().clone() for output in outputs])
+        return [tensor.grad for tensor in inputs]
 
     def needs_gradient(self, tensor):
         return not tensor.stop_gradient

@@ -20,7 +20,8 @@ from .measuring import REPEATS, slowest
 
 
 class Torch:
-    name, repeats = "torch", REPEATS
+    # On a CPU mesh, each rank draws from its own generator, whatever its seed.
+    name, repeats, promises_distinct_shards = "torch", REPEATS, False
 
     def __init__(self):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -31,6 +32,9 @@ class Torch:
     def local(self, tensor):
         return tensor.to_local().detach().numpy()
 
+    def gradients(self, outputs, inputs):
+        return torch.autograd.grad(outputs, inputs, [output.detach() for output in outputs])
+
     def needs_gradient(self, tensor):
         return tensor.requires_grad
 
@@ -40,7 +44,7 @@ class Torch:
         return tensor.uniform_() if kind == "uniform" else tensor.normal_()
 
     def shard(self, array, dim, records=False):
-        # Without a source rank, each rank keeps its own part and nothing is sent: PyTorch's fastest way.
+        # Without a source rank, each rank keeps its own part and nothing is sent.
         whole = torch.from_numpy(array).requires_grad_(records)
         return dtensor.distribute_tensor(whole, self.mesh, [dtensor.Shard(dim)], src_data_rank=None)
 
