@@ -6,7 +6,7 @@ import paddle
 
 from ...runtime import tensors, version
 from ..patcher import Patcher
-from .operands import layout_of, replicated_on, wrap_operator
+from .operands import layout_of, replicated_on, wrap_operators
 
 _OPERATORS = "divide divide_ expand scatter scatter_ split split_with_num"
 _METHODS = "__div__ __truediv__ __rdiv__ __rtruediv__"
@@ -16,8 +16,7 @@ if version.NUMBERS < (3,):
 
 
 def apply(patcher: Patcher) -> None:
-    for name in _OPERATORS.split():
-        wrap_operator(patcher, name, _with_summed_gradient)
+    wrap_operators(patcher, _OPERATORS, _with_summed_gradient)
     for name in _METHODS.split():
         patcher.wrap(paddle.Tensor, name, _with_summed_gradient)
 

@@ -11,7 +11,7 @@ from ... import dtypes
 from ...layout import REPLICATE, Layout
 from ...runtime import convert, memory, tensors, version
 from ...tensor.gradients import needs_gradient
-from ..patcher import Adapter, Patcher
+from ..patcher import Patcher
 from .operands import (
     axes_of,
     axes_with_empty_shards,
@@ -20,7 +20,7 @@ from .operands import (
     replicated_on,
     split_input,
     uneven_axes,
-    wrap_operator,
+    wrap_operators,
 )
 
 _IS_PADDLE_2 = version.NUMBERS < (3,)
@@ -29,18 +29,16 @@ _Rule = Callable[[Layout, int, tuple[Any, ...]], Iterable[int]]
 
 
 def apply(patcher: Patcher) -> None:
-    adapters: dict[str, Adapter] = {
-        "transpose softmax log_softmax": _keep_uneven_pieces_apart,
-        "flatten": _flatten,
-        "p_norm": _p_norm,
-        "logsumexp": _reduce_whole_dims,
-        "max min amax amin all any": _finish_reduction,
-        "cast": _cast,
-        "cumsum": _cumsum,
-        "squeeze": _squeeze,
-        "unsqueeze": _unsqueeze,
-        "view_shape": _view,
-    }
+    wrap_operators(patcher, "transpose softmax log_softmax", _keep_uneven_pieces_apart)
+    wrap_operators(patcher, "flatten", _flatten)
+    wrap_operators(patcher, "p_norm", _p_norm)
+    wrap_operators(patcher, "logsumexp", _reduce_whole_dims)
+    wrap_operators(patcher, "max min amax amin all any", _finish_reduction)
+    wrap_operators(patcher, "cast", _cast)
+    wrap_operators(patcher, "cumsum", _cumsum)
+    wrap_operators(patcher, "squeeze", _squeeze)
+    wrap_operators(patcher, "unsqueeze", _unsqueeze)
+    wrap_operators(patcher, "view_shape", _view)
     rules: dict[str, _Rule] = {
         "concat unbind layer_norm embedding put_along_axis": _no_axes,
         "expand": lambda layout, *_: uneven_axes(layout),
@@ -55,10 +53,7 @@ def apply(patcher: Patcher) -> None:
     if _IS_PADDLE_2:
         rules["sum max slice strided_slice split split_with_num"] = _no_axes
     elif version.NUMBERS < (3, 2):
-        adapters["expand"] = _expand
-    for names, adapter in adapters.items():
-        for name in names.split():
-            wrap_operator(patcher, name, adapter)
+        wrap_operators(patcher, "expand", _expand)
     for names, rule in rules.items():
         for name in names.split():
             patcher.wrap(paddle._C_ops, name, functools.partial(_by_rule, rule, name.endswith("_")))

@@ -29,10 +29,8 @@ _Index = str | int
 
 
 def apply(patcher: Patcher) -> None:
-    for name in _POINTWISE.split():
-        operands.wrap_operator(patcher, name, _pointwise)
-    for name in ("matmul", "bmm"):
-        operands.wrap_operator(patcher, name, _matmul)
+    operands.wrap_operators(patcher, _POINTWISE, _pointwise)
+    operands.wrap_operators(patcher, "matmul bmm", _matmul)
     patcher.wrap(paddle.Tensor, "__matmul__", _matmul)
     for name in ("linear", "linear_v2"):
         patcher.wrap(paddle._C_ops, name, _linear)

@@ -14,15 +14,15 @@ from ..arguments import held_by_us
 from ..patcher import Adapter, Patcher
 
 
-def wrap_operator(patcher: Patcher, name: str, adapter: Adapter) -> None:
-    """Wrap `_C_ops.<name>`, and the public names that newer versions bind to the C++ function directly."""
-    patcher.wrap(paddle._C_ops, name, adapter)
-    if not _is_bound_directly(getattr(paddle.Tensor, name, None)):
-        return
-    patcher.wrap(paddle.Tensor, name, adapter)
-    for home in (paddle, F):
-        if _is_bound_directly(vars(home).get(name)):
-            patcher.wrap_everywhere((home,), name, adapter)
+def wrap_operators(patcher: Patcher, names: str, adapter: Adapter) -> None:
+    """Wrap each `_C_ops.<name>`, and the public names that newer versions bind to the C++ function directly."""
+    for name in names.split():
+        patcher.wrap(paddle._C_ops, name, adapter)
+        if _is_bound_directly(getattr(paddle.Tensor, name, None)):
+            patcher.wrap(paddle.Tensor, name, adapter)
+            for home in (paddle, F):
+                if _is_bound_directly(vars(home).get(name)):
+                    patcher.wrap_everywhere((home,), name, adapter)
 
 
 def _is_bound_directly(function: Any) -> bool:
