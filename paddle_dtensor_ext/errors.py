@@ -65,3 +65,9 @@ def name_in(error: DTensorError, function: str) -> None:
         vars(error)["named"] = True
         if not str(error).startswith(function):
             error.args = (f"{function}: {error}",)
+
+
+def kind_of(value: object) -> str:
+    """The type's name with its article, as in "an int"."""
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"

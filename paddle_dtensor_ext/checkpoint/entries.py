@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from ..errors import ArgumentError, ArgumentTypeError
+from ..errors import ArgumentError, ArgumentTypeError, kind_of
 from ..runtime import world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
@@ -66,7 +66,7 @@ class Entries:
         self._own_starts: list[str] = []
         if isinstance(state, (*_SCALARS, paddle.Tensor, np.ndarray)):
             raise ArgumentTypeError(
-                f"the state is a {type(state).__name__}, which has no key. Pass a dict such as "
+                f"the state is {kind_of(state)}, which has no key. Pass a dict such as "
                 "{'model': layer, 'step': 0} first, and the path second."
             )
         self.add((), state, None)
@@ -102,7 +102,7 @@ class Entries:
             self.add_value(path, item, assign)
         else:
             raise ArgumentTypeError(
-                f"the state holds a {type(item).__name__} at {flat_key(path)!r}. Use tensors, arrays, numbers, "
+                f"the state holds {kind_of(item)} at {flat_key(path)!r}. Use tensors, arrays, numbers, "
                 "strings, dicts, lists, or an object with state_dict and set_state_dict."
             )
 

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from .. import dtypes
-from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
 from ..runtime import convert, memory, notes, tensors, world
 from ..storage.native import values
@@ -78,7 +78,7 @@ def dtype_of(key: str, tensor: Any) -> np.dtype:
         if tensor.dtype.name in dtypes.BY_NAME and tensor.dtype.isnative and not np.ma.isMaskedArray(tensor):
             return tensor.dtype
         raise ArgumentTypeError(
-            f"{key!r} is a {type(tensor).__name__} of {tensor.dtype}. Use a plain numeric array in this "
+            f"{key!r} is {kind_of(tensor)} of {tensor.dtype}. Use a plain numeric array in this "
             "machine's byte order, or a list."
         )
     if not (tensors.is_dist(tensor) or tensors.is_dense(tensor)):

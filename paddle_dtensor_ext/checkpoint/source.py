@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..runtime import convert
 from ..storage import Checkpoint, StoredTensor, flat_key, open_checkpoint
 from ..storage.limits import MAX_NESTING
@@ -45,7 +45,7 @@ class Source:
             source = open_checkpoint(source)
         if not isinstance(source, Mapping):
             raise ArgumentTypeError(
-                f"the source is a {type(source).__name__}. Pass the state first, and then a path or a mapping "
+                f"the source is {kind_of(source)}. Pass the state first, and then a path or a mapping "
                 "of stored tensors."
                 if source is not None
                 else "the source is None. If it came from latest, there is no checkpoint to resume from yet."

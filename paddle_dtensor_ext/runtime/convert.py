@@ -11,7 +11,7 @@ import paddle.distributed as dist
 from paddle.base import core
 
 from .. import dtypes
-from ..errors import ArgumentTypeError, UnsupportedError
+from ..errors import ArgumentTypeError, UnsupportedError, kind_of
 from ..layout import REPLICATE, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
 from . import version
 
@@ -42,7 +42,7 @@ def as_mesh(mesh: Any) -> Mesh:
         return mesh
     if not isinstance(mesh, core.ProcessMesh):
         raise ArgumentTypeError(
-            f"the mesh is a {type(mesh).__name__}. Pass a paddle.distributed.ProcessMesh, "
+            f"the mesh is {kind_of(mesh)}. Pass a paddle.distributed.ProcessMesh, "
             "such as ProcessMesh([0, 1], dim_names=['x'])."
         )
     return mesh_of(mesh.shape, mesh.process_ids, mesh.dim_names)
@@ -138,7 +138,7 @@ def as_array(value: Any) -> np.ndarray:
         raise ArgumentTypeError(f"the value is not a rectangular array of numbers: {error}") from None
     if array.dtype.name not in dtypes.BY_NAME:
         raise ArgumentTypeError(
-            f"the value is a {type(value).__name__} of dtype {array.dtype}. "
+            f"the value is {kind_of(value)} of dtype {array.dtype}. "
             "Pass a tensor, a numeric NumPy array, or nested lists of numbers."
         )
     return array.view(dtypes.BFLOAT16) if array.dtype == np.uint16 else array

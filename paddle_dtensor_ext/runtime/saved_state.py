@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 from paddle.base import unique_name
 
+from ..errors import kind_of
 from . import convert, memory, optimizers, parameters, tensors, version
 
 _FULLY_SHARD_FUSION = "paddle.distributed.auto_parallel.fully_shard_fusion"
@@ -90,7 +91,7 @@ def obstacle(optimizer: Any) -> str | None:
             return f"a {name} holds state beside that of its parameters. {remedy}"
         wrapper = vars(wrapper).get("_inner_opt")
     if type(inner).state_dict is not paddle.optimizer.Optimizer.state_dict:
-        return f"a {type(inner).__name__} has a state_dict of its own, not keyed by parameter. {remedy}"
+        return f"{kind_of(inner)} has a state_dict of its own, not keyed by parameter. {remedy}"
     owners = {
         tensor.name
         for p in optimizers.parameters_of(inner)

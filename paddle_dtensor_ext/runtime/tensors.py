@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from ..errors import ArgumentError, ArgumentTypeError, LayoutError
+from ..errors import ArgumentError, ArgumentTypeError, LayoutError, kind_of
 from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
 from . import convert, devices, memory, native, version, world
 from .devices import Device
@@ -163,7 +163,7 @@ def describe(value: Any) -> str:
             "DistTensor" if is_dist(value) else "dense tensor" if is_dense(value) else "sparse or void tensor"
         )
         return f"a {kind} of shape {list(value.shape)}"
-    return "None" if value is None else f"a {type(value).__name__}"
+    return "None" if value is None else kind_of(value)
 
 
 def writable_local(tensor: paddle.Tensor) -> paddle.Tensor | None:

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from .. import dtypes
-from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Box, Shape
 from .contents import Checkpoint, flat_key
 from .file_tensor import as_bytes
@@ -157,7 +157,7 @@ def _flattened(value: object, path: tuple[object, ...]) -> Iterator[tuple[str, S
             )
         yield flat_key(path), ArrayTensor(value)
     else:
-        kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+        kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else kind_of(value)
         raise ArgumentTypeError(
             f"export: {repr(flat_key(path)) if path else 'the source'} is {kind}. Give a path, or a mapping "
             "of stored tensors or numeric arrays. Write a live model with checkpoint.save first."

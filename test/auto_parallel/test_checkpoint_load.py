@@ -231,7 +231,7 @@ def test_plain_values_go_back_into_any_container(tmp_path):
     [
         ("path", {}, "the state is a str"),
         ({}, None, "no checkpoint to resume from"),
-        ({"a": object()}, {}, "holds a object at 'a'"),
+        ({"a": object()}, {}, "holds an object at 'a'"),
         ({"a.b": 0, "a": {"b": 1}}, {}, "two entries whose key is 'a.b'"),
         ({"a": 0}, {"a": W}, "is a plain int, but a tensor"),
         ({"a": W.copy()}, {"a": 1}, "is a tensor, but a plain int"),

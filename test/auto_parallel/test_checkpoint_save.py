@@ -130,7 +130,7 @@ def test_ranks_that_contradict_each_other_save_nothing(tmp_path):
             ({"w": shared} if rank else {}, "not in the state of rank 0"),
             ({"w": sharded(W, mesh_of(ranks=[0]), R())} if rank else {}, "only of ranks outside its mesh"),
             ({"w": per_rank(shared)}, "cannot be per_rank"),
-            ({"w": shared, "x": object() if rank else 0}, r"holds a object at 'x'.*\(on rank 1\)"),
+            ({"w": shared, "x": object() if rank else 0}, r"holds an object at 'x'.*\(on rank 1\)"),
             ({"w": np.array(["text"])}, "plain numeric array"),
             ({"model": lazy}, "'model.weight' has no data"),
         ]:

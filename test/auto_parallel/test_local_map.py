@@ -402,7 +402,7 @@ def test_a_closed_over_dist_tensor_must_be_passed_in(use):
             lambda: dtx.local_map(paddle.abs, [[S(0)]], [[S(0), R()]])(rows()),
             "in argument 0, .*per mesh axis",
         ),
-        (lambda: dtx.local_map(lambda x: 3, [[R()]])(rows()), "output 0 is a int"),
+        (lambda: dtx.local_map(lambda x: 3, [[R()]])(rows()), "output 0 is an int"),
         (lambda: dtx.local_map(lambda x: collectives.axis_size("y"), None)(rows()), "no axis 'y'"),
     ],
 )

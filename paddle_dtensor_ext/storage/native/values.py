@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ... import dtypes
-from ...errors import ArgumentTypeError, CheckpointError
+from ...errors import ArgumentTypeError, CheckpointError, kind_of
 from ..limits import MAX_NESTING, brief
 
 # Many JSON tools hold every number in a double.
@@ -40,7 +40,7 @@ def encode(value: Any) -> Any:
         return {"set" if isinstance(value, set) else "frozenset": sorted(map(encode, value), key=json.dumps)}
     if isinstance(value, Mapping):
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    raise ArgumentTypeError(f"a {type(value).__name__} cannot be stored. Use a number or a string.")
+    raise ArgumentTypeError(f"{kind_of(value)} cannot be stored. Use a number or a string.")
 
 
 def decode(code: Any, depth: int = 0) -> Any:

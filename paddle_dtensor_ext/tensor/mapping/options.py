@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ...errors import ArgumentError, ArgumentTypeError
+from ...errors import ArgumentError, ArgumentTypeError, kind_of
 from ...layout import Mesh, Shape
 from ...runtime import convert, watch, world
 from . import specs
@@ -85,7 +85,7 @@ class Options:
         """What stays the same when a function is made anew in each forward: its code, integers and layers."""
         if not callable(func):
             raise ArgumentTypeError(
-                f"the function is a {type(func).__name__}. Pass the function first, or to use local_map as a "
+                f"the function is {kind_of(func)}. Pass the function first, or to use local_map as a "
                 "decorator, pass out_placements by keyword."
             )
         if isinstance(func, functools.partial):
