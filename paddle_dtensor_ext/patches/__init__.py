@@ -1,7 +1,7 @@
 """install(): this package's behaviour behind Paddle's own names."""
 
 from ..runtime import native
-from . import cpu_ranks, functions, loading, methods, operators, static_mode, training
+from . import accumulation, cpu_ranks, functions, loading, methods, operators, static_mode, training
 from .patcher import Patcher
 
 __all__ = ["install", "uninstall"]
@@ -25,7 +25,7 @@ def install() -> None:
     native.load()
     patcher = Patcher()
     try:
-        for part in (functions, methods, operators, loading, training, cpu_ranks, static_mode):
+        for part in (functions, methods, operators, accumulation, loading, training, cpu_ranks, static_mode):
             part.apply(patcher)
     except BaseException:
         patcher.undo()

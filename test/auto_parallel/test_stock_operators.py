@@ -1,6 +1,7 @@
 """Operators whose sharding rules in Paddle give wrong values, against dense Paddle."""
 
 import itertools
+import pickle
 
 import numpy as np
 import paddle
@@ -125,6 +126,8 @@ MENDED = {
     "max": (lambda x: x.max(1) * constant(6), EVEN, 1),
     "min": (lambda x: x.min(1).reshape([-1]), UNEVEN, 1),
     "cumsum": (lambda x: x.cumsum(-1), EVEN, 2),
+    "cumsum along a NumPy dim": (lambda x: x.cumsum(np.int64(-1)), EVEN, 2),
+    "cumsum along a tensor": (lambda x: x.cumsum(dense(-1, "int64")), EVEN, 2),
     "view": (lambda x: x.view([-1, 6]), EVEN, 0),
     "squeeze": (lambda x: x.squeeze(), UNEVEN, 0),
     "unsqueeze": (lambda x: x.unsqueeze([0, -1]), EVEN, 2),
@@ -231,6 +234,17 @@ def test_products_equal_dense_for_any_placements_of_uneven_factors():
     run_ranks(on_rank, 4)
 
 
+def test_a_product_with_an_empty_piece_has_a_gradient_for_one_factor_alone():
+    def on_rank():
+        dtx.install()
+        x, w = sharded(normal(1, 4), mesh_of(), S(0)), sharded(normal(4, 3), mesh_of(), R(), grad=True)
+        dtx.full_tensor(F.linear(x, w)).sum().backward()
+        assert_allclose(whole(w.grad), normal(1, 4).T @ np.ones((1, 3)), atol=1e-6)
+        assert x.stop_gradient and x.grad is None
+
+    run_ranks(on_rank, 2, timeout=30)
+
+
 def perceptron(activation, hidden):
     paddle.seed(0)
     return nn.Sequential(("up", nn.Linear(8, hidden)), ("act", activation()), ("down", nn.Linear(hidden, 8)))
@@ -285,6 +299,30 @@ def test_dense_functions_with_these_operators_still_convert():
             assert_allclose(paddle.jit.to_static(function, full_graph=full_graph)(x).item(), expected, 1e-6)
 
     run_ranks(on_rank, 1)
+
+
+def test_a_layer_that_holds_a_mended_function_can_be_pickled():
+    def on_rank():
+        dtx.install()
+        stored = pickle.dumps([paddle.tanh, F.sigmoid, paddle.matmul])
+        assert pickle.loads(stored) == [paddle.tanh, F.sigmoid, paddle.matmul]
+        dtx.uninstall()
+        assert pickle.loads(stored) == [paddle.tanh, F.sigmoid, paddle.matmul]
+
+    run_ranks(on_rank, 1)
+
+
+@needs_pir
+def test_a_mended_function_breaks_no_graph():
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+
+    def on_rank():
+        dtx.install()
+        convert = paddle.jit.to_static(full_graph=False)
+        convert(lambda x: F.sigmoid(paddle.tanh(paddle.matmul(x, x + 1)) + 1) + 1)(constant(3, 3))
+        return OpcodeExecutorCache().translate_count
+
+    assert run_ranks(on_rank, 1) == [1]
 
 
 @needs_pir

@@ -181,8 +181,9 @@ def _expand(stock: Any, x: Any, shape: Any) -> Any:
 
 def _cumsum(stock: Any, x: Any, dim: Any, flatten: bool, *args: Any, **kwargs: Any) -> Any:
     """Paddle's rule crashes on a negative dim."""
-    if layout_of(x) and not flatten and isinstance(dim, int) and -x.ndim <= dim < 0:
-        dim += x.ndim
+    if layout_of(x) and not flatten:
+        (dim,) = _as_dims(dim)
+        dim += x.ndim if -x.ndim <= dim < 0 else 0
     return stock(x, dim, flatten, *args, **kwargs)
 
 

@@ -104,11 +104,21 @@ def _product(multiply: Callable[..., Any], x: Any, y: Any, transpose_x: Any, tra
         for layout, own in zip(layouts, indices, strict=True)
     ]
     split = _split_indices(layouts, dims)
-    piece = multiply(_piece(x, dims[0], split), _piece(y, dims[1], split))
+    pieces = [_piece(x, dims[0], split), _piece(y, dims[1], split)]
+    if any(0 in each.shape for each in pieces) and any(map(needs_gradient, pieces)):
+        # With an empty operand, Paddle's backward raises unless both need a gradient.
+        pieces = [each if needs_gradient(each) else _new_leaf(each) for each in pieces]
+    piece = multiply(*pieces)
     kept: list[_Index] = [*sorted(i for i in sizes if isinstance(i, int)), *(i for i in "mn" if i in sizes)]
     placements = _placements({index: dim for dim, index in enumerate(kept)}, split, Partial())
     layout = convert.layout_from(tuple(sizes[index] for index in kept), mesh, placements)
     return boundary.wrap_piece(piece, tensors.holding(layout))
+
+
+def _new_leaf(piece: paddle.Tensor) -> paddle.Tensor:
+    leaf = memory.detached(piece)
+    leaf.stop_gradient = False
+    return leaf
 
 
 def _layouts(*factors: Any) -> list[Layout] | None:

@@ -1,5 +1,6 @@
 """Looking at an operator's arguments, and moving them to a layout on which it is right."""
 
+import sys
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -23,6 +24,16 @@ def wrap_operators(patcher: Patcher, names: str, adapter: Adapter) -> None:
             for home in (paddle, F):
                 if _is_bound_directly(vars(home).get(name)):
                     patcher.wrap_everywhere((home,), name, adapter)
+                    _pass_off_as_paddles(patcher, home, name)
+
+
+def _pass_off_as_paddles(patcher: Patcher, home: Any, name: str) -> None:
+    """So that a layer that holds the function can be pickled, and `jit.to_static` breaks no graph at it."""
+    ours = vars(home)[name]
+    ours.__module__, ours.__name__, ours.__qualname__ = home.__name__, name, name
+    if config := sys.modules.get("paddle.jit.sot.utils.paddle_api_config"):
+        config.paddle_api_list.append(ours)
+        patcher.on_undo(config.paddle_api_list.remove, ours)
 
 
 def _is_bound_directly(function: Any) -> bool:

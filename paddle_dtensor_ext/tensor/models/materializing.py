@@ -25,7 +25,7 @@ Init = Callable[[str, paddle.Tensor], Any]
 def materialize(target: _Target, *, init: Init | None = None) -> _Target:
     """Fill a layer's parameters that have no data, or create an optimizer's state. Returns `target`.
 
-    Each rank makes only its shards, and the ranks of a mesh exchange the random keys once. `init(name,
+    All ranks of a mesh call it: each makes only its shards, and they exchange the random keys once. `init(name,
     parameter)` may return an initializer, a whole value, or None for the parameter's own initializer.
 
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])

@@ -1,0 +1,44 @@
+"""Gradients of several backwards, which Paddle adds up in `.grad` whatever their placements."""
+
+import gc
+import weakref
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.tensor import creation
+
+from ..runtime import tensors
+from ..tensor.gradients import accumulate_in_one_layout
+from .patcher import Patcher
+
+
+def apply(patcher: Patcher) -> None:
+    # A graph does not tell its leaves, so each is noted when it comes to need a gradient.
+    waiting = weakref.WeakValueDictionary(
+        {id(each): each for each in gc.get_objects() if issubclass(type(each), paddle.Tensor)}
+    )
+    flag = vars(paddle.Tensor)["stop_gradient"]
+
+    def set_flag(tensor: paddle.Tensor, stop_gradient: bool) -> None:
+        flag.__set__(tensor, stop_gradient)
+        if not stop_gradient:
+            waiting[id(tensor)] = tensor
+
+    def to_tensor(stock: Any, *args: Any, **kwargs: Any) -> paddle.Tensor:
+        tensor = stock(*args, **kwargs)
+        if not tensor.stop_gradient:
+            waiting[id(tensor)] = tensor
+        return tensor
+
+    def run_backward(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        # Dense ones keep waiting: an operator makes them distributed in place when they meet a DistTensor.
+        for identity, tensor in list(waiting.items()):
+            if tensors.is_dist(tensor):
+                accumulate_in_one_layout(tensor)
+                waiting.pop(identity, None)
+        return stock(*args, **kwargs)
+
+    patcher.set(paddle.Tensor, "stop_gradient", property(flag.__get__, set_flag, doc=flag.__doc__))
+    patcher.wrap(creation, "_to_tensor_non_static", to_tensor)
+    patcher.wrap(core.eager, "run_backward", run_backward)

@@ -1,0 +1,89 @@
+"""Under install(), `.grad` is the sum over several backwards, however each labels its gradient."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from numpy.testing import assert_allclose
+from support import R, S, dense, local, mesh_of, sharded, whole
+
+import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.runtime import version
+from paddle_dtensor_ext.testing import run_ranks
+
+VALUES = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
+WEIGHT = VALUES[:4].T.copy()
+# The rows of each micro-batch, and what the weight goes through. Some give a Partial gradient and some a reduced one.
+STEPS = [
+    (4, lambda w: w),
+    (4, lambda w: w.expand([4, 4])),
+    (4, lambda w: w / 2),
+    (5, lambda w: w.clone()),
+    (4, lambda w: w.clone()),
+]
+
+
+def parameter():
+    return paddle.create_parameter(
+        [4, 4], "float32", default_initializer=paddle.nn.initializer.Assign(WEIGHT)
+    )
+
+
+def unfrozen():
+    w = sharded(WEIGHT, mesh_of(), R()).clone()
+    w.stop_gradient = False
+    return w
+
+
+LEAVES = {
+    "parameter": lambda: dist.shard_tensor(parameter(), mesh_of(), [R()]),
+    "dense parameter": parameter,
+    "tensor": lambda: sharded(WEIGHT, mesh_of(), R(), grad=True),
+    "unfrozen": unfrozen,
+    "dense tensor": lambda: paddle.to_tensor(WEIGHT, stop_gradient=False),
+}
+
+
+def assert_accumulates(name, w, steps):
+    reference = dense(WEIGHT, grad=True)
+    for rows, change in steps:
+        (dense(VALUES[:rows]) @ change(reference)).sum().backward()
+        (sharded(VALUES[:rows], mesh_of(), S(0)) @ change(w)).sum().backward()
+        assert_allclose(whole(w.grad), local(reference.grad), atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_partial_and_reduced_gradients_add_up_on_every_kind_of_leaf(first):
+    steps = [STEPS[first], *STEPS]
+
+    def on_rank():
+        early = parameter()
+        dtx.install()
+        assert_accumulates("made before install", early, STEPS)
+        for name, make in LEAVES.items():
+            if not (first and name.startswith("dense")):  # a dense leaf must first meet the batch itself
+                assert_accumulates(name, make(), steps)
+
+    run_ranks(on_rank, 2, timeout=60)
+
+
+@pytest.mark.skipif(not version.HAS_EMPTY_OPERANDS, reason="this Paddle's operators refuse empty tensors")
+def test_a_rank_with_an_empty_shard_accumulates_in_step_with_the_others():
+    def on_rank():
+        dtx.install()
+        mesh = mesh_of(2, 2)
+        w = sharded(WEIGHT[:, :1], mesh, R(), S(1), grad=True)
+        for rows in (4, 5, 4):
+            dtx.full_tensor(sharded(VALUES[:rows], mesh, S(0), R()) @ w.clone()).sum().backward()
+        assert_allclose(whole(w.grad)[:, 0], 2 * VALUES[:4].sum(0) + VALUES.sum(0), atol=1e-5)
+
+    run_ranks(on_rank, 4, timeout=30)
+
+
+def test_uninstall_gives_back_the_flag():
+    def on_rank():
+        flag = vars(paddle.Tensor)["stop_gradient"]
+        dtx.install(), dtx.uninstall()
+        return vars(paddle.Tensor)["stop_gradient"] is flag
+
+    assert run_ranks(on_rank, 1) == [True]
