@@ -32,9 +32,9 @@ def apply(patcher: Patcher) -> None:
         return tensor
 
     def run_backward(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        # Dense ones keep waiting: an operator makes them distributed in place when they meet a DistTensor.
+        # Dense ones keep waiting. When they meet a DistTensor, they become one, or on Paddle 2.6 their gradient does.
         for identity, tensor in list(waiting.items()):
-            if tensors.is_dist(tensor):
+            if tensors.is_dist(tensor) or tensors.is_dist(tensor.grad):
                 accumulate_in_one_layout(tensor)
                 waiting.pop(identity, None)
         return stock(*args, **kwargs)

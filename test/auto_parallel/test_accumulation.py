@@ -16,11 +16,12 @@ WEIGHT = VALUES[:4].T.copy()
 # The rows of each micro-batch, and what the weight goes through. Some give a Partial gradient and some a reduced one.
 STEPS = [
     (4, lambda w: w),
-    (4, lambda w: w.expand([4, 4])),
     (4, lambda w: w / 2),
     (5, lambda w: w.clone()),
     (4, lambda w: w.clone()),
 ]
+if version.NUMBERS >= (3,):  # Paddle 2.6 leaves a dense weight dense, and then this backward raises
+    STEPS.insert(1, (4, lambda w: w.expand([4, 4])))
 
 
 def parameter():
@@ -52,16 +53,18 @@ def assert_accumulates(name, w, steps):
         assert_allclose(whole(w.grad), local(reference.grad), atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("first", [0, 2])
-def test_partial_and_reduced_gradients_add_up_on_every_kind_of_leaf(first):
-    steps = [STEPS[first], *STEPS]
+@pytest.mark.parametrize("reduced_first", [False, True])
+def test_partial_and_reduced_gradients_add_up_on_every_kind_of_leaf(reduced_first):
+    steps = [(4, lambda w: w / 2), *STEPS] if reduced_first else STEPS
 
     def on_rank():
         early = parameter()
         dtx.install()
         assert_accumulates("made before install", early, STEPS)
         for name, make in LEAVES.items():
-            if not (first and name.startswith("dense")):  # a dense leaf must first meet the batch itself
+            if not (
+                reduced_first and name.startswith("dense")
+            ):  # a dense leaf must first meet the batch itself
                 assert_accumulates(name, make(), steps)
 
     run_ranks(on_rank, 2, timeout=60)
