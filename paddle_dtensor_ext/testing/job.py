@@ -78,7 +78,7 @@ class Job:
         self._env = env
         self._interpreters: dict[int, subprocess.Popen[bytes]] = {}
 
-    def fork(self, call: Callable[[], Any]) -> None:
+    def fork(self, call: Callable[[], Any], in_child: Callable[[], None]) -> None:
         for rank in self.ranks:
             environment = self._rank_environment(rank.index)
             with warnings.catch_warnings():
@@ -86,6 +86,7 @@ class Job:
                 pid = os.fork()
             if pid == 0:
                 try:
+                    in_child()
                     gc.freeze()  # A collection would copy every page of the parent's heap.
                     while _lifelines:
                         os.close(_lifelines.pop())

@@ -66,7 +66,9 @@ def run_ranks(
                 job.spawn(functools.partial(target, *args, **(kwargs or {})))
             else:
                 _import_public_names()
-                job.fork(functools.partial(target, *args, **(kwargs or {})))
+                job.fork(
+                    functools.partial(target, *args, **(kwargs or {})), native.load().forget_other_threads
+                )
             finished = job.wait(timeout, may_die)
             failure = find_failure(job, may_die, None if finished else timeout)
         finally:

@@ -108,6 +108,33 @@ def test_a_parent_that_has_used_paddle_does_not_confuse_the_ranks():
         release.set()
 
 
+def test_ranks_can_use_threads_after_another_thread_of_the_parent_freed_a_tensor():
+    garbage, freed, finished = [paddle.ones([1 << 20])], threading.Event(), threading.Event()
+    allocated = getattr(paddle.base.core, "host_memory_stat_current_value", None)
+    if allocated is None:
+        pytest.skip("this Paddle does not show its memory statistics")
+
+    def free_and_stay():
+        garbage.clear()
+        freed.set()
+        finished.wait()
+
+    def on_rank():
+        before = allocated("Allocated", 0)
+        for _ in range(3):
+            with concurrent.futures.ThreadPoolExecutor(3) as pool:
+                assert list(pool.map(lambda size: paddle.ones([size]).sum().item(), (1, 2, 3))) == [1, 2, 3]
+        return allocated("Allocated", 0) - before
+
+    threading.Thread(target=free_and_stay).start()
+    try:
+        freed.wait()
+        # The statistics are what a stale entry garbles every time; the crash comes now and then.
+        assert run_ranks(on_rank, 1) == [0]
+    finally:
+        finished.set()
+
+
 def test_fresh_ranks_import_paddle_under_the_given_flags():
     name = "FLAGS_check_nan_inf"
     results = run_ranks(lambda: (paddle.get_flags(name)[name], sum_of_ranks()), env={name: "1"})

@@ -25,6 +25,7 @@ using Device = std::tuple<int, int, std::string>;
 void BindAutograd(py::module_& module);
 void BindCpuRanks(py::module_& module);
 void BindDistTensor(py::module_& module);
+void BindForks(py::module_& module);
 void BindGloo(py::module_& module);
 void BindHandle(py::module_& module);
 void BindMemory(py::module_& module);
