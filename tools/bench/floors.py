@@ -3,6 +3,7 @@
 Where there are two ways, such as one call or many, the machine decides which is quicker, so a floor is the better.
 """
 
+import mmap
 import os
 
 import numpy as np
@@ -14,8 +15,16 @@ from paddle_dtensor_ext.runtime.transport.links import Link
 from .measuring import MIB, timed
 
 
+def _page_aligned(nbytes):
+    """NumPy's own arrays start 16 bytes into a page, where a read takes four times as long on some AMD CPUs."""
+    raw = np.empty(nbytes + mmap.PAGESIZE, "uint8")
+    return raw[-raw.ctypes.data % mmap.PAGESIZE :][:nbytes].view("float32")
+
+
 def _share(backend, mebibytes):
-    return np.full(mebibytes * MIB // backend.size // 4, 1 + backend.rank, "float32")
+    values = _page_aligned(mebibytes * MIB // backend.size)
+    values.fill(1 + backend.rank)
+    return values
 
 
 def _require(condition):
@@ -96,7 +105,13 @@ def copy_in_place(backend, folder):
 
 def copy(backend, folder):
     source = _share(backend, 256)
-    return timed(backend, source.copy, lambda result: _require(np.array_equal(result, source)))
+
+    def run():
+        result = _page_aligned(source.nbytes)
+        np.copyto(result, source)
+        return result
+
+    return timed(backend, run, lambda result: _require(np.array_equal(result, source)))
 
 
 def send_and_receive(backend, folder):
