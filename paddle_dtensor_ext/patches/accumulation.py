@@ -9,6 +9,7 @@ from paddle.base import core
 from paddle.tensor import creation
 
 from ..runtime import tensors
+from ..runtime.autograd import STOP_GRADIENT
 from ..tensor.gradients import accumulate_in_one_layout
 from .patcher import Patcher
 
@@ -18,10 +19,9 @@ def apply(patcher: Patcher) -> None:
     waiting = weakref.WeakValueDictionary(
         {id(each): each for each in gc.get_objects() if issubclass(type(each), paddle.Tensor)}
     )
-    flag = vars(paddle.Tensor)["stop_gradient"]
 
     def set_flag(tensor: paddle.Tensor, stop_gradient: bool) -> None:
-        flag.__set__(tensor, stop_gradient)
+        STOP_GRADIENT.__set__(tensor, stop_gradient)
         if not stop_gradient:
             waiting[id(tensor)] = tensor
 
@@ -39,6 +39,8 @@ def apply(patcher: Patcher) -> None:
                 waiting.pop(identity, None)
         return stock(*args, **kwargs)
 
-    patcher.set(paddle.Tensor, "stop_gradient", property(flag.__get__, set_flag, doc=flag.__doc__))
+    patcher.set(
+        paddle.Tensor, "stop_gradient", property(STOP_GRADIENT.__get__, set_flag, doc=STOP_GRADIENT.__doc__)
+    )
     patcher.wrap(creation, "_to_tensor_non_static", to_tensor)
     patcher.wrap(core.eager, "run_backward", run_backward)

@@ -12,6 +12,9 @@ from paddle.autograd import PyLayer
 
 from . import devices, memory, native, version
 
+# Paddle's own attribute. install() watches the leaves that set theirs, which our local ones need not be.
+STOP_GRADIENT = vars(paddle.Tensor)["stop_gradient"]
+
 
 class Node(PyLayer):
     """A PyLayer that serves a second backward, paddle.grad and hooks, unlike Paddle's. Call `record`, not `apply`.

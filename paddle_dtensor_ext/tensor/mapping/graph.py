@@ -20,7 +20,7 @@ from ...errors import GradientError
 from ...layout import REPLICATE, Partial, Placements
 from ...layout.placement import without_partials
 from ...runtime import devices, memory, watch
-from ...runtime.autograd import Node, take_gradients, without_data
+from ...runtime.autograd import STOP_GRADIENT, Node, take_gradients, without_data
 from ...runtime.tensors import Holding
 from ..agreement import Piece, check_replicas
 from ..gradients import (
@@ -61,7 +61,7 @@ class Tape:
 
     def enter(self, tensor: paddle.Tensor, piece: paddle.Tensor, tracked: Tracked) -> None:
         """Make `piece`, the piece of `tensor`, a leaf of the function's graph."""
-        piece.stop_gradient = False
+        STOP_GRADIENT.__set__(piece, False)
         self.inputs.append((tracked, weakref.ref(tensor)))
         self.leaves.append(without_data(piece))
 
@@ -87,7 +87,7 @@ def new_token() -> paddle.Tensor:
 
 def new_leaf_token() -> paddle.Tensor:
     token = new_token()
-    token.stop_gradient = False
+    STOP_GRADIENT.__set__(token, False)
     return token
 
 
