@@ -100,6 +100,9 @@ class Layout:
             stops.append(stop)
         return Box(tuple(starts), tuple(stops))
 
+    def dims_with_empty_shards(self) -> list[int]:
+        return [dim for dim in range(len(self.shape)) if 0 in self.sizes(dim)]
+
     def sizes(self, dim: int) -> list[int]:
         """The sizes of the pieces of tensor dim `dim`, in order."""
         return self.rule.sizes(self.shape[dim], [self.mesh.shape[axis] for axis in self.dim_axes[dim]])

@@ -27,7 +27,7 @@ def _reshard(source: paddle.Tensor, target: paddle.Tensor) -> paddle.Tensor:
     layout, wanted = held.layout, tensors.holding_of(target)
     if memory.has_data(source) and held.box.size:
         local = memory.contiguous(held.unwrap(source))
-    elif any(0 in layout.sizes(dim) for dim in range(len(layout.shape))):
+    elif layout.dims_with_empty_shards():
         # A rank with an empty shard cannot tell whether the others have data, so all take part.
         local = memory.fill(memory.allocate(held.box.shape, dtype, devices.HOST), 0)
     else:

@@ -46,8 +46,9 @@ def settle(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: 
         if held := tensors.holding_or_none(parameter):
             layout = held.layout
             ranks = set(layout.mesh.ranks).union(*(mesh.ranks for mesh in meshes))
-            has_empty_shard = any(0 in layout.sizes(dim) for dim in range(len(layout.shape)))
-            if world.rank() in ranks and (has_empty_shard or len(ranks) > len(layout.mesh.ranks)):
+            if world.rank() in ranks and (
+                layout.dims_with_empty_shards() or len(ranks) > len(layout.mesh.ranks)
+            ):
                 doubtful.setdefault(tuple(sorted(ranks)), []).append(parameter)
     for members, among in doubtful.items():
         seen = notes.exchange("tensors", members, list(map(_has_values, among)), purpose=purpose)

@@ -61,7 +61,7 @@ def uneven_axes(layout: Layout) -> list[int]:
 
 
 def axes_with_empty_shards(layout: Layout) -> list[int]:
-    return axes_of(layout, (dim for dim in range(len(layout.shape)) if 0 in layout.sizes(dim)))
+    return axes_of(layout, layout.dims_with_empty_shards())
 
 
 def replicated_on(x: paddle.Tensor, axes: Collection[int]) -> paddle.Tensor:
