@@ -9,23 +9,23 @@ from .errors import CheckpointError, CommunicationError, DTensorError
 from .lazy_names import import_for
 
 _HOMES = {
-    "build_distributed_state_dict": "tensor.dist_attr",
-    "build_distributed_tensor": "tensor.dist_attr",
-    "dtensor_from_callback": "tensor.creation",
-    "dtensor_from_fn": "tensor.creation",
-    "dtensor_from_local": "tensor.boundary",
-    "dtensor_to_local": "tensor.boundary",
-    "full_tensor": "tensor.boundary",
-    "get_tensor": "tensor.handle",
+    "build_distributed_state_dict": "api.dist_attr",
+    "build_distributed_tensor": "api.dist_attr",
+    "dtensor_from_callback": "eager",
+    "dtensor_from_fn": "api.creation",
+    "dtensor_from_local": "eager.boundary",
+    "dtensor_to_local": "eager.boundary",
+    "full_tensor": "eager.boundary",
+    "get_tensor": "eager.handle",
     "install": "patches",
-    "local_map": "tensor.mapping",
-    "materialize": "tensor.models",
-    "reshard": "tensor.resharding",
-    "set_value": "tensor.values",
-    "shard_parameters": "tensor.models",
-    "shard_tensor": "tensor.sharding",
+    "local_map": "api.mapping",
+    "materialize": "models",
+    "reshard": "eager.resharding",
+    "set_value": "eager.assigning",
+    "shard_parameters": "models",
+    "shard_tensor": "eager.sharding",
     "uninstall": "patches",
-    "visualize": "tensor.visualization",
+    "visualize": "api.visualization",
 }
 _MODULES = {
     "checkpoint": "checkpoint",
@@ -42,23 +42,23 @@ if TYPE_CHECKING:
     from . import collectives as collectives
     from . import static as static
     from . import testing as testing
+    from .api.dist_attr import build_distributed_state_dict as build_distributed_state_dict
+    from .api.dist_attr import build_distributed_tensor as build_distributed_tensor
+    from .api.mapping import local_map as local_map
+    from .api.visualization import visualize as visualize
+    from .eager import dtensor_from_callback as dtensor_from_callback
+    from .eager import dtensor_from_fn as dtensor_from_fn
+    from .eager.assigning import set_value as set_value
+    from .eager.boundary import dtensor_from_local as dtensor_from_local
+    from .eager.boundary import dtensor_to_local as dtensor_to_local
+    from .eager.boundary import full_tensor as full_tensor
+    from .eager.handle import get_tensor as get_tensor
+    from .eager.resharding import reshard as reshard
+    from .eager.sharding import shard_tensor as shard_tensor
+    from .models import materialize as materialize
+    from .models import shard_parameters as shard_parameters
     from .patches import install as install
     from .patches import uninstall as uninstall
-    from .tensor.boundary import dtensor_from_local as dtensor_from_local
-    from .tensor.boundary import dtensor_to_local as dtensor_to_local
-    from .tensor.boundary import full_tensor as full_tensor
-    from .tensor.creation import dtensor_from_callback as dtensor_from_callback
-    from .tensor.creation import dtensor_from_fn as dtensor_from_fn
-    from .tensor.dist_attr import build_distributed_state_dict as build_distributed_state_dict
-    from .tensor.dist_attr import build_distributed_tensor as build_distributed_tensor
-    from .tensor.handle import get_tensor as get_tensor
-    from .tensor.mapping import local_map as local_map
-    from .tensor.models import materialize as materialize
-    from .tensor.models import shard_parameters as shard_parameters
-    from .tensor.resharding import reshard as reshard
-    from .tensor.sharding import shard_tensor as shard_tensor
-    from .tensor.values import set_value as set_value
-    from .tensor.visualization import visualize as visualize
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@
 the same call. `mesh` is needed only where no mapped function is running, as in a custom backward.
 """
 
-from .tensor.collectives import (
+from .api.collectives import (
     all_gather,
     all_reduce,
     all_to_all,

@@ -5,7 +5,8 @@ import paddle
 from support import local, whole
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.runtime import memory, optimizers, saved_state
+from paddle_dtensor_ext.params import optimizers, saved_state
+from paddle_dtensor_ext.runtime import memory
 
 X = np.linspace(-1, 1, 24, dtype="float32").reshape(4, 6)
 

@@ -8,8 +8,9 @@ import paddle.distributed as dist
 from support import P, R, S, dense, local, mesh_of
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.comm import control
 from paddle_dtensor_ext.layout import Partial
-from paddle_dtensor_ext.runtime import convert, memory, notes, tensors, version, world
+from paddle_dtensor_ext.runtime import convert, memory, tensors, version, world
 
 
 def draw_mesh(draw):
@@ -58,7 +59,7 @@ def value_of(tensor):
     """The global value, put together on the host from every rank's shard. Replicas must agree."""
     layout = tensors.layout_of(tensor)
     piece = pickle.dumps(local(tensor) if memory.has_data(tensor) else None).hex()
-    pieces = notes.exchange("oracle", range(world.size()), piece, purpose="value_of")
+    pieces = control.exchange("oracle", range(world.size()), piece, purpose="value_of")
     values, seen = np.zeros(layout.shape, memory.dtype_of(tensor)), {}
     scale = layout.mesh.size([axis for axis, p in layout.partials.items() if p == Partial("avg")])
     for rank in layout.mesh.ranks:

@@ -26,9 +26,9 @@ import numpy as np
 from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.storage import export, open_checkpoint
 from paddle_dtensor_ext.storage.exporting import plan_export, write_files
-from paddle_dtensor_ext.storage.native.manifest import MANIFEST_NAME, checksum
-from paddle_dtensor_ext.storage.safetensors import is_safetensors
-from paddle_dtensor_ext.storage.tiles import read_tiles
+from paddle_dtensor_ext.storage.formats.native.manifest import MANIFEST_NAME, checksum
+from paddle_dtensor_ext.storage.formats.safetensors import is_safetensors
+from paddle_dtensor_ext.storage.tensors.tiles import read_tiles
 
 FIXTURES = Path(__file__).resolve().parents[1] / "test/storage/fixtures"
 SLOW_SECONDS = 2.0

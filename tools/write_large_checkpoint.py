@@ -14,10 +14,10 @@ import numpy as np
 import xxhash
 
 from paddle_dtensor_ext.layout import Layout, Mesh, Shard
-from paddle_dtensor_ext.storage.native.folder import Claim
-from paddle_dtensor_ext.storage.native.manifest import Stamp, encode_manifest
-from paddle_dtensor_ext.storage.native.planning import Receipt, SavePlan
-from paddle_dtensor_ext.storage.native.series import commit_time
+from paddle_dtensor_ext.storage.formats.native.folder import Claim
+from paddle_dtensor_ext.storage.formats.native.manifest import Stamp, encode_manifest
+from paddle_dtensor_ext.storage.formats.native.planning import Receipt, SavePlan
+from paddle_dtensor_ext.storage.formats.native.series import commit_time
 
 ROWS_PER_RANK = 8
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..lazy_names import import_for
 from ..storage import concat, export
 from ..storage import open_checkpoint as open
-from .marks import per_rank
+from .rank_local import per_rank
 
 if TYPE_CHECKING:
     from .loading import load

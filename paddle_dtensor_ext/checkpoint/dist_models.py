@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from ..errors import ArgumentError
-from ..runtime import optimizers
+from ..params import optimizers
 from ..static import dist_model
 from ..storage import flat_key
 from .entries import Assign, Entries, Kind, Path

@@ -15,7 +15,7 @@ from ..errors import ArgumentError, ArgumentTypeError, kind_of
 from ..runtime import world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
-from .marks import PerRank, rank_step
+from .rank_local import PerRank, rank_step
 from .source import Source, prefix_of
 
 Path = tuple[Any, ...]

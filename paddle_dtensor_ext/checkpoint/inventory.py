@@ -8,11 +8,12 @@ import numpy as np
 import xxhash
 
 from .. import dtypes
+from ..comm import control
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
-from ..runtime import convert, memory, notes, tensors, world
-from ..storage.native import values
-from ..storage.native.writing import row_major_bytes
+from ..runtime import convert, memory, tensors, world
+from ..storage.formats.native import values
+from ..storage.formats.native.writing import row_major_bytes
 from .entries import Entries, Value
 
 # JSON, since it travels: "layouts" is a list, and "tensors" and "values" map keys to what is claimed of them.
@@ -172,9 +173,9 @@ def _conflict(found: list[tuple[Any, list[int]]], layouts: list[Any]) -> str | N
         mesh_ranks = layouts[claim["layout"]][2] if "layout" in claim else ()
         if len(holders) >= len(mesh_ranks):
             return None
-        absent = notes.name_ranks(sorted({*mesh_ranks} - {*holders}))
+        absent = control.name_ranks(sorted({*mesh_ranks} - {*holders}))
         return f"is a DistTensor that is not in the state of {absent}. Every rank of its mesh must save it."
-    views = [(_in_words(claim, layouts), notes.name_ranks(sorted(ranks))) for claim, ranks in found[:3]]
+    views = [(_in_words(claim, layouts), control.name_ranks(sorted(ranks))) for claim, ranks in found[:3]]
     if "value" not in claim and len({text for text, _ in views}) == 1:
         return (
             f"is a dense tensor with different values on {views[0][1]} and on {views[1][1]}. {_IF_MEANT}. If "

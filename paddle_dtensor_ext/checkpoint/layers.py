@@ -7,7 +7,7 @@ import itertools
 import paddle
 
 from ..errors import UnsupportedError
-from ..runtime import saved_state
+from ..params import saved_state
 from ..storage import flat_key
 from .entries import Assign, Entries, Path
 

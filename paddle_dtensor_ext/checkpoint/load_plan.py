@@ -10,13 +10,13 @@ import numpy as np
 from .. import dtypes
 from ..errors import CheckpointError
 from ..layout import Box, Shape
-from ..runtime import memory, optimizers, tensors, world
+from ..params import masters, optimizers
+from ..runtime import memory, tensors, world
 from ..storage import StoredTensor, can_cast, near_keys
 from ..storage.files import DataFile
 from ..storage.progress import progress
-from ..tensor import masters
 from .entries import Entries, Value
-from .marks import RANK_STEP
+from .rank_local import RANK_STEP
 from .source import Source
 
 # Searching for near names takes far longer than anything else in a failing load.

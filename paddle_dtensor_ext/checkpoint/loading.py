@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from ..api.entry import in_any_mode
+from ..comm import control
 from ..errors import CheckpointError, DTensorError
-from ..runtime import notes
-from ..tensor.entry import in_any_mode
-from . import flight, together
+from . import async_save, coordinator
 from .entries import Entries
-from .kinds import KINDS
+from .handlers import KINDS
 from .load_plan import LoadPlan
 from .source import Source
 
@@ -43,7 +43,7 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
     >>> dtx.dtensor_to_local(weight).tolist()
     [0.0, 1.0]
     """
-    flight.settle()
+    async_save.settle()
     with _collector_paused():
         return _load(state, source, strict, verify)
 
@@ -69,12 +69,12 @@ def _load(state: Any, source: Any, strict: bool, verify: bool) -> LoadResult:
         return _findings(plans[0], strict)
 
     with contextlib.ExitStack() as undo:
-        agreed = together.exchange("load", prepare, _agree)
+        agreed = coordinator.exchange("load", prepare, _agree)
         undo.pop_all()
     plan = plans[0]
 
-    together.exchange("load", functools.partial(_changing, plan.read, verify))
-    together.exchange("load", functools.partial(_changing, plan.finish))
+    coordinator.exchange("load", functools.partial(_changing, plan.read, verify))
+    coordinator.exchange("load", functools.partial(_changing, plan.finish))
     keys = plan.source.keys
     used = np.unpackbits(np.frombuffer(bytes.fromhex(agreed["used"][_fingerprint(keys)]), np.uint8))
     return LoadResult(
@@ -127,7 +127,7 @@ def _agree(findings: list[dict[str, Any]]) -> dict[str, Any]:
         used[found["keys"]] = used.get(found["keys"], bits) | bits
     if problems:
         lines = [
-            f"  {problem}" + (f" (on {notes.name_ranks(ranks)})" if len(ranks) < len(findings) else "")
+            f"  {problem}" + (f" (on {control.name_ranks(ranks)})" if len(ranks) < len(findings) else "")
             for problem, ranks in problems.items()
         ]
         advice = (

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentTypeError, CheckpointError
-from ..runtime import generators, saved_state
+from ..params import saved_state
+from ..runtime import generators
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
 from .entries import Assign, Entries, Path, is_plain

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import paddle
 
 from ..errors import UnsupportedError
-from ..runtime import optimizers, saved_state
+from ..models.state import create_state
+from ..params import optimizers, saved_state
 from ..storage import flat_key
-from ..tensor.models.state import create_state
-from . import together
+from . import coordinator
 from .entries import Assign, Entries, Path
 from .objects import collect_object
 from .source import Source, prefix_of
@@ -124,7 +124,7 @@ class _ForeignKeys:
         live = {_stem(owner.parameter.name) for owner in self._owners if owner.state}
         if not live or live != stored.keys():
             return {}
-        if together.is_leader():
+        if coordinator.is_leader():
             warnings.warn(
                 f"load: {self._source.label} does not record which parameter each optimizer tensor belongs to, so "
                 "they are matched by Paddle's automatic names. That is right if the layers are created in the "

@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from ..comm import control
+from ..comm.agreement import Piece as Replica
+from ..comm.agreement import check_replicas
+from ..comm.transfer import reduce_over
 from ..errors import ArgumentError, CheckpointError
 from ..layout import Box
-from ..runtime import memory, notes, tensors, world
-from ..runtime.transfer import reduce_over
-from ..storage.native import series
-from ..storage.native.folder import Claim, SaveFiles, appears
-from ..storage.native.manifest import Stamp, encode_manifest
-from ..storage.native.planning import Piece, Receipt, SavePlan
-from ..storage.native.writing import write_pieces
-from ..tensor.agreement import Piece as Replica
-from ..tensor.agreement import check_replicas
-from . import inventory, together
+from ..runtime import memory, tensors, world
+from ..storage.formats.native import series
+from ..storage.formats.native.folder import Claim, SaveFiles, appears
+from ..storage.formats.native.manifest import Stamp, encode_manifest
+from ..storage.formats.native.planning import Piece, Receipt, SavePlan
+from ..storage.formats.native.writing import write_pieces
+from . import coordinator, inventory
 from .entries import Entries
-from .kinds import KINDS
+from .handlers import KINDS
 
 _REDUCED_BYTES = 4 << 20
 _SHARE = "Every rank must pass the same folder, on a file system that all machines share (NFS, Lustre, ...)."
@@ -46,7 +47,7 @@ class SaveJob:
             if key in entries.own
         }
         note: dict[str, Any] = {"inventory": inventory.fingerprint(self._shared), "blocking": blocking}
-        if together.is_leader():
+        if coordinator.is_leader():
             self._claim = Claim(path)
             self._claim.take()
             note.update(save_id=self._claim.save_id, path=str(path))
@@ -54,7 +55,7 @@ class SaveJob:
 
     def agree(self, begin: Callable[[], dict[str, Any]]) -> None:
         """Only one of the ranks that hold the same sends its inventory, which keeps large jobs quick."""
-        rank, first = world.rank(), together.exchange("save", begin, _group_alike)
+        rank, first = world.rank(), coordinator.exchange("save", begin, _group_alike)
         groups = {ranks[0]: ranks for ranks in first["groups"]}
         self._files = SaveFiles(self.path, first["save_id"])
 
@@ -70,10 +71,10 @@ class SaveJob:
             shared = [(ranks, told[sender][0]) for sender, ranks in groups.items()]
             return inventory.merge(shared + [([sender], own) for sender, (_, own) in enumerate(told)])
 
-        self._merged = together.exchange("save", tell, merge)
+        self._merged = coordinator.exchange("save", tell, merge)
         self._plan = SavePlan(inventory.tensors_of(self._merged))
         if world.checks_replicas(None):
-            together.exchange("save", self._check_replicas)
+            coordinator.exchange("save", self._check_replicas)
         self._pieces = self._plan.pieces_of(rank)
         self._runs: Iterator[np.ndarray] = self._live_runs()
 
@@ -85,14 +86,14 @@ class SaveJob:
             with _drained(self._runs):
                 copies.extend(run.copy() for run in self._runs)
 
-        together.exchange("save", copy)
+        coordinator.exchange("save", copy)
         self._tensors = {}
         self._runs = (copies.popleft() for _ in range(len(copies)))
 
     def finish(self) -> None:
         try:
-            together.exchange("save", self._write, self._write_draft, commit=True)
-            together.exchange("save", self._commit, commit=True)
+            coordinator.exchange("save", self._write, self._write_draft, commit=True)
+            coordinator.exchange("save", self._commit, commit=True)
         finally:
             self.release()
 
@@ -165,12 +166,12 @@ class SaveJob:
 
 def _group_alike(told: list[dict[str, Any]]) -> dict[str, Any]:
     if len({note["blocking"] for note in told}) > 1:
-        ranks = notes.name_ranks([rank for rank, note in enumerate(told) if not note["blocking"]])
+        ranks = control.name_ranks([rank for rank, note in enumerate(told) if not note["blocking"]])
         raise ArgumentError(f"blocking is False only on {ranks}. Pass the same on every rank.")
     groups: dict[str, list[int]] = {}
     for rank, note in enumerate(told):
         groups.setdefault(note["inventory"], []).append(rank)
-    return {**told[together.LEADER], "groups": list(groups.values())}
+    return {**told[coordinator.LEADER], "groups": list(groups.values())}
 
 
 @contextlib.contextmanager

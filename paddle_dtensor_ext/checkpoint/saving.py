@@ -8,12 +8,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from ..api.entry import in_any_mode
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
-from ..storage.native import folder, series
-from ..storage.native.manifest import MANIFEST_NAME
-from ..tensor.entry import in_any_mode
-from . import flight, together
-from .flight import SaveHandle
+from ..storage.formats.native import folder, series
+from ..storage.formats.native.manifest import MANIFEST_NAME
+from . import async_save, coordinator
+from .async_save import SaveHandle
 from .save_job import SaveJob
 
 
@@ -36,14 +36,14 @@ def save(
     job = SaveJob()
 
     def begin() -> Any:
-        flight.raise_unseen_failure()
+        async_save.raise_unseen_failure()
         return job.begin(state, _as_path(path), _as_count(keep), bool(blocking))
 
     try:
         job.agree(begin)
         if not blocking:
             job.copy_aside()
-            return flight.start(job.finish, job.path)
+            return async_save.start(job.finish, job.path)
     except BaseException:
         job.release()
         raise
@@ -63,17 +63,17 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     >>> dtx.checkpoint.latest("run").name
     'step-100'
     """
-    flight.settle()
+    async_save.settle()
 
     def search() -> Any:
         base = _as_path(root)
-        if not together.is_leader():
+        if not coordinator.is_leader():
             return None
         found, faults = series.newest_complete(base)
         return found and str(found.relative_to(base)), faults
 
-    name, faults = together.exchange("latest", search, operator.itemgetter(0))
-    if faults and together.is_leader():
+    name, faults = coordinator.exchange("latest", search, operator.itemgetter(0))
+    if faults and coordinator.is_leader():
         warnings.warn("latest: passed over what cannot be loaded.\n  " + "\n  ".join(faults), stacklevel=3)
     if name is None:
         return None
@@ -86,7 +86,7 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
                 "that all machines share."
             )
 
-    together.exchange("latest", confirm)
+    coordinator.exchange("latest", confirm)
     return found
 
 

@@ -13,9 +13,9 @@ import paddle
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..runtime import convert
 from ..storage import Checkpoint, StoredTensor, flat_key, open_checkpoint
+from ..storage.formats.native.reading import NativeCheckpoint
 from ..storage.limits import MAX_NESTING
-from ..storage.native.reading import NativeCheckpoint
-from ..storage.tensor import ArrayTensor
+from ..storage.tensors.base import ArrayTensor
 
 
 def prefix_of(path: tuple[Any, ...]) -> str:

@@ -15,7 +15,7 @@ from ..storage.exporting import plan_export, replaced_files, write_files
 from ..storage.files import MissingCheckpointError
 from ..storage.limits import brief
 from ..storage.progress import progress
-from ..storage.tiles import read_tiles
+from ..storage.tensors.tiles import read_tiles
 from .output import FINDING, SUCCESS, counted, printable, size_text
 
 

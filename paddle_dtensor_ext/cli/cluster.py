@@ -17,9 +17,10 @@ import paddle.distributed as dist
 import paddle_dtensor_ext as dtx
 
 from .. import dtypes
+from ..comm import control
+from ..comm.transport import transport_for
 from ..errors import CommunicationError, DTensorError
-from ..runtime import build, devices, memory, native, notes, world
-from ..runtime.transport import transport_for
+from ..runtime import build, devices, memory, native, world
 from .output import counted
 
 _TIMEOUT = "30"
@@ -43,7 +44,7 @@ def check_cluster(say: Callable[[str, str], None]) -> bool:
     for name, check in job.checks():
         start = time.monotonic()
         try:
-            notes.exchange_outcome("doctor", job.ranks, functools.partial(_compare, check), purpose=name)
+            control.exchange_outcome("doctor", job.ranks, functools.partial(_compare, check), purpose=name)
         except DTensorError as error:
             say(name, f"FAILED: {error}")
             if isinstance(error, CommunicationError):  # the ranks are out of step from here on
@@ -77,7 +78,7 @@ class _Job:
         self.values = np.random.default_rng(0).random(shape, np.float32)
 
     def share(self, note: Any, purpose: str) -> list[Any]:
-        return notes.exchange("doctor", self.ranks, note, purpose=purpose)
+        return control.exchange("doctor", self.ranks, note, purpose=purpose)
 
     def checks(self) -> Iterator[tuple[str, Callable[[], _Results]]]:
         size, rank, ops = self.size, self.rank, dtx.collectives

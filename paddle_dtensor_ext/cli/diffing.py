@@ -8,7 +8,7 @@ import numpy as np
 from ..storage import Checkpoint, StoredTensor, can_cast, open_checkpoint
 from ..storage.limits import brief
 from ..storage.progress import progress
-from ..storage.tiles import TILE_BYTES, tiles
+from ..storage.tensors.tiles import TILE_BYTES, tiles
 from .output import FINDING, SUCCESS, counted, printable, type_text
 
 

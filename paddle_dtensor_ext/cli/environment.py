@@ -56,7 +56,8 @@ def _findings() -> Iterator[tuple[str, str]]:
     if problem := _paddle_problem():
         yield _MISSING, f"{problem}. ({_WITHOUT_PADDLE}.)"
         return
-    from ..runtime import build, startup, version
+    from ..comm import startup
+    from ..runtime import build, version
 
     yield "Paddle", version.describe()
     if all(map(_installed, _PADDLE_WHEELS)):

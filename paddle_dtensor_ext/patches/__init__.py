@@ -1,8 +1,9 @@
 """install(): this package's behaviour behind Paddle's own names."""
 
 from ..runtime import native
-from . import accumulation, cpu_ranks, functions, loading, methods, operators, static_mode, training
-from .patcher import Patcher
+from ..runtime.patcher import Patcher
+from ..static import to_static
+from . import accumulation, cpu_ranks, functions, loading, methods, operators, training
 
 __all__ = ["install", "uninstall"]
 
@@ -25,7 +26,7 @@ def install() -> None:
     native.load()
     patcher = Patcher()
     try:
-        for part in (functions, methods, operators, accumulation, loading, training, cpu_ranks, static_mode):
+        for part in (functions, methods, operators, accumulation, loading, training, cpu_ranks, to_static):
             part.apply(patcher)
     except BaseException:
         patcher.undo()

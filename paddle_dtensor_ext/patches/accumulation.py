@@ -8,10 +8,10 @@ import paddle
 from paddle.base import core
 from paddle.tensor import creation
 
+from ..eager.gradients import accumulate_in_one_layout
 from ..runtime import tensors
 from ..runtime.autograd import STOP_GRADIENT
-from ..tensor.gradients import accumulate_in_one_layout
-from .patcher import Patcher
+from ..runtime.patcher import Patcher
 
 
 def apply(patcher: Patcher) -> None:

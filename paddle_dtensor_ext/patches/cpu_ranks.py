@@ -3,9 +3,9 @@
 import paddle
 from paddle.base import core
 
+from ..comm.transfer import transfer
 from ..runtime import devices, memory, native, tensors
-from ..runtime.transfer import transfer
-from .patcher import Patcher
+from ..runtime.patcher import Patcher
 
 
 def apply(patcher: Patcher) -> None:

@@ -10,13 +10,16 @@ from paddle.base import core
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.auto_parallel import api
 
+from .. import eager
+from ..api import mapping
+from ..api.entry import in_any_mode
+from ..eager import boundary, resharding, sharding
 from ..errors import UnsupportedError
 from ..layout import Shard
-from ..runtime import convert, memory, superseded, tensors, world
-from ..tensor import boundary, creation, mapping, resharding, sharding
-from ..tensor.entry import in_any_mode
+from ..params import stale_optimizers
+from ..runtime import convert, memory, tensors, world
+from ..runtime.patcher import Patcher
 from .arguments import can_place, held_by_us, trimmed
-from .patcher import Patcher
 
 
 def apply(patcher: Patcher) -> None:
@@ -72,10 +75,10 @@ def dtensor_from_fn(stock: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
     rest = leading | kwargs
     mesh, placements = rest.pop("mesh", None), rest.pop("placements", None)
     if not isinstance(mesh, core.ProcessMesh) or placements is None:
-        return creation.dtensor_from_fn(fn, *args, **kwargs)
+        return eager.dtensor_from_fn(fn, *args, **kwargs)
     if not can_place(placements):
         return stock(fn, *args, **kwargs)
-    return creation.dtensor_from_fn(fn, mesh, trimmed(placements, mesh), *args[2:], **rest)
+    return eager.dtensor_from_fn(fn, mesh, trimmed(placements, mesh), *args[2:], **rest)
 
 
 def dtensor_from_local(stock: Any, local_tensor: Any, mesh: Any, placements: Any, **options: Any) -> Any:
@@ -118,7 +121,7 @@ def unshard_dtensor(stock: Any, dist_tensor: Any) -> Any:
     with paddle.no_grad():
         whole = boundary.full_tensor(dist_tensor)
     parameter = EagerParamBase(
-        list(dist_tensor.shape), dist_tensor.dtype, **superseded.own_attributes(dist_tensor)
+        list(dist_tensor.shape), dist_tensor.dtype, **stale_optimizers.own_attributes(dist_tensor)
     )
     parameter._set_impl(whole)
     parameter.stop_gradient = dist_tensor.stop_gradient

@@ -9,9 +9,10 @@ import paddle
 import paddle.distributed as dist
 
 from .. import checkpoint
-from ..runtime import notes, tensors, world
+from ..comm import control
+from ..runtime import tensors, world
+from ..runtime.patcher import Patcher
 from .arguments import held_by_us
-from .patcher import Patcher
 
 # These say how Paddle moves data between ranks and devices. We move none.
 _WITHOUT_EFFECT = ("coordinator_rank", "offload", "comm_method", "worker_groups")
@@ -35,7 +36,7 @@ def _load_state_dict(stock: Any, *args: Any, **kwargs: Any) -> None:
         dist.init_parallel_env()
     # Also the barrier that Paddle starts with: a rank may still be writing the files.
     ranks = range(world.size())
-    if not notes.exchange("tensors", ranks, _is_ours(state), purpose="load_state_dict", combine=all):
+    if not control.exchange("tensors", ranks, _is_ours(state), purpose="load_state_dict", combine=all):
         stock(*args, **kwargs)
         return
     result = checkpoint.load(state, path, strict=False)

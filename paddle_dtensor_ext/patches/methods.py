@@ -9,11 +9,13 @@ from paddle.base import core, unique_name
 from paddle.base.framework import EagerParamBase
 
 from .. import dtypes
+from ..eager import assigning, boundary, handle, resharding
+from ..fill import initializing
 from ..layout import REPLICATE, Partial, Placement, Shard
-from ..runtime import convert, lazy, memory, parameters, superseded, tensors, version
-from ..tensor import boundary, handle, initializing, resharding, values
+from ..params import lazy, parameters, stale_optimizers
+from ..runtime import convert, memory, tensors, version
+from ..runtime.patcher import Patcher
 from .arguments import held_by_us
-from .patcher import Patcher
 
 
 def apply(patcher: Patcher) -> None:
@@ -30,7 +32,7 @@ def _set_value(stock: Any, self: paddle.Tensor, value: Any) -> None:
     if not held_by_us(self) or (tensors.is_dist(value) and not held_by_us(value)):
         stock(self, value)
     elif value is not self:
-        values.set_value(self, value)
+        assigning.set_value(self, value)
 
 
 def _get_tensor(stock: Any, self: paddle.Tensor) -> Any:
@@ -89,7 +91,9 @@ def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.T
         memo[id(self)] = value
         return value
     result = memo[id(self)] = parameters.parameter_like(self, value, name)
-    settings = {key: item for key, item in superseded.own_attributes(result).items() if key != "_init_func"}
+    settings = {
+        key: item for key, item in stale_optimizers.own_attributes(result).items() if key != "_init_func"
+    }
     vars(result).update(copy.deepcopy(settings, memo))
     if lazy.is_lazy(self):
         lazy.defer(result, initializing.initialize)

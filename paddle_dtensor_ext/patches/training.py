@@ -11,11 +11,12 @@ from paddle.distributed.auto_parallel import api
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 from paddle.optimizer import Optimizer
 
-from ..runtime import lazy, optimizers, version
-from ..tensor import initializing
-from ..tensor.models.state import create_state
+from ..fill import initializing
+from ..models.state import create_state
+from ..params import lazy, optimizers
+from ..runtime import version
+from ..runtime.patcher import Patcher
 from .arguments import held_by_us
-from .patcher import Patcher
 
 
 def apply(patcher: Patcher) -> None:

@@ -1,55 +1,138 @@
-"""Steps that make a rank's shard out of nothing."""
+"""shard_tensor, dtensor_from_fn and dtensor_from_callback in a program."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 import paddle
 
-from ..layout import Layout, Mesh
-from ..runtime import devices, fills, memory, tensors, world
-from ..runtime.formulas import Formula
-from . import steps, values
-from .steps import Step
+from .. import eager as eager_creation
+from ..api.creation import Target, split_target
+from ..eager import sharding
+from ..eager.from_fn import shard_result_of
+from ..errors import ArgumentTypeError
+from ..fill.factories import Recipe, recipe_for
+from ..layout import Layout, Mesh, Placements
+from ..runtime import convert, tensors
+from . import constants, crossing, legacy, modes, parameters, steps, values
+from .boundary import reshard_to
 from .values import Value
 
 
-def from_formula(
-    formula: Formula | None, layout: Layout, dtype: np.dtype, function: str, seed: int = 0
+def shard_tensor(
+    data: Any,
+    mesh: Any,
+    placements: Sequence[Any],
+    dtype: Any = None,
+    place: Any = None,
+    stop_gradient: bool | None = None,
 ) -> Value:
-    """A value filled anew on each run, which draws its key as dygraph mode does. None leaves it unset."""
-    is_random, is_member = formula is not None and formula.is_random, world.rank() in layout.mesh
-    purpose = f"{function}({formula}, {dtype}, {list(layout.shape)}, {list(layout.placements)})"
+    mesh, placed = convert.as_mesh(mesh), convert.as_placements(placements)
+    if modes.is_legacy():
+        modes.refuse_plain_to_static()
+        result = legacy.annotate(legacy.as_variable(data, dtype), mesh, placed)
+    else:
+        modes.require_distributed_pir()
+        data = values.captured(data)
+        if values.is_value(data):
+            result = _shard_value(data, mesh, placed, dtype)
+        else:
+            with modes.concrete(), paddle.no_grad():
+                constant = sharding.shard_tensor(data, mesh, placed, dtype, place)
+            result = constants.from_tensor(constant, "shard_tensor")
+    if stop_gradient is not None:
+        result.stop_gradient = bool(stop_gradient)
+    return result
 
-    def make() -> paddle.Tensor:
-        (key,) = fills.agree([seed or fills.draw_key()], layout.mesh, purpose) if is_random else (0,)
-        local = memory.allocate(
-            layout.box(world.rank()).shape if is_member else [0], dtype, devices.current()
-        )
-        if formula is not None and is_member:
-            fills.fill(local, layout, formula, key)
-        return local
 
-    # A rank outside the mesh draws too, so that the generators stay in step.
-    mesh = Mesh.of([1], [world.rank()]) if is_random and not is_member else layout.mesh
-    return _append(make, layout, dtype, mesh, function, is_random)
+def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -> Value:
+    steps.hook_into_paddle()
+    if not value.is_dist():
+        values.require_dense(value)
+    layout = values.layout_from(value.shape, mesh, placements)
+    dtype = values.dtype_of(value) if dtype is None else convert.as_dtype(dtype)
+    # Under to_static the parameters and feeds are dygraph's, whose layouts are not the program's to change.
+    owns_leaves = not modes.is_converting()
+    if owns_leaves and values.made_by(value, "builtin.parameter") and not value.is_dist():
+        value = parameters.shard(value, layout)
+    elif owns_leaves and values.made_by(value, "pd_op.data") and value.use_empty() and not value.is_dist():
+        values.distribute_leaf(value, layout)
+    elif values.layout_or_none(values.replicated_if_parameter(value, mesh)):
+        value = reshard_to(value, mesh, placements, "shard_tensor")
+    else:
+        value = crossing.moved(value, values.layout_from(value.shape, mesh, ()), layout, "shard_tensor")
+    return value if dtype == values.dtype_of(value) else _cast(value, layout, dtype.name)
 
 
-def from_tensor(tensor: paddle.Tensor, function: str) -> Value:
-    """A constant of the program with the value of a DistTensor, whose shard it keeps."""
-    held, local = tensors.layout_of(tensor), tensors.local_of(tensor)
-    layout = values.layout_from(held.shape, held.mesh, held.placements)
-    return _append(
-        lambda: memory.copy_of(local), layout, memory.dtype_of(tensor), layout.mesh, function, False
+def _cast(value: Value, layout: Layout, dtype: str) -> Value:
+    """Piece by piece, since Paddle's cast would reduce a Partial."""
+    placements, function = layout.placements, "shard_tensor"
+    piece = crossing.to_piece(
+        value, "data", layout.mesh, placements, lambda: placements, function, check=False
     )
+    return crossing.from_piece(piece.value.astype(dtype), "data", layout, lambda: 1, function, check=False)
 
 
-def _append(
-    make: Callable[[], paddle.Tensor],
-    layout: Layout,
-    dtype: np.dtype,
-    mesh: Mesh,
-    function: str,
-    is_random: bool,
-) -> Value:
-    step = Step(function, lambda *_: make(), is_random=is_random)
-    return steps.append(step, None, layout, mesh, dtype=dtype).value
+def dtensor_from_callback(*args: Any, **kwargs: Any) -> Value:
+    modes.require_distributed_pir()
+    with modes.concrete():
+        constant = eager_creation.dtensor_from_callback(*args, **kwargs)
+    return constants.from_tensor(constant, "dtensor_from_callback")
+
+
+def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
+    if not callable(fn):
+        raise ArgumentTypeError(f"fn is {tensors.describe(fn)}. Pass a factory itself, such as paddle.zeros.")
+    target, args, kwargs = split_target(args, kwargs)
+    if modes.is_legacy():
+        modes.refuse_plain_to_static()
+        variable = legacy.as_variable(fn(*args, **kwargs))
+        return legacy.annotate(variable, target.mesh, _layout(target, variable.shape).placements)
+    modes.require_distributed_pir()
+    recipe = _recipe(fn, args, kwargs)
+    if recipe is None:
+        return _shard_result(values.captured(modes.converted(fn)(*args, **kwargs)), target)
+    layout = _layout(target, recipe.shape)
+    result = constants.from_formula(recipe.formula, layout, recipe.dtype, "dtensor_from_fn", recipe.seed)
+    result.stop_gradient = not recipe.requires_grad
+    return result
+
+
+def _layout(target: Target, shape: Sequence[int]) -> Layout:
+    if target.dist_attr is not None:
+        target.dist_attr.require_ndim(shape)
+    return values.layout_from(shape, target.mesh, target.placements)
+
+
+def _recipe(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Recipe | None:
+    """None if the result depends on a value of the program, other than on the known shape of one."""
+    if isinstance(fn, functools.partial):
+        return _recipe(fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
+
+    def model(item: Any) -> Any:
+        return values.stand_in(item) if values.is_value(item) and -1 not in item.shape else item
+
+    with modes.concrete():
+        if getattr(fn, "__name__", "").endswith("_like"):
+            args = [*map(model, args[:1]), *args[1:]]
+            kwargs = {key: model(item) if key in ("x", "input") else item for key, item in kwargs.items()}
+        if any(map(values.is_value, paddle.utils.flatten([list(args), kwargs]))):
+            return None
+        return recipe_for(fn, args, kwargs)
+
+
+def _shard_result(whole: Any, target: Target) -> Value:
+    if not values.is_value(whole):
+        with modes.concrete():
+            constant = shard_result_of(lambda: whole, target.mesh, target.layout)
+        return constants.from_tensor(constant, "dtensor_from_fn")
+    layout = _layout(target, whole.shape)
+    if whole.is_dist() or values.made_by(whole, "builtin.parameter"):
+        return _shard_value(whole, layout.mesh, layout.placements, None)
+
+    # A random factory differs between ranks, and the lowest rank's result is the one that counts.
+    def agreed(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
+        return tensors.local_of(shard_result_of(lambda: local, target.mesh, target.layout))
+
+    source = values.layout_from(whole.shape, layout.mesh, ())
+    return crossing.moved(whole, source, layout, "dtensor_from_fn", run=agreed)

@@ -7,7 +7,8 @@ import paddle
 import paddle.distributed as dist
 
 from ..errors import UnsupportedError
-from ..runtime import lazy, memory, optimizers, tensors, version
+from ..params import lazy, optimizers
+from ..runtime import memory, tensors, version
 from . import modes, values
 
 

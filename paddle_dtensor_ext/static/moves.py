@@ -3,12 +3,12 @@
 import numpy as np
 import paddle
 
+from ..comm.transfer import ranks_of, transfer
+from ..comm.transport import transport_for
 from ..errors import LayoutError, UnsupportedError
 from ..layout import Layout, Mesh
 from ..layout.pieces import even_shape, joined_shape
 from ..runtime import convert, memory, tensors, world
-from ..runtime.transfer import ranks_of, transfer
-from ..runtime.transport import transport_for
 from . import steps, values
 from .steps import Made, Step
 from .values import Value

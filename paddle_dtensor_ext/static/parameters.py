@@ -6,10 +6,10 @@ import paddle
 from paddle.base.libpaddle import pir
 
 from ..errors import ArgumentError
+from ..fill import formulas
+from ..fill.formulas import Formula
 from ..layout import Layout
-from ..runtime import formulas
-from ..runtime.formulas import Formula
-from . import creation, moves, values
+from . import constants, moves, values
 from .values import Operation, Value
 
 _SUFFIX = ".dist"
@@ -50,7 +50,7 @@ def _setter_of(name: str, startup: Any) -> Operation | None:
 def _initial_shard(whole: Value, layout: Layout) -> Value:
     dtype, formula = values.dtype_of(whole), _formula_of(whole.get_defining_op())
     if formula is not None and dtype.name in formula.dtype_names:
-        return creation.from_formula(formula, layout, dtype, "shard_tensor")
+        return constants.from_formula(formula, layout, dtype, "shard_tensor")
     source = values.layout_or_none(whole) or layout.replicated
     step = moves.step_between(source, layout, dtype, "shard_tensor")
     return moves.append(step, whole, source, layout, as_piece=False).value

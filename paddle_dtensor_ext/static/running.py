@@ -10,10 +10,10 @@ import numpy as np
 import paddle
 from paddle.base.libpaddle import pir
 
+from ..comm.transfer import transfer
 from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, name_in
 from ..layout import Layout, Mesh, Shape
 from ..runtime import convert, devices, memory, tensors, world
-from ..runtime.transfer import transfer
 from . import modes, moves, steps, values
 from .values import Value
 
@@ -67,7 +67,7 @@ class _Port(NamedTuple):
 
 class _Lowered:
     def __init__(self, program: Any, fetches: Sequence[Value]) -> None:
-        from . import lowering
+        from .lowering import passes
 
         mapping = pir.IrMapping()
         # Kept, so that no other program takes its address, by which it is remembered.
@@ -87,7 +87,7 @@ class _Lowered:
                 layout = self._results[index].layout
                 steps.append(step, mapping.look_up(fetches[index]), (), layout.mesh if layout else None)
         self._declared = {op.str_attr("name") for op in self._data_ops()}
-        lowering.lower(self._program, self._note_feeds)
+        passes.lower(self._program, self._note_feeds)
         for op in self._program.global_block().ops:
             if (found := steps.step_of(op)) in holders:
                 self._fetches[holders[found]] = op.operand_source(0)

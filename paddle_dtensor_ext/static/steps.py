@@ -22,9 +22,10 @@ from paddle.autograd import ir_backward
 from paddle.base import core, executor, framework
 from paddle.base.libpaddle import pir
 
+from ..comm import control
 from ..errors import ArgumentError, DTensorError, GradientError, name_in
 from ..layout import Layout, Mesh, Shape
-from ..runtime import convert, memory, native, notes, world
+from ..runtime import convert, memory, native, world
 from . import modes, values
 from .values import Operation, Value
 
@@ -125,7 +126,7 @@ def _run(number: int, x: paddle.Tensor, saved: paddle.Tensor) -> paddle.Tensor:
         raise DTensorError("this program was built by another process. Build it again in this one.")
     try:
         if len(step.peers) > 1:
-            notes.exchange("programs", sorted(step.peers), None, purpose=step.purpose)
+            control.exchange("programs", sorted(step.peers), None, purpose=step.purpose)
             step.peers = ()
         with modes.concrete():
             result = x if step.run is None else step.run(x, saved)

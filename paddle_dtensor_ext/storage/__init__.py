@@ -3,8 +3,8 @@
 from .contents import Checkpoint, flat_key, near_keys
 from .exporting import export
 from .opening import open_checkpoint
-from .pieces import concat
-from .tensor import StoredTensor, can_cast
+from .tensors.base import StoredTensor, can_cast
+from .tensors.pieces import concat
 
 __all__ = [
     "Checkpoint",

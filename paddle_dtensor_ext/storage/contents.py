@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import CheckpointError
 from .limits import brief
-from .tensor import StoredTensor
+from .tensors.base import StoredTensor
 
 _MAX_KEYS_TO_SEARCH = 20_000
 

@@ -16,17 +16,17 @@ from .. import dtypes
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Box, Shape
 from .contents import Checkpoint, flat_key
-from .file_tensor import as_bytes
 from .files import PathLike
-from .hub import SHARD_NAME, read_index
+from .formats.hub import SHARD_NAME, read_index
+from .formats.native.manifest import MANIFEST_NAME
+from .formats.pdparams import pickle_parts
+from .formats.safetensors import encode_header
 from .limits import MAX_NESTING
-from .native.manifest import MANIFEST_NAME
 from .opening import open_checkpoint
-from .pdparams import pickle_parts
 from .progress import progress
-from .safetensors import encode_header
-from .tensor import ArrayTensor, StoredTensor
-from .tiles import TILE_BYTES, read_tiles, runs
+from .tensors.base import ArrayTensor, StoredTensor
+from .tensors.file_tensor import as_bytes
+from .tensors.tiles import TILE_BYTES, read_tiles, runs
 
 FORMATS = ("safetensors", "pdparams")
 _FORMATS_BY_SUFFIX = {".safetensors": "safetensors", ".pdparams": "pdparams", ".pdopt": "pdparams"}

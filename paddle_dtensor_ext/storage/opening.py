@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import ArgumentTypeError
-from . import distcp, hub, static_parallel
 from .contents import Checkpoint, merged
 from .files import DataFile, FileError, MissingCheckpointError, PathLike, unreadable
-from .native.reading import open_native
-from .pdparams import flatten_pickle
-from .safetensors import PIECE_FILE_PREFIX, is_safetensors
-from .unpickling import is_pickle, unpickle
+from .formats import distcp, hub, static_parallel
+from .formats.native.reading import open_native
+from .formats.pdparams import flatten_pickle
+from .formats.safetensors import PIECE_FILE_PREFIX, is_safetensors
+from .pickles.unpickling import is_pickle, unpickle
 
 # Asked first, with any file or folder; each returns None for what is not its own.
 _OWN_FORMATS: tuple[Callable[[Path], Checkpoint | None], ...] = (open_native,)

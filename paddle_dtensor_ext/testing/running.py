@@ -50,7 +50,8 @@ def run_ranks(
     env = dict(env or {})
     _check_arguments(target, ranks, args, kwargs, timeout, env, may_die)
     # Not at the top: a rank imports this package, and its script must be free to import Paddle itself.
-    from ..runtime import native, startup
+    from ..comm import startup
+    from ..runtime import native
 
     use_gpus = _uses_gpus(device, ranks, startup.gpu_count())
     native.load()  # Once for all forks, and so that a first build does not count against the timeout.

@@ -25,7 +25,7 @@ def serve_function(folder: Path, load_call: Callable[[], Callable[[], Any]]) -> 
     try:
         files = _enter(folder)
         try:
-            from ..runtime.startup import join_job
+            from ..comm.startup import join_job
 
             join_job()
             _trace_crashes(files)  # Again, since importing Paddle takes over the fatal signals.

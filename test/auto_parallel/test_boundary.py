@@ -7,7 +7,8 @@ from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whol
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
-from paddle_dtensor_ext.runtime import convert, memory, notes, version
+from paddle_dtensor_ext.comm import control
+from paddle_dtensor_ext.runtime import convert, memory, version
 from paddle_dtensor_ext.testing import run_ranks
 
 TEN_OVER_FOUR = version.SPLIT_RULE.sizes(10, [4])
@@ -52,7 +53,7 @@ def test_faulty_pieces_are_refused_on_every_rank():
 
 
 def test_a_declared_shape_is_checked_without_communicating(monkeypatch):
-    monkeypatch.setattr(notes, "_exchange", None)
+    monkeypatch.setattr(control, "_exchange", None)
 
     def worker():
         piece = paddle.ones([3 - dist.get_rank(), 2])

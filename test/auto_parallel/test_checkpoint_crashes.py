@@ -19,7 +19,7 @@ from support import S, mesh_of, sharded
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint
-from paddle_dtensor_ext.storage.native.folder import Claim
+from paddle_dtensor_ext.storage.formats.native.folder import Claim
 from paddle_dtensor_ext.testing import RankFailure, run_ranks
 
 OPERATIONS = ("mkdir", "open", "write", "fsync", "close", "replace", "unlink", "rmdir")

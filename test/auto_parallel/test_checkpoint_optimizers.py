@@ -11,7 +11,8 @@ from support import R, S, local, mesh_of, placements_of, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, dtypes
-from paddle_dtensor_ext.runtime import memory, optimizers, version
+from paddle_dtensor_ext.params import optimizers
+from paddle_dtensor_ext.runtime import memory, version
 from paddle_dtensor_ext.testing import run_ranks
 
 needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no sharding stages")

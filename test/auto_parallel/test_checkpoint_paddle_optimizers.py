@@ -9,7 +9,8 @@ from support import S, local, mesh_of
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint
-from paddle_dtensor_ext.runtime import memory, optimizers
+from paddle_dtensor_ext.params import optimizers
+from paddle_dtensor_ext.runtime import memory
 from paddle_dtensor_ext.testing import run_ranks
 
 FIXTURES = Path(__file__).parents[1] / "storage/fixtures"

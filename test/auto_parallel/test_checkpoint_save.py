@@ -18,7 +18,7 @@ import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint
 from paddle_dtensor_ext.checkpoint import per_rank, save_job
 from paddle_dtensor_ext.runtime import convert, memory, version
-from paddle_dtensor_ext.storage.native import folder, planning
+from paddle_dtensor_ext.storage.formats.native import folder, planning
 from paddle_dtensor_ext.testing import run_ranks
 
 W = np.arange(35, dtype="float32").reshape(5, 7)

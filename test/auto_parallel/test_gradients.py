@@ -10,8 +10,9 @@ from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whol
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives, dtypes
-from paddle_dtensor_ext.runtime import notes, version
-from paddle_dtensor_ext.runtime.transport import gloo, links
+from paddle_dtensor_ext.comm import control
+from paddle_dtensor_ext.comm.transport import gloo, links
+from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
 
@@ -354,7 +355,7 @@ def test_gradients_flow_back_through_a_pipeline_of_two_meshes():
 
 def test_no_collective_in_a_steady_forward_nor_in_a_replicated_backward(monkeypatch):
     calls = []
-    for module, name in ((notes, "_exchange"), (gloo, "gloo_group"), (links, "gloo_group")):
+    for module, name in ((control, "_exchange"), (gloo, "gloo_group"), (links, "gloo_group")):
         original = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, run=original: calls.append(args) or run(*args))
 

@@ -20,7 +20,8 @@ from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import install
-from paddle_dtensor_ext.runtime import memory, optimizers, version, world
+from paddle_dtensor_ext.params import optimizers
+from paddle_dtensor_ext.runtime import memory, version, world
 from paddle_dtensor_ext.testing import run_ranks
 
 GRID = np.arange(12, dtype="float32").reshape(3, 4)

@@ -12,8 +12,9 @@ from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whol
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
-from paddle_dtensor_ext.runtime import memory, notes, tensors
-from paddle_dtensor_ext.tensor.mapping import output_shapes
+from paddle_dtensor_ext.comm import control
+from paddle_dtensor_ext.mapping import output_shapes
+from paddle_dtensor_ext.runtime import memory, tensors
 from paddle_dtensor_ext.testing import run_ranks
 
 
@@ -171,8 +172,8 @@ def test_a_rank_outside_the_mesh_gets_placeholders_and_does_not_run_the_function
 
 
 def count_exchanges(monkeypatch):
-    exchanges, exchange = [], notes._exchange
-    monkeypatch.setattr(notes, "_exchange", lambda *args: exchanges.append(args) or exchange(*args))
+    exchanges, exchange = [], control._exchange
+    monkeypatch.setattr(control, "_exchange", lambda *args: exchanges.append(args) or exchange(*args))
     return exchanges
 
 

@@ -14,9 +14,9 @@ from fake_device import strict_nccl
 from support import P, R, S, dense, mesh_of, sharded
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.comm.transport import communicator, links
 from paddle_dtensor_ext.errors import CommunicationError
 from paddle_dtensor_ext.runtime import world
-from paddle_dtensor_ext.runtime.transport import communicator, links
 from paddle_dtensor_ext.testing import RankFailure, run_ranks
 
 TIMEOUT = 0.5

@@ -10,7 +10,8 @@ from paddle import nn, optimizer
 from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.runtime import memory, optimizers, version
+from paddle_dtensor_ext.params import optimizers
+from paddle_dtensor_ext.runtime import memory, version
 from paddle_dtensor_ext.testing import run_ranks
 
 needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no sharding stages")

@@ -10,8 +10,8 @@ from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.comm.transport import gloo, links
 from paddle_dtensor_ext.runtime import convert, memory, tensors
-from paddle_dtensor_ext.runtime.transport import gloo, links
 from paddle_dtensor_ext.testing import run_ranks
 
 

@@ -13,7 +13,7 @@ from support import P, R, S, mesh_of, placements_of, sharded, whole
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
 from paddle_dtensor_ext.errors import CheckpointError, LayoutError, UnsupportedError
-from paddle_dtensor_ext.static import lowering
+from paddle_dtensor_ext.static.lowering import passes
 from paddle_dtensor_ext.testing import run_ranks
 
 pytestmark = needs_pir
@@ -155,7 +155,7 @@ def test_paddles_own_collectives_run_on_the_right_groups():
 
     def on_rank():
         dtx.install()
-        lowering.reshard_functions()[0]._prefers_stock = lambda: True
+        passes.reshard_functions()[0]._prefers_stock = lambda: True
         static = compare(mesh_of(2, 2), sgd, mapped=False)
         assert "pd_op.all_reduce" in {op.name() for op in static.dist_main_program().global_block().ops}
 

@@ -18,8 +18,9 @@ from support import P, R, S, dense, local, mesh_of
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
-from paddle_dtensor_ext.runtime import convert, devices, memory, store
-from paddle_dtensor_ext.runtime.transport import communicator, gloo, groups, nccl, transport_for
+from paddle_dtensor_ext.comm import store
+from paddle_dtensor_ext.comm.transport import communicator, gloo, groups, nccl, transport_for
+from paddle_dtensor_ext.runtime import convert, devices, memory
 from paddle_dtensor_ext.testing import run_ranks
 
 DTYPES = sorted(convert.DTYPE_CODES, key=str)

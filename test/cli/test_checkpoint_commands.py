@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from paddle_dtensor_ext.cli import main
 from paddle_dtensor_ext.storage import export, open_checkpoint, progress
-from paddle_dtensor_ext.storage.safetensors import encode_header
+from paddle_dtensor_ext.storage.formats.safetensors import encode_header
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "test/storage/fixtures"

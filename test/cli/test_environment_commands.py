@@ -10,8 +10,8 @@ import pytest
 from support import dense
 
 from paddle_dtensor_ext.cli import main
+from paddle_dtensor_ext.comm.transport import transport_for
 from paddle_dtensor_ext.runtime import build, memory, native, version
-from paddle_dtensor_ext.runtime.transport import transport_for
 from paddle_dtensor_ext.testing import run_ranks
 
 CHECKS = [

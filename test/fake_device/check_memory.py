@@ -12,9 +12,9 @@ from support import MIB, P, R, S, dense, local, mesh_of
 import paddle_dtensor_ext as dtx
 from fake_device import counters, reset_counters
 from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.comm.transport import communicator
 from paddle_dtensor_ext.layout import Box
 from paddle_dtensor_ext.runtime import convert, devices, memory
-from paddle_dtensor_ext.runtime.transport import communicator
 from paddle_dtensor_ext.testing import run_ranks
 
 DTYPES = sorted(convert.DTYPE_CODES, key=str)

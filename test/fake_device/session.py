@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 def on_fake_device(request, monkeypatch):
     import paddle
 
-    from paddle_dtensor_ext.runtime import startup
+    from paddle_dtensor_ext.comm import startup
 
     from . import strict_nccl
 

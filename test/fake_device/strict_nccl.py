@@ -14,11 +14,12 @@ import numpy as np
 from paddle.base import core
 
 from paddle_dtensor_ext import dtypes
-from paddle_dtensor_ext.runtime import devices, memory, notes, tensors, world
+from paddle_dtensor_ext.comm import control
+from paddle_dtensor_ext.comm.transport import communicator, links
+from paddle_dtensor_ext.runtime import devices, memory, tensors, world
 from paddle_dtensor_ext.runtime.memory import (
     allocate,
 )  # by name, so that tests which count allocations miss ours
-from paddle_dtensor_ext.runtime.transport import communicator, links
 
 from . import library, path
 
@@ -154,7 +155,7 @@ class StrictGroup:
         calls[name] += 1
         require(self.batch is None, "no collective is inside a batch")
         ours = [name, values.size, values.dtype.name, op]
-        made = notes.exchange("strict_nccl", self.ranks, ours, purpose="an NCCL call")
+        made = control.exchange("strict_nccl", self.ranks, ours, purpose="an NCCL call")
         require(all(call == ours for call in made), f"all members make the same call, but these are {made}")
         self.connected = True
 

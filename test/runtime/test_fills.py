@@ -12,17 +12,10 @@ import pytest
 from support import S, local, mesh_of
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.fill import kernels
+from paddle_dtensor_ext.fill.formulas import Arange, Constant, Eye, Integers, Normal, TruncatedNormal, Uniform
 from paddle_dtensor_ext.layout import Box
-from paddle_dtensor_ext.runtime import convert, devices, fills, memory, native
-from paddle_dtensor_ext.runtime.formulas import (
-    Arange,
-    Constant,
-    Eye,
-    Integers,
-    Normal,
-    TruncatedNormal,
-    Uniform,
-)
+from paddle_dtensor_ext.runtime import convert, devices, memory, native
 
 FLOAT32 = np.dtype("float32")
 SHAPE, BOX = (900, 1031), Box((2, 300), (892, 901))
@@ -31,14 +24,14 @@ FORMULAS = [Uniform(), Normal(), TruncatedNormal(), Eye(), Constant(2)]
 
 def filled(formula, shape=SHAPE, box=BOX, dtype=FLOAT32, key=9):
     tensor = memory.allocate(box.shape, dtype, devices.current())
-    fills.fill_box(tensor, shape, box, formula, key)
+    kernels.fill_box(tensor, shape, box, formula, key)
     return local(tensor)
 
 
 @pytest.mark.core
 def test_the_thread_count_leaves_the_bits_alone(monkeypatch):
     def results(threads):
-        monkeypatch.setattr(fills, "thread_limit", lambda: threads)
+        monkeypatch.setattr(kernels, "thread_limit", lambda: threads)
         sums = filled(Arange(0.5, 0.1), (10**6,), Box((7,), (10**6,)))
         return [filled(formula).tobytes() for formula in FORMULAS] + [sums.tobytes()]
 
@@ -61,17 +54,17 @@ def test_a_rank_keeps_to_its_share_of_the_cores(environment, threads, monkeypatc
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert fills.thread_limit() == threads
+    assert kernels.thread_limit() == threads
 
 
 @pytest.mark.core
 def test_python_runs_and_threads_start_while_a_fill_is_under_way(monkeypatch):
-    monkeypatch.setattr(fills, "thread_limit", lambda: 3)
+    monkeypatch.setattr(kernels, "thread_limit", lambda: 3)
     tensor = memory.allocate((2**23,), FLOAT32, devices.HOST)
     values = memory.host_array(tensor)
     values[:] = 0
     formula = TruncatedNormal(0, 1, 3, 4)  # A slow one.
-    worker = threading.Thread(target=fills.fill_box, args=(tensor, (2**23,), Box.whole((2**23,)), formula))
+    worker = threading.Thread(target=kernels.fill_box, args=(tensor, (2**23,), Box.whole((2**23,)), formula))
     before, extra_threads = set(os.listdir("/proc/self/task")), set()
     worker.start()
     while worker.is_alive():
@@ -98,14 +91,14 @@ def test_a_gpu_without_kernels_gets_the_same_bits_in_bounded_pieces_after_one_no
         return run_op(name, tensor, *attributes)
 
     # Only the fill takes it for a GPU's: a real upload would need pinned memory.
-    monkeypatch.setattr(fills, "devices", SimpleNamespace(HOST=devices.HOST, device_of=lambda _: gpu))
-    monkeypatch.setattr(fills, "_support", lambda _: -1)
+    monkeypatch.setattr(kernels, "devices", SimpleNamespace(HOST=devices.HOST, device_of=lambda _: gpu))
+    monkeypatch.setattr(kernels, "_support", lambda _: -1)
     monkeypatch.setattr(native, "run_op", record)
     monkeypatch.setattr(memory, "STAGING_BYTES", 300_000)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for formula, values in zip(FORMULAS, expected, strict=True):
-            fills.fill_box(target, SHAPE, BOX, formula, 9)
+            kernels.fill_box(target, SHAPE, BOX, formula, 9)
             np.testing.assert_array_equal(memory.host_array(target), values)
     assert max(written) <= 300_000
     assert ["install nvcc" in str(warning.message) for warning in caught] == [True]
@@ -116,7 +109,7 @@ def test_a_strided_view_is_filled_in_place():
     view = base.t()
     if not memory.shares_memory(view, base):
         pytest.skip("this Paddle has no strided views")
-    fills.fill_box(view, (4, 6), Box.whole((4, 6)), Uniform(), 9)
+    kernels.fill_box(view, (4, 6), Box.whole((4, 6)), Uniform(), 9)
     np.testing.assert_array_equal(local(base).T, filled(Uniform(), (4, 6), Box.whole((4, 6))))
 
 
@@ -130,7 +123,7 @@ def test_fill_refuses_a_shard_of_the_wrong_shape_or_an_impossible_formula_and_ch
         (tensor, TruncatedNormal(0, 1e-30, 1, 2), "within reach"),
     ]:
         with pytest.raises(dtx.DTensorError, match=message):
-            fills.fill(target, layout, formula)
+            kernels.fill(target, layout, formula)
     assert tensor.tolist() == [1] * 4
 
 

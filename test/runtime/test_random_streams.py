@@ -10,9 +10,10 @@ import stream_oracle as oracle
 from scipy import stats
 
 from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.fill import kernels
+from paddle_dtensor_ext.fill.formulas import Integers, Normal, TruncatedNormal, Uniform
 from paddle_dtensor_ext.layout import Box
-from paddle_dtensor_ext.runtime import devices, fills, memory
-from paddle_dtensor_ext.runtime.formulas import Integers, Normal, TruncatedNormal, Uniform
+from paddle_dtensor_ext.runtime import devices, memory
 
 KEY = 0xFEDCBA9876543210
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -28,7 +29,7 @@ def drawn(formula, dtype, count, key=KEY):
 
 def drawn_box(formula, dtype, shape, box, key=KEY):
     local = memory.allocate(box.shape, dtypes.BY_NAME[dtype], devices.HOST)
-    fills.fill_box(local, shape, box, formula, key)
+    kernels.fill_box(local, shape, box, formula, key)
     return memory.host_array(local)
 
 
@@ -78,10 +79,10 @@ KNOWN_DIGESTS = [
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("instruction_set", fills.INSTRUCTION_SETS)
+@pytest.mark.parametrize("instruction_set", kernels.INSTRUCTION_SETS)
 def test_every_stream_has_its_known_bits(instruction_set, monkeypatch):
     monkeypatch.setenv("PADDLE_DTENSOR_ISA", instruction_set)
-    if fills.instruction_set() != instruction_set:
+    if kernels.instruction_set() != instruction_set:
         pytest.skip(f"this CPU lacks {instruction_set}; tools/check_kernels.sh emulates it")
     for formula, dtype, digest in KNOWN_DIGESTS:
         assert hashlib.sha256(drawn(formula, dtype, 50_001).tobytes()).hexdigest()[:16] == digest, (
@@ -93,7 +94,7 @@ def test_every_stream_has_its_known_bits(instruction_set, monkeypatch):
 @pytest.mark.core
 def test_a_seed_gives_its_known_keys():
     paddle.seed(2024)
-    assert [fills.draw_key(), fills.draw_key()] == [0xF0352FB7935B0243, 0x3C91B1E0B3CA4C7A]
+    assert [kernels.draw_key(), kernels.draw_key()] == [0xF0352FB7935B0243, 0x3C91B1E0B3CA4C7A]
 
 
 BOXES = [

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from paddle_dtensor_ext.errors import CheckpointError, DTensorError
-from paddle_dtensor_ext.storage import export, hub, open_checkpoint, safetensors, unpickling
+from paddle_dtensor_ext.storage import export, open_checkpoint
+from paddle_dtensor_ext.storage.formats import hub, safetensors
+from paddle_dtensor_ext.storage.pickles import unpickling
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 

@@ -15,8 +15,8 @@ import xxhash
 from paddle_dtensor_ext import DTensorError, dtypes
 from paddle_dtensor_ext.layout import Box
 from paddle_dtensor_ext.storage import open_checkpoint
-from paddle_dtensor_ext.storage.native import series
-from paddle_dtensor_ext.storage.native.manifest import MANIFEST_NAME, checksum
+from paddle_dtensor_ext.storage.formats.native import series
+from paddle_dtensor_ext.storage.formats.native.manifest import MANIFEST_NAME, checksum
 
 TOOLS = Path(__file__).parents[2] / "tools"
 # Saved by 4 ranks, with blocks of 32 bytes. Users hold files like these, so never write it again.

@@ -14,7 +14,8 @@ from safetensors.numpy import save_file
 
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.errors import CheckpointError
-from paddle_dtensor_ext.storage import concat, open_checkpoint, pickled
+from paddle_dtensor_ext.storage import concat, open_checkpoint
+from paddle_dtensor_ext.storage.pickles import pickled
 
 FIXTURES = Path(__file__).parent / "fixtures"
 BFLOAT16 = np.array([1.5, -2], dtypes.BFLOAT16)

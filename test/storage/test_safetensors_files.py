@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from paddle_dtensor_ext import checkpoint, dtypes
 from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.storage import open_checkpoint
-from paddle_dtensor_ext.storage.safetensors import PIECE_FILE_PREFIX, PIECE_MARKER
+from paddle_dtensor_ext.storage.formats.safetensors import PIECE_FILE_PREFIX, PIECE_MARKER
 
 WEIGHTS = {
     "层 0.weight": np.arange(12, dtype="f4").reshape(3, 4),

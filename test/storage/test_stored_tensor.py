@@ -12,11 +12,12 @@ import pytest
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.errors import CheckpointError, DTensorError
 from paddle_dtensor_ext.layout import Box
-from paddle_dtensor_ext.storage import concat, file_tensor, files, tensor
-from paddle_dtensor_ext.storage.file_tensor import FileTensor, as_bytes
+from paddle_dtensor_ext.storage import concat, files
 from paddle_dtensor_ext.storage.files import DataFile
 from paddle_dtensor_ext.storage.hashing import BlockHasher
-from paddle_dtensor_ext.storage.pieces import PiecedTensor, Tiling
+from paddle_dtensor_ext.storage.tensors import base, file_tensor
+from paddle_dtensor_ext.storage.tensors.file_tensor import FileTensor, as_bytes
+from paddle_dtensor_ext.storage.tensors.pieces import PiecedTensor, Tiling
 
 ODD_OFFSET = 3
 
@@ -73,7 +74,7 @@ def test_any_box_of_any_chain_of_views_equals_numpy(tmp_path, monkeypatch, seed)
         monkeypatch.setattr(file_tensor, "MAX_GAP_BYTES", rng.choice([0, 16, 4096]))
         monkeypatch.setattr(file_tensor, "MIN_SCATTER_BYTES", rng.choice([1, 1024]))
         monkeypatch.setattr(file_tensor, "_MIN_SCATTER_ROWS", 1)
-        monkeypatch.setattr(tensor, "VIEW_BUFFER_BYTES", rng.choice([64, 4096]))
+        monkeypatch.setattr(base, "VIEW_BUFFER_BYTES", rng.choice([64, 4096]))
         array = counting(*(rng.choice([1, 2, 3, 4, 6]) for _ in range(rng.randint(0, 4))))
         stored = store(tmp_path / str(case), array, rng.choice([None, 7, 32, 100, 4096]))
         for _ in range(rng.randint(0, 4)):

@@ -12,9 +12,9 @@ from support import MIB, R, S, local, mesh_of, peak_memory, placements_of
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.eager import from_fn as whole_route
+from paddle_dtensor_ext.fill.factories import recipe_for
 from paddle_dtensor_ext.runtime import memory, tensors
-from paddle_dtensor_ext.tensor.creation import whole as whole_route
-from paddle_dtensor_ext.tensor.creation.recipes import recipe_for
 
 NUMBERS = ["float32", "float64", "int32", "int64"]
 EVERY_DTYPE = [*NUMBERS, "bool", "uint8", "int8", "int16", "float16", "bfloat16", "complex64", "complex128"]

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from paddle_dtensor_ext.runtime.transport.links import Link
+from paddle_dtensor_ext.comm.transport.links import Link
 
 from .measuring import MIB, timed
 

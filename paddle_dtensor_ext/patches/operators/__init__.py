@@ -1,6 +1,6 @@
 """Paddle's operators, where their sharding rules give wrong values or cannot take uneven shards."""
 
-from ..patcher import Patcher
+from ...runtime.patcher import Patcher
 from . import backward, gathering, in_place, on_pieces
 
 

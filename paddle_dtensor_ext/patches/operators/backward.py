@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 
 from ...runtime import tensors, version
-from ..patcher import Patcher
+from ...runtime.patcher import Patcher
 from .operands import layout_of, replicated_on, wrap_operators
 
 _OPERATORS = "divide divide_ expand scatter scatter_ split split_with_num"

@@ -8,10 +8,10 @@ import numpy as np
 import paddle
 
 from ... import dtypes
+from ...eager.gradients import needs_gradient
 from ...layout import REPLICATE, Layout
 from ...runtime import convert, memory, tensors, version
-from ...tensor.gradients import needs_gradient
-from ..patcher import Patcher
+from ...runtime.patcher import Patcher
 from .operands import (
     axes_of,
     axes_with_empty_shards,

@@ -6,14 +6,14 @@ from typing import Any
 
 import paddle
 
+from ...comm.transfer import moved
+from ...eager import handle, resharding
+from ...eager.gradients import needs_gradient
 from ...errors import GradientError
 from ...layout import REPLICATE, Layout
 from ...runtime import memory, tensors
 from ...runtime.autograd import Node
-from ...runtime.transfer import moved
-from ...tensor import handle, resharding
-from ...tensor.gradients import needs_gradient
-from ..patcher import Patcher
+from ...runtime.patcher import Patcher
 from .operands import layout_of, replicated_on, split_input, uneven_axes
 
 _RESHAPING = ("transpose", "reshape", "flatten", "squeeze", "unsqueeze")

@@ -9,11 +9,12 @@ from typing import Any
 
 import paddle
 
+from ...eager import boundary, resharding
+from ...eager.gradients import needs_gradient
 from ...layout import REPLICATE, Layout, Mesh, Partial, Placement, Shard
-from ...runtime import convert, memory, parameters, tensors, version, world
-from ...tensor import boundary, resharding
-from ...tensor.gradients import needs_gradient
-from ..patcher import Patcher
+from ...params import parameters
+from ...runtime import convert, memory, tensors, version, world
+from ...runtime.patcher import Patcher
 from . import operands
 from .operands import layout_of
 

@@ -7,12 +7,12 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
+from ...eager import resharding
+from ...eager.gradients import needs_gradient
 from ...layout import REPLICATE, Layout
 from ...runtime import tensors
-from ...tensor import resharding
-from ...tensor.gradients import needs_gradient
+from ...runtime.patcher import Adapter, Patcher
 from ..arguments import held_by_us
-from ..patcher import Adapter, Patcher
 
 
 def wrap_operators(patcher: Patcher, names: str, adapter: Adapter) -> None:

@@ -1,0 +1,199 @@
+"""The public collectives: each checks its arguments, then runs one of the steps in `steps`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from ..errors import ArgumentError, UnsupportedError
+from ..layout import Box
+from ..mapping import collectives, scope
+from ..mapping.axis_group import Axis, Line
+from ..runtime import convert, tensors, version
+from ..static import values
+from .entry import in_each_mode, in_programs
+
+_REDUCTIONS = ("sum", "avg", "max", "min")
+
+
+@in_each_mode
+def all_reduce(x: paddle.Tensor, axis: Axis, op: str = "sum", *, mesh: Any = None) -> paddle.Tensor:
+    """The sum, avg, max or min of `x` over the ranks of `axis`, as a new tensor on each.
+
+    Ranks that tie for a max or min share its gradient equally.
+
+    >>> mesh = dist.ProcessMesh([0], dim_names=["x"])
+    >>> total = dtx.local_map(lambda x: dtx.collectives.all_reduce(x.sum(), "x"), [[dist.Replicate()]])
+    >>> dtx.full_tensor(total(dtx.shard_tensor([1, 2], mesh, [dist.Shard(0)]))).item()
+    3
+    """
+    line = _line_kind().along(axis, mesh, x)
+    _require_reduction(op)
+    line.check_alike(x, f"all_reduce({op})")
+    return line.run(x, collectives.AllReduce(line.ranks, op))
+
+
+@in_each_mode
+def all_gather(x: paddle.Tensor, axis: Axis, *, dim: int = 0, mesh: Any = None) -> paddle.Tensor:
+    """The ranks' tensors joined along `dim`, as a new tensor on each. Their sizes there may differ.
+
+    >>> mesh = dist.ProcessMesh([0], dim_names=["x"])
+    >>> dtx.collectives.all_gather(paddle.arange(2), "x", mesh=mesh).tolist()
+    [0, 1]
+    """
+    line = _line_kind().along(axis, mesh, x)
+    dim = _as_dim(dim, x)
+    sizes = line.sizes_to_join(line.share_shapes(x, [dim]), dim)
+    return line.run(x, collectives.AllGather(line.ranks, dim, sizes))
+
+
+@in_each_mode
+def reduce_scatter(
+    x: paddle.Tensor, axis: Axis, *, dim: int = 0, op: str = "sum", mesh: Any = None
+) -> paddle.Tensor:
+    """This rank's piece of the reduction of `x`, split along `dim` as `Shard(dim)` splits it.
+
+    >>> mesh = dist.ProcessMesh([0], dim_names=["x"])
+    >>> dtx.collectives.reduce_scatter(paddle.arange(2), "x", mesh=mesh).tolist()
+    [0, 1]
+    """
+    line = _line_kind().along(axis, mesh, x)
+    dim = _as_dim(dim, x)
+    _require_reduction(op)
+    line.check_alike(x, f"reduce_scatter({op}, dim {dim})")
+    sizes = version.SPLIT_RULE.sizes(x.shape[dim], line.shape)
+    return line.run(x, collectives.ReduceScatter(line.ranks, op, dim, sizes))
+
+
+@in_each_mode
+def all_to_all(
+    x: paddle.Tensor,
+    axis: Axis,
+    *,
+    split_dim: int = 0,
+    concat_dim: int = 0,
+    send_sizes: Sequence[int] | None = None,
+    mesh: Any = None,
+) -> paddle.Tensor:
+    """Split `x` along `split_dim`, send piece i to index i of `axis`, and join what arrives along `concat_dim`.
+
+    The pieces have `send_sizes`, which may differ by rank, or else those of `Shard(split_dim)`.
+
+    >>> mesh = dist.ProcessMesh([0], dim_names=["x"])
+    >>> dtx.collectives.all_to_all(paddle.arange(3), "x", send_sizes=[3], mesh=mesh).tolist()
+    [0, 1, 2]
+    """
+    line = _line_kind().along(axis, mesh, x)
+    split_dim, concat_dim = _as_dim(split_dim, x), _as_dim(concat_dim, x)
+    count, length = len(line.ranks), x.shape[split_dim]
+    sizes = (
+        version.SPLIT_RULE.sizes(length, line.shape)
+        if send_sizes is None
+        else list(convert.as_shape(send_sizes))
+    )
+    # Faulty sizes are shared too, so that every rank raises.
+    shapes, table = line.share(x, [split_dim, concat_dim], sizes if len(sizes) == count else [-1] * count)
+    for rank, shape, row in zip(line.ranks, shapes, table, strict=True):
+        if min(row) < 0 or sum(row) != shape[split_dim]:
+            raise ArgumentError(
+                f"the send_sizes of rank {rank} do not split its {shape[split_dim]} slices of dim {split_dim} over "
+                f"{count} ranks. Give {count} sizes, none negative, with that sum."
+            )
+    arriving = [
+        [
+            Box.whole(shape).with_range(split_dim, 0, row[index]).shape
+            for shape, row in zip(shapes, table, strict=True)
+        ]
+        for index in range(count)
+    ]
+    receive_sizes = [line.sizes_to_join(pieces, concat_dim) for pieces in arriving][line.index]
+    return line.run(x, collectives.AllToAll(line.ranks, split_dim, sizes, concat_dim, receive_sizes))
+
+
+@in_each_mode
+def permute(
+    x: paddle.Tensor, axis: Axis, pairs: Sequence[tuple[int, int]], *, mesh: Any = None
+) -> paddle.Tensor:
+    """Send `x` along each `(source, destination)` pair of indices. A rank that is sent nothing gets zeros.
+
+    Shapes may differ by rank: each gets its source's.
+
+    >>> mesh = dist.ProcessMesh([0], dim_names=["x"])
+    >>> dtx.collectives.permute(paddle.ones([2]), "x", [], mesh=mesh).tolist()
+    [0.0, 0.0]
+    """
+    line = _line_kind().along(axis, mesh, x)
+    count, pairs = len(line.ranks), [convert.as_shape(pair) for pair in pairs]  # type: ignore[misc]
+    is_valid = all(len(pair) == 2 and min(pair) >= 0 and max(pair) < count for pair in pairs)
+    if not is_valid or any(len({pair[end] for pair in pairs}) != len(pairs) for end in (0, 1)):
+        raise ArgumentError(
+            f"the pairs are {pairs}. Give (source, destination) indices from 0 to {count - 1}, "
+            "with no source and no destination twice."
+        )
+    shapes = line.share_shapes(x, [hash(tuple(sorted(pairs))) % 2**62])
+    source = next((start for start, end in pairs if end == line.index), None)
+    destination = next((end for start, end in pairs if start == line.index), None)
+    shape = tuple(x.shape) if source is None else shapes[source]
+    return line.run(x, collectives.Permute(line.ranks, source, destination, shape))
+
+
+@in_each_mode
+def axis_index(axis: Axis, *, mesh: Any = None) -> int:
+    """This rank's position along `axis`. Use it, not `get_rank()`: it tells local_map that the ranks differ.
+
+    >>> dtx.collectives.axis_index("x", mesh=dist.ProcessMesh([1, 0], dim_names=["x"]))
+    1
+    """
+    return _line_kind().along(axis, mesh).index
+
+
+@in_each_mode
+def axis_size(axis: Axis, *, mesh: Any = None) -> int:
+    """The number of ranks along `axis`.
+
+    >>> dtx.collectives.axis_size(["x", "y"], mesh=dist.ProcessMesh([[0, 1], [2, 3]], dim_names=["x", "y"]))
+    4
+    """
+    return len(_line_kind().along(axis, mesh, varies=False).ranks)
+
+
+@in_each_mode
+def local_box(local_input: paddle.Tensor) -> tuple[slice, ...]:
+    """The slices of the global tensor that this argument of the running mapped function holds.
+
+    >>> rows = dtx.shard_tensor(np.ones((5, 2)), dist.ProcessMesh([0, 1], dim_names=["x"]), [dist.Shard(0)])
+    >>> dtx.local_map(lambda x: str(dtx.collectives.local_box(x)), [None])(rows)
+    '(slice(0, 3, None), slice(0, 2, None))'
+    """
+    running = scope.current.get()
+    is_dense = tensors.is_dense(local_input) or values.is_dense(local_input)
+    if running is not None and running.mesh is None and is_dense:
+        return values.slices_of(Box.whole(local_input.shape))
+    for piece, held in zip(*running.inputs, strict=True) if running and running.inputs else ():
+        if piece is local_input and held is not None:
+            return values.slices_of(held.box)
+    raise ArgumentError(
+        "only a mapped function's own arguments have boxes, and only those passed as DistTensors. "
+        "Call it inside the function, on the argument as it arrived."
+    )
+
+
+def _line_kind() -> type[Line]:
+    return Line if paddle.in_dynamic_mode() else in_programs("TracedLine")
+
+
+def _require_reduction(op: str) -> None:
+    if not isinstance(op, str) or op not in _REDUCTIONS:
+        raise ArgumentError(f"op is {op!r}. Use one of {list(_REDUCTIONS)}.")
+
+
+def _as_dim(dim: int, x: paddle.Tensor) -> int:
+    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+        remedy = f"Use one from {-x.ndim} to {x.ndim - 1}" if x.ndim else "Add one with unsqueeze(0)"
+        raise ArgumentError(f"a {x.ndim}-d tensor has no dim {dim!r}. {remedy}.")
+    if x.shape[dim] < 0:
+        raise UnsupportedError(
+            f"dim {dim} of a value of shape {list(x.shape)} is dynamic, so its pieces cannot be planned when the "
+            "program is built. Give that dim a size, or use reshard outside the function."
+        )
+    return dim % x.ndim

@@ -1,0 +1,30 @@
+"""The steps that all ranks of the job take together. A fault on one rank is raised on all."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..comm import control
+from ..runtime import world
+
+LEADER = 0
+
+
+def is_leader() -> bool:
+    return world.rank() == LEADER
+
+
+def exchange(
+    function: str,
+    compute: Callable[[], Any],
+    combine: Callable[[list[Any]], Any] = len,
+    *,
+    commit: bool = False,
+) -> Any:
+    """`combine` of every rank's `compute()`. The steps of a commit may run in a thread, so they count apart."""
+    return control.exchange_outcome(
+        "commit" if commit else "checkpoint",
+        range(world.size()),
+        compute,
+        purpose=f"checkpoint.{function}",
+        combine=combine,
+    )

@@ -1,0 +1,113 @@
+"""Ranks comparing notes about their pieces: global shapes, and values that should be replicas."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+import xxhash
+
+from ..errors import LayoutError
+from ..layout import Mesh, Placements, Replicate, Shape
+from ..layout.pieces import even_shape, joined_shape
+from ..layout.placement import normalize
+from ..runtime import memory, tensors, version, world
+from . import control
+
+
+class Piece(NamedTuple):
+    """A rank's part of a tensor. `name` is how a message refers to the tensor."""
+
+    name: str
+    local: paddle.Tensor
+    placements: Placements
+
+
+@contextlib.contextmanager
+def faults_in(name: str) -> Iterator[None]:
+    """Say which of several tensors a LayoutError is about."""
+    try:
+        yield
+    except LayoutError as error:
+        raise LayoutError(f"in {name}, {error}" if name else str(error)) from None
+
+
+def global_shapes(
+    mesh: Mesh, pieces: Callable[[], Sequence[Piece]], purpose: str, hint: str = ""
+) -> list[Shape]:
+    """The global shape of each piece. Any rank's fault, in `pieces()` too, is raised on the whole mesh."""
+    if world.is_single_process():
+        shapes = []
+        for name, local, placements in pieces():
+            with faults_in(name):
+                shapes.append(even_shape(memory.shape_of(local), mesh, placements))
+        return shapes
+
+    def describe() -> list[Any]:
+        rows = []
+        for name, local, placements in pieces():
+            shape = memory.shape_of(local)
+            with faults_in(name):
+                codes = tensors.encode(normalize(placements, mesh, len(shape)))
+            rows.append([name, shape, memory.dtype_of(local).name, codes])
+        return rows
+
+    def join(found: list[Any]) -> list[Shape]:
+        _require_equal(
+            "the tensors", [[row[0] for row in rows] for rows in found], mesh, "Pass the same on each"
+        )
+        shapes = []
+        for rows in zip(*found, strict=True):
+            names, sizes, dtypes, codes = zip(*rows, strict=True)
+            with faults_in(names[0]):
+                placements = [list(tensors.decode(code)) for code in codes]
+                _require_equal("the dtypes", dtypes, mesh, "Cast the pieces to one dtype")
+                _require_equal("the placements", placements, mesh, "Pass the same placements on every rank")
+                shapes.append(joined_shape(sizes, mesh, tuple(placements[0]), version.SPLIT_RULE))
+        return shapes
+
+    shapes = control.exchange_outcome(
+        "tensors", mesh.ranks, describe, purpose=purpose, combine=join, hint=hint
+    )
+    return list(map(tuple, shapes))
+
+
+def check_replicas(mesh: Mesh, pieces: Sequence[Piece], purpose: str, remedy: str) -> None:
+    """Raise on the whole mesh if ranks along a Replicate axis differ in any bit."""
+    if world.is_single_process():
+        return
+    replica_axes = [
+        [axis for axis in range(len(mesh.shape)) if axis >= len(p) or isinstance(p[axis], Replicate)]
+        for _, _, p in pieces
+    ]
+
+    def compare(found: list[list[str]]) -> None:
+        by_rank = dict(zip(mesh.ranks, found, strict=True))
+        for index, (piece, axes) in enumerate(zip(pieces, replica_axes, strict=True)):
+            for axis in axes:
+                for first in (rank for rank in mesh.ranks if mesh.coordinates(rank)[axis] == 0):
+                    line = mesh.line(first, [axis])
+                    if others := [rank for rank in line if by_rank[rank][index] != by_rank[first][index]]:
+                        raise LayoutError(
+                            f"{piece.name} is placed Replicate on {mesh.describe_axes([axis])}, but differs "
+                            f"between rank {first} and {control.name_ranks(others)}. {remedy}"
+                        )
+
+    digests = [_digest(piece.local) if axes else "" for piece, axes in zip(pieces, replica_axes, strict=True)]
+    control.exchange("tensors", mesh.ranks, digests, purpose=purpose, combine=compare)
+
+
+def _digest(local: paddle.Tensor) -> str:
+    digest = xxhash.xxh3_128(repr((memory.shape_of(local), memory.dtype_of(local))).encode())
+    for _, values in memory.read(local):
+        digest.update(np.ascontiguousarray(values).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _require_equal(what: str, values: Sequence[object], mesh: Mesh, remedy: str) -> None:
+    for rank, value in zip(mesh.ranks, values, strict=True):
+        if value != values[0]:
+            raise LayoutError(
+                f"{what} differ: {values[0]} on rank {mesh.ranks[0]}, but {value} on rank {rank}. {remedy}."
+            )

@@ -1,0 +1,115 @@
+"""Connections to the job's key-value store, which rank 0 hosts."""
+
+import atexit
+import contextlib
+import math
+import os
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paddle.base import core
+
+from ..errors import CommunicationError
+from ..runtime import world
+
+_USERS = "dtx/users"
+_MIN_REPLY_SECONDS = 2
+_opening = threading.Lock()
+_connections = threading.local()
+_job_store: list[Any] = []
+
+
+def connection() -> Any:
+    """This thread's connection. One is a bare socket, so threads cannot share it."""
+    if not hasattr(_connections, "store"):
+        host, port = _address()
+        if threading.current_thread() is threading.main_thread():
+            core.create_or_get_global_tcp_store()
+        # Ours is apart from Paddle's, whose gloo groups race without Nagle's delay, and whose waits are its own.
+        with _opening:
+            before = {link.fileno() for link in _sockets_on(port)}
+            # A world size of 0 skips the roll call that the job's own connections take part in.
+            _connections.store, _connections.timeout = core.TCPStore(host, port, False, 0), None
+            for link in _sockets_on(port):
+                is_server = link.getsockname()[1] == port
+                if is_server or link.fileno() not in before:
+                    # Paddle sends a message in pieces, so Nagle's algorithm would hold each for 40 ms.
+                    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    if not is_server:
+                        _connections.descriptor = link.fileno()
+        if not _job_store:
+            _job_store.append(_connections.store)
+            _connections.store.add(_USERS, 1)
+    if _connections.timeout != (timeout := world.timeout()):
+        # A host that is frozen or cut off closes no socket, and Paddle's client would wait forever.
+        _connections.timeout, seconds = timeout, max(math.ceil(timeout), _MIN_REPLY_SECONDS)
+        with _borrowed(_connections.descriptor) as link:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+    return _connections.store
+
+
+def _address() -> tuple[str, int]:
+    address = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")[0]
+    host, _, port = address.rpartition(":")
+    if not port.isdigit():
+        raise CommunicationError(
+            "the job has several ranks, but PADDLE_MASTER does not give the host:port of rank 0. "
+            "Start it with `python -m paddle.distributed.launch`."
+        )
+    return host, int(port)
+
+
+def _sockets_on(port: int) -> Iterator[socket.socket]:
+    """This process's sockets that have `port` at either end, the listener among them."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), _borrowed(descriptor) as link:
+            if link.getsockname()[1:2] == (port,) or link.getpeername()[1:2] == (port,):
+                yield link
+
+
+@contextlib.contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    # Stated as non-blocking, so that Python leaves the mode of Paddle's socket alone.
+    link = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor)
+    try:
+        yield link
+    finally:
+        link.detach()
+
+
+def poll(done: Callable[[], bool], seconds: float) -> bool:
+    """Whether `done` came true in time. The store's own wait has no timeout per call."""
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        time.sleep(min(waited / 8, 0.05))
+    return True
+
+
+# Registered on import, so that it runs after the exit hooks of the modules that use the store.
+@atexit.register
+def _leave() -> None:
+    """Rank 0 takes the store with it, so it stays until the others have read their last answers."""
+    if not _job_store:
+        return
+    store = _job_store.pop()
+    with contextlib.suppress(Exception):  # the host may be gone already
+        store.add(_USERS, -1)
+        if world.rank() == 0:
+            failing = hasattr(sys, "last_value")
+            poll(lambda: store.add(_USERS, 0) == 0, 2.0 if failing else min(world.timeout(), 30.0))
+
+
+def _forget() -> None:
+    _job_store.clear()
+    vars(_connections).clear()
+
+
+os.register_at_fork(after_in_child=_forget)

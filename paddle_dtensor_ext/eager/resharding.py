@@ -1,0 +1,95 @@
+"""The same global value in another layout."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from ..api.entry import public
+from ..comm.transfer import Source, announce, moved, transfer
+from ..layout import Layout, Mesh, Placements
+from ..runtime import convert, memory, tensors, world
+from ..runtime.autograd import Node
+from .gradients import (
+    LocalMeta,
+    accumulate_in_one_layout,
+    averaged_over,
+    local_gradient,
+    refuse_second_derivative,
+)
+
+
+@public
+def reshard(dist_tensor: paddle.Tensor, mesh: Any, placements: Sequence[Any]) -> paddle.Tensor:
+    """The same value on `mesh` with `placements`. Differentiable; it may alias if nothing moves.
+
+    Every rank of the two meshes calls it, and receives only the boxes that it lacks.
+
+    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+    >>> whole = dtx.shard_tensor(np.arange(4), mesh, [dist.Replicate()])
+    >>> dtx.dtensor_to_local(dtx.reshard(whole, mesh, [dist.Shard(0)])).tolist()
+    [0, 1]
+    """
+    return reshard_to(dist_tensor, convert.as_mesh(mesh), convert.as_placements(placements))
+
+
+def reshard_to(
+    tensor: paddle.Tensor, mesh: Mesh, placements: Placements, *, copy: bool = False
+) -> paddle.Tensor:
+    source = announce(tensor, mesh)
+    if min(source.layout.shape, default=0) < 0:
+        target = tensors.placeholder_layout(mesh, placements)
+    else:
+        target = convert.layout_from(source.layout.shape, mesh, placements)
+    if not source.needs_gradient:
+        return _forward(tensor, source, target, copy)
+    if tensor.stop_gradient:
+        # Only a rank outside the source's mesh gets here, and it must still send the gradient back.
+        tensor = tensors.holding_of(tensor).hollow(source.dtype)
+        tensor.stop_gradient = False
+    # A copy, or an in-place operator on the result would change the input behind the back of its graph.
+    return _Reshard.record(tensor, source, target)
+
+
+def _forward(tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) -> paddle.Tensor:
+    result = moved(tensor, source.layout, target, source.dtype)
+    if copy and memory.shares_memory(result, tensor):
+        return tensors.wrap(memory.copy_of(result), target)
+    return result
+
+
+class _Reshard(Node):
+    @staticmethod
+    def forward(ctx: Any, tensor: paddle.Tensor, source: Source, target: Layout) -> paddle.Tensor:
+        ctx.set_materialize_grads(False)
+        result = _forward(tensor, source, target, True)
+        ctx.input = weakref.ref(tensor)
+        ctx.source, ctx.target, ctx.meta = source.layout, target, LocalMeta.of(result)
+        ctx.held, ctx.input_dtype = tensors.holding_of(tensor), memory.dtype_of(tensor)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor | None) -> paddle.Tensor:
+        source, target, rank = ctx.source, ctx.target, world.rank()
+        averaged_over(source.mesh, source.placements, "reshard")
+        accumulate_in_one_layout(ctx.input())
+        same_mesh = source.mesh.same_grid(target.mesh)
+        if same_mesh and rank in source.mesh and tensors.is_dist(gradient):
+            # In one step, so that a Partial gradient is scattered, not reduced whole and then sliced.
+            return reshard_to(gradient, source.mesh, source.reduced.placements, copy=True)
+        if not same_mesh:
+            refuse_second_derivative("reshard between two meshes")
+        # The other mesh cannot see how the gradient arrived, so it is first put in a layout that both know.
+        if rank in target.mesh:
+            local = ctx.meta.or_zeros(None if gradient is None else local_gradient(gradient, target))
+        elif rank in source.mesh:
+            local = tensors.holding(target.reduced).hollow(ctx.meta.dtype)
+        else:
+            return ctx.held.of_gradient.hollow(ctx.input_dtype)
+        local = transfer(local, target.reduced, source.reduced, ctx.meta.dtype)
+        return (
+            ctx.held.of_gradient.hollow(ctx.input_dtype)
+            if local is None
+            else ctx.held.of_gradient.wrap(local)
+        )

@@ -1,0 +1,1 @@
+"""Filling a rank's box: from formulas, random streams, initializers and arrays."""

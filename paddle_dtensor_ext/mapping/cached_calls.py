@@ -1,0 +1,94 @@
+"""The short way through a call that is like an earlier one, as nearly all in a training loop are."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import paddle
+
+from ..comm import stock_calls
+from ..eager.gradients import is_differentiable
+from ..runtime import native
+from ..runtime.tensors import Holding
+from . import graph
+from .graph import Tape, Tracked
+from .output_shapes import Remembered, mesh_memory
+from .plans import Plan
+from .results import finish
+from .scope import Scope
+
+
+class Repeat:
+    """What a call with flat arguments and flat, placed results worked out, for the next with the same key."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        signature: tuple[Hashable, ...],
+        holdings: Sequence[Holding | None],
+        tracked: dict[int, Tracked],
+        remembered: Remembered,
+        result: Any,
+    ) -> None:
+        assert plan.mesh is not None
+        self._plan, self._signature, self._holdings, self.remembered = plan, signature, holdings, remembered
+        self._tracked, self._memory = tuple(tracked.items()), mesh_memory(plan.mesh)
+        self._is_manual = plan.options.is_manual
+        self._is_single = type(result) is not tuple
+        placed = [held for held in remembered.holdings if held]
+        values = (result,) if self._is_single else result
+        self._recorded = [
+            (index, placed[index]) for index, value in enumerate(values) if is_differentiable(value)
+        ]
+        inputs = [held and held.spec for held in holdings]
+        self.unwrap, self._wrap = native.load().route(
+            inputs, [held.spec for held in placed], remembered.dtypes
+        )
+
+    def run(
+        self,
+        func: Callable[..., Any],
+        leaves: Sequence[Any],
+        pieces: Sequence[Any],
+        keywords: dict[str, Any],
+        recording: bool,
+    ) -> Any:
+        """`leaves` are the positional arguments and then those of `keywords`. `pieces` is `unwrap(leaves)`."""
+        plan, args, tape, carriers = self._plan, pieces, None, []
+        running = Scope(plan.mesh, self._is_manual, False, plan.varying_axes)
+        running.inputs, calls_before = (pieces, self._holdings), stock_calls.stock_calls
+        if keywords:
+            args, keywords = (
+                pieces[: -len(keywords)],
+                dict(zip(keywords, pieces[-len(keywords) :], strict=True)),
+            )
+        try:
+            if recording and self._tracked:
+                tape, running.token = Tape(running, calls_before), graph.new_leaf_token()
+                for index, tracked in self._tracked:
+                    carriers.append(leaves[index])
+                    tape.enter(leaves[index], pieces[index], tracked)
+            result = running.run(func, args, keywords)
+            values = (result,) if self._is_single else result
+            wrapped = self._wrap(values, recording and tape is None) if type(values) is tuple else None
+            if wrapped is None or not self.remembered.is_current:
+                tape = tape or (Tape(running, calls_before) if recording else None)
+                return finish(result, plan, self._signature, running, carriers, tape)[0]
+            self._memory.calls += 1
+            if tape is not None and self._recorded:
+                results = []
+                for index, held in self._recorded:
+                    tape.leave(values[index], held)
+                    results.append(wrapped[index])
+                tape.record(carriers, results)
+            return wrapped[0] if self._is_single else wrapped
+        finally:
+            running.token = running.inputs = None
+
+
+def can_repeat(remembered: Remembered, result: Any) -> bool:
+    values = result if type(result) is tuple else (result,)
+    return (
+        bool(values)
+        and all(remembered.holdings)
+        and all(isinstance(value, paddle.Tensor) for value in values)
+    )

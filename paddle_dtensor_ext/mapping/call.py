@@ -1,0 +1,203 @@
+"""One call of a mapped function, in dygraph mode."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..api.entry import in_programs
+from ..comm import stock_calls
+from ..eager.boundary import wrap_piece
+from ..eager.gradients import GradientRule, is_differentiable, needs_gradient
+from ..eager.resharding import reshard_to
+from ..errors import DTensorError, GradientError, name_in
+from ..layout import Mesh
+from ..layout.placement import normalize, without_partials
+from ..runtime import convert, memory, native, tensors
+from ..runtime.tensors import Holding
+from . import graph, scope, trees
+from .cached_calls import Repeat, can_repeat
+from .graph import Tape, Tracked
+from .options import Options, telling_values
+from .placement_trees import Nested, Spec
+from .plans import Input, Output, Plan
+from .results import finish
+from .scope import Scope
+from .trees import Branch
+
+_MAX_PLANS = 256
+_NO_KEYWORDS = Branch((), ())
+
+
+def call(
+    func: Callable[..., Any], identity: Hashable, options: Options, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    try:
+        if not paddle.in_dynamic_mode():
+            return in_programs("call_mapped")(func, options, args, kwargs)
+        recording = paddle.is_grad_enabled()
+        leaves = (*args, *kwargs.values()) if kwargs else args
+        key = native.load().arguments_key(leaves, recording)
+        key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
+        repeat = options.repeats.get(key)
+        if repeat is not None and repeat.remembered.is_current and (pieces := repeat.unwrap(leaves)):
+            return repeat.run(func, leaves, pieces, kwargs, recording)
+        return _call(func, identity, options, args, kwargs, key)
+    except DTensorError as error:
+        name_in(error, "local_map")
+        raise
+
+
+def _call(
+    func: Callable[..., Any],
+    identity: Hashable,
+    options: Options,
+    args: Any,
+    kwargs: dict[str, Any],
+    repeat_key: Hashable,
+) -> Any:
+    leaves: list[Any] = []
+    positional = trees.flatten(args, leaves)
+    keywords = trees.flatten(kwargs, leaves) if kwargs else _NO_KEYWORDS
+    holdings = list(map(tensors.holding_or_none, leaves))
+    key = (identity, positional, keywords, *holdings)
+    plan = options.plans.get(key)
+    if plan is None:
+        assert positional is not None and keywords is not None
+        if len(options.plans) >= _MAX_PLANS:
+            options.plans.clear()
+        plan = options.plans[key] = Plan(func, options, positional, keywords, holdings)
+    mesh = plan.mesh
+    if mesh is None:
+        return scope.run_dense(func, args, kwargs)
+    if plan.must_reshard:
+        leaves = [_resharded(leaf, each, mesh) for leaf, each in zip(leaves, plan.inputs, strict=True)]
+        holdings = list(map(tensors.holding_or_none, leaves))
+        key += tuple(holdings)  # a placeholder's true shape is known only now
+
+    running = Scope(mesh, options.is_manual, options.check, plan.varying_axes)
+    tape = Tape(running, stock_calls.stock_calls) if paddle.is_grad_enabled() else None
+    try:
+        pieces, carriers, telling = _local_arguments(leaves, holdings, plan, running, tape)
+        if not plan.is_member:
+            return _placeholders(options.out_placements, plan, carriers, tape)
+        first_token = running.token
+        running.inputs = pieces, holdings
+        if kwargs:
+            args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
+        else:
+            args = trees.refill(args, positional, pieces)
+        result = running.run(func, args, kwargs)
+        signature = (options, key, *telling)
+        finished, remembered = finish(
+            result, plan, signature, running, carriers, tape, [*pieces, first_token]
+        )
+        is_plain = not (
+            options.check or plan.must_reshard or running.has_empty_inputs or options.out_shapes == "dynamic"
+        )
+        if repeat_key and is_plain and can_repeat(remembered, result):
+            if len(options.repeats) >= _MAX_PLANS:
+                options.repeats.clear()
+            tracked = {
+                index: each for index, each in sorted(plan.tracked.items()) if needs_gradient(leaves[index])
+            }
+            options.repeats[repeat_key] = Repeat(plan, signature, holdings, tracked, remembered, result)
+        return finished
+    finally:
+        running.token = running.inputs = None
+
+
+def _resharded(leaf: Any, each: Input, mesh: Mesh) -> Any:
+    return reshard_to(leaf, mesh, each.placements or ()) if each.must_reshard else leaf
+
+
+def _local_arguments(
+    leaves: list[Any], holdings: Sequence[Holding | None], plan: Plan, running: Scope, tape: Tape | None
+) -> tuple[list[Any], list[paddle.Tensor], list[Hashable]]:
+    """The leaves with pieces for DistTensors; the tensors that need a gradient; what else may decide a shape."""
+    pieces, carriers, telling, dtype_code = leaves.copy(), [], [], native.load().dtype_of
+    for index, held in enumerate(holdings):
+        leaf = leaves[index]
+        if held is not None:
+            telling.append(dtype_code(leaf))
+        elif not isinstance(leaf, paddle.Tensor):
+            telling += telling_values([leaf])
+            continue
+        if tape is not None and not leaf.stop_gradient:
+            tracked = plan.tracked.get(index)
+            if tracked is None:
+                leaf, tracked = _track(leaf, held, plan.inputs[index], running)
+                if tracked is not None and held is not None and not plan.must_reshard:
+                    plan.tracked[index] = tracked
+            if tracked is not None:
+                carriers.append(leaf)
+                pieces[index] = tracked.held.unwrap(leaf)
+                tape.enter(leaf, pieces[index], tracked)
+        elif held is not None:
+            pieces[index] = held.unwrap(leaf)
+    if carriers:
+        running.token = graph.new_leaf_token()
+        # Paddle's backward of a matmul crashes on an empty operand that needs no gradient.
+        for piece, held in zip(pieces, holdings, strict=True):
+            if held is not None and held.is_empty and is_differentiable(piece):
+                running.has_empty_inputs, piece.stop_gradient = True, False
+    return pieces, carriers, telling
+
+
+def _track(
+    tensor: paddle.Tensor, held: Holding | None, each: Input, running: Scope
+) -> tuple[paddle.Tensor, Tracked | None]:
+    """The DistTensor that carries the gradient of an argument, and how that gradient is made up."""
+    mesh, placements, label = running.mesh, each.placements, each.gradient_placements
+    assert mesh is not None
+    if held is not None:
+        placements = held.layout.placements
+    elif placements is None and label is None:
+        if running.is_manual:
+            return tensor, None
+        raise GradientError(
+            f"{each.name} is a dense tensor that needs a gradient, and nothing says how it relates to the other "
+            "ranks'. Give it an entry in in_placements, such as [Replicate()] for a shared weight, or detach it."
+        )
+    else:
+        # Its global shape is unknown and not needed, so it travels as if it were whole.
+        held = tensors.holding(convert.layout_from(memory.shape_of(tensor), mesh, ()))
+        placements = normalize(
+            without_partials(label or ()) if placements is None else placements, mesh, tensor.ndim
+        )
+        tensor = wrap_piece(tensor, held)
+    if label is not None and held.box is not None:
+        label = normalize(label, mesh, len(held.layout.shape))
+        GradientRule.of(mesh, placements, label)  # a wrong label is refused now, not in the backward
+    return tensor, Tracked(each.name, held, placements, label)
+
+
+def _placeholders(spec: Spec, plan: Plan, carriers: list[paddle.Tensor], tape: Tape | None) -> Any:
+    """The result on a rank that does not run the function, shaped like `out_placements`."""
+    if isinstance(spec, Nested) and spec.keys is None and len(spec.children) == 1:
+        spec = spec.children[0]
+    skeleton = _skeleton(spec)
+    results = [_placeholder(output, plan) for output in plan.outputs(trees.flatten(skeleton, []))]
+    placed = [result for result in results if result is not None]
+    if tape is not None and carriers and placed:
+        # The backward still has to reach the inputs, which may come from this rank's mesh.
+        tape.record(carriers, placed)
+    return trees.rebuild(skeleton, iter(results))
+
+
+def _placeholder(output: Output, plan: Plan) -> paddle.Tensor | None:
+    if output.placements is None or plan.mesh is None:
+        return None
+    if output.shape is None:
+        layout = tensors.placeholder_layout(plan.mesh, output.placements)
+    else:
+        layout = convert.layout_from(output.shape, plan.mesh, output.placements)
+    return tensors.holding(layout).hollow(np.dtype(np.float32))
+
+
+def _skeleton(spec: Spec) -> Any:
+    if not isinstance(spec, Nested):
+        return None
+    children = tuple(map(_skeleton, spec.children))
+    return children if spec.keys is None else dict(zip(spec.keys, children, strict=True))

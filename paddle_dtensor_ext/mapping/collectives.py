@@ -1,0 +1,141 @@
+"""Each collective with all its sizes known, and its transpose."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import paddle
+
+from .. import dtypes
+from ..comm.transport import transport_for
+from ..errors import GradientError
+from ..layout import Box, Move, Shape
+from ..runtime import devices, memory
+
+Transpose = Callable[[paddle.Tensor], paddle.Tensor]
+
+
+class Step(Protocol):
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor: ...
+
+    def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
+        """The function from the gradient of `result` to that of `x`."""
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    ranks: Sequence[int]
+    op: str
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return transport_for(x).all_reduce(x, self.ranks, self.op)
+
+    def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
+        if self.op in ("sum", "avg"):
+            return self.forward
+        route = _to_winners(x, result, self.ranks)
+        return lambda gradient: route(AllReduce(self.ranks, "sum").forward(gradient))
+
+
+@dataclass(frozen=True)
+class AllGather:
+    ranks: Sequence[int]
+    dim: int
+    sizes: Sequence[int]
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return transport_for(x).all_gather(x, self.ranks, self.dim, self.sizes)
+
+    def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
+        return ReduceScatter(self.ranks, "sum", self.dim, self.sizes).forward
+
+
+@dataclass(frozen=True)
+class ReduceScatter:
+    ranks: Sequence[int]
+    op: str
+    dim: int
+    sizes: Sequence[int]
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return transport_for(x).reduce_scatter(x, self.ranks, self.op, self.dim, self.sizes)
+
+    def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
+        gather = AllGather(self.ranks, self.dim, self.sizes).forward
+        if self.op in ("sum", "avg"):
+            count = len(self.ranks) if self.op == "avg" else 1
+            return lambda gradient: gather(memory.scaled(gradient, 1, count))
+        route = _to_winners(x, gather(result), self.ranks)
+        return lambda gradient: route(gather(gradient))
+
+
+@dataclass(frozen=True)
+class AllToAll:
+    ranks: Sequence[int]
+    split_dim: int
+    send_sizes: Sequence[int]
+    concat_dim: int
+    receive_sizes: Sequence[int]
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return transport_for(x).all_to_all(
+            x, self.ranks, self.split_dim, self.send_sizes, self.concat_dim, self.receive_sizes
+        )
+
+    def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
+        return AllToAll(
+            self.ranks, self.concat_dim, self.receive_sizes, self.split_dim, self.send_sizes
+        ).forward
+
+
+@dataclass(frozen=True)
+class Permute:
+    """`source` and `destination` are indices into `ranks`; `shape` is the result's."""
+
+    ranks: Sequence[int]
+    source: int | None
+    destination: int | None
+    shape: Shape
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        result = memory.allocate_like(x, self.shape)
+        if self.source is None:
+            memory.fill(result, 0)
+        transport_for(x).move(
+            x, self._moves(self.destination, x), result, self._moves(self.source, result), self.ranks
+        )
+        return result
+
+    def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
+        return Permute(self.ranks, self.destination, self.source, memory.shape_of(x)).forward
+
+    def _moves(self, index: int | None, tensor: paddle.Tensor) -> list[Move]:
+        box = Box.whole(memory.shape_of(tensor))
+        return [Move(self.ranks[index], box)] if index is not None and box.size else []
+
+
+def _to_winners(x: paddle.Tensor, extreme: paddle.Tensor, ranks: Sequence[int]) -> Transpose:
+    """Split the gradient of a max or min equally among the ranks that hold it."""
+    dtype = memory.dtype_of(x)
+    if dtype.kind == "c":
+        raise GradientError("a max or min of complex numbers has no gradient. Reduce their absolute values.")
+    # Paddle's CPU kernels lack some half types.
+    wide = np.dtype(np.float32) if dtypes.is_narrow_float(dtype) else dtype
+    wins = _cast(paddle.equal(_cast(x, wide), _cast(extreme, wide)), wide) if x.size else _cast(x, wide)
+
+    def route(gradient: paddle.Tensor) -> paddle.Tensor:
+        if not wins.size:
+            return gradient
+        winners = transport_for(wins).all_reduce(wins, ranks, "sum")
+        return _cast(_cast(gradient, wide) * wins / winners, dtype)
+
+    return route
+
+
+def _cast(tensor: paddle.Tensor, dtype: np.dtype) -> paddle.Tensor:
+    if memory.dtype_of(tensor) == dtype:
+        return memory.detached(tensor)
+    result = memory.allocate(memory.shape_of(tensor), dtype, devices.device_of(tensor))
+    memory.copy_into(result, tensor)
+    return result

@@ -1,0 +1,211 @@
+"""The autograd node of a mapped call.
+
+The function's own graph starts at local leaves, and its whole backward runs inside this one node. So the outer
+graph is the same on every rank, however the local ones differ, and Paddle runs the calls' collectives in one order.
+
+Each rank's local values count as independent, and each step is transposed as it is. A replicated output thus
+hands each rank 1/n of its gradient, and the ranks' gradients for a replicated input are summed. On an axis where
+nothing varies the two cancel, and both are skipped.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from ..comm import stock_calls
+from ..comm.agreement import Piece, check_replicas
+from ..eager.gradients import (
+    GradientRule,
+    LocalMeta,
+    accumulate_in_one_layout,
+    averaged_over,
+    local_gradient,
+    refuse_second_derivative,
+    unshared,
+)
+from ..errors import GradientError
+from ..layout import REPLICATE, Partial, Placements
+from ..layout.placement import without_partials
+from ..runtime import devices, memory
+from ..runtime.autograd import STOP_GRADIENT, Node, take_gradients, without_data
+from ..runtime.tensors import Holding
+from .scope import Scope
+
+
+class Tracked(NamedTuple):
+    """An input that needs a gradient. `label` places its local gradients, in manual mode."""
+
+    name: str
+    held: Holding
+    placements: Placements
+    label: Placements | None
+
+
+class Tape:
+    """What the backward of one call needs. Its tensors are stand-ins without data."""
+
+    __slots__ = ("inputs", "leaves", "outputs", "results", "scope", "stock_calls", "token")
+
+    def __init__(self, scope: Scope, stock_calls: int) -> None:
+        self.scope = scope
+        self.inputs: list[tuple[Tracked, weakref.ref[paddle.Tensor]]] = []
+        self.leaves: list[paddle.Tensor] = []
+        self.outputs: list[tuple[Holding, paddle.Tensor]] = []
+        self.results: Sequence[paddle.Tensor] = ()
+        self.token: paddle.Tensor | None = None
+        # The count of paddle.distributed calls before the function; once recorded, of those that it made.
+        self.stock_calls = stock_calls
+
+    def enter(self, tensor: paddle.Tensor, piece: paddle.Tensor, tracked: Tracked) -> None:
+        """Make `piece`, the piece of `tensor`, a leaf of the function's graph."""
+        STOP_GRADIENT.__set__(piece, False)
+        self.inputs.append((tracked, weakref.ref(tensor)))
+        self.leaves.append(without_data(piece))
+
+    def leave(self, local: paddle.Tensor, held: Holding) -> None:
+        self.outputs.append((held, without_data(local)))
+
+    def record(self, inputs: Sequence[paddle.Tensor], results: Sequence[paddle.Tensor]) -> None:
+        """Make `results` outputs of one node, whose inputs are those that entered."""
+        self.results, self.token = tuple(results), self.scope.token
+        self.stock_calls = stock_calls.stock_calls - self.stock_calls
+        # One argument each: of a list, Paddle 2.6 gives the last tensor the first gradient, and the others none.
+        _Call.record(*(inputs or [new_leaf_token()]), self)
+
+
+@functools.cache
+def _token_memory() -> paddle.Tensor:
+    return memory.fill(memory.allocate((), np.dtype(np.float32), devices.HOST), 0)
+
+
+def new_token() -> paddle.Tensor:
+    return memory.detached(_token_memory())
+
+
+def new_leaf_token() -> paddle.Tensor:
+    token = new_token()
+    STOP_GRADIENT.__set__(token, False)
+    return token
+
+
+def refuse_stock_calls(when: str) -> None:
+    raise GradientError(
+        f"local_map: the function called paddle.distributed {when}, so its gradients cannot be derived. "
+        "Use this package's collectives instead. Or state how each input's local gradient is placed with "
+        "in_grad_placements: one entry per input, the same as in in_placements, but with Partial() on each axis "
+        "over which your code leaves that gradient unsummed."
+    )
+
+
+class _Call(Node):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Sequence[paddle.Tensor]:
+        tape = ctx.retained = arguments[-1]
+        ctx.materialize_grads = False
+        # Or the results would hold their node, and it them, where no collector can see.
+        results, tape.results = tape.results, ()
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple[paddle.Tensor, ...] | None:
+        tape = ctx.retained
+        refuse_second_derivative("local_map")
+        if tape is None:
+            raise GradientError(
+                "local_map: an earlier backward has freed this call's graph. Pass it retain_graph=True, or add "
+                "the losses up and run one backward."
+            )
+        if tape.outputs:
+            _run_local_backward(tape, gradients)
+        return _input_gradients(tape) or None
+
+
+def _run_local_backward(tape: Tape, gradients: Sequence[paddle.Tensor | None]) -> None:
+    scope, calls_before = tape.scope, stock_calls.stock_calls
+    if tape.stock_calls and not scope.is_manual:
+        refuse_stock_calls("in its forward")
+    roots, seeds = [], []
+    for (held, output), gradient in zip(tape.outputs, gradients, strict=True):
+        if gradient is None:
+            continue
+        layout = held.layout
+        shares = averaged_over(layout.mesh, layout.placements, "local_map")
+        if not scope.is_manual:
+            shares *= layout.mesh.size([axis for axis in layout.replica_axes if axis in scope.varying_axes])
+        # Even a rank that has no use for the gradient takes part in resharding it.
+        local = local_gradient(gradient, layout)
+        if not output.stop_gradient:
+            roots.append(output)
+            seeds.append(unshared(memory.scaled(local, 1, shares), gradient))
+    with paddle.enable_grad():
+        start = _Seed.record(*roots, new_leaf_token() if tape.token is None else tape.token, _Seeds(seeds))
+    # The outer backward frees this graph, by dropping the tape, unless it retains its own.
+    start.backward(retain_graph=True)
+    if calls_before != stock_calls.stock_calls and not scope.is_manual:
+        refuse_stock_calls("in its backward")
+
+
+class _Seeds:
+    """An object, since Paddle would take the tensors in a list for inputs."""
+
+    def __init__(self, gradients: list[paddle.Tensor]) -> None:
+        self.gradients = gradients
+
+
+class _Seed(Node):
+    """One root for the outputs and the token; Paddle refuses a root that is given twice."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> paddle.Tensor:
+        ctx.seeds = arguments[-1]
+        return new_token()
+
+    @staticmethod
+    def backward(ctx: Any, _: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        gradients, ctx.seeds.gradients = ctx.seeds.gradients, []
+        return *gradients, None
+
+
+def _input_gradients(tape: Tape) -> tuple[paddle.Tensor, ...]:
+    scope, results, addresses = tape.scope, [], set()
+    for (each, tensor), leaf, gradient in zip(
+        tape.inputs, tape.leaves, take_gradients(tape.leaves), strict=True
+    ):
+        if each.held.box is None:
+            results.append(each.held.of_gradient.hollow(memory.dtype_of(leaf)))
+            continue
+        if gradient is None:
+            gradient = LocalMeta.of(leaf).or_zeros(None)
+        local = _input_rule(each, scope.varying_axes, scope.is_manual).apply(gradient, "local_map")
+        # A custom backward may hand one gradient to two inputs, and Paddle would overwrite it for both.
+        local = memory.copy_of(local) if local.data_ptr() in addresses else local
+        addresses.add(local.data_ptr())
+        if scope.check:
+            _check_gradient(each, local, scope)
+        accumulate_in_one_layout(tensor())
+        results.append(each.held.of_gradient.wrap(local))
+    return tuple(results)
+
+
+@functools.lru_cache(maxsize=4096)
+def _input_rule(each: Tracked, varying_axes: frozenset[int], is_manual: bool) -> GradientRule:
+    if is_manual:
+        label = each.placements if each.label is None else each.label
+    else:
+        placements = enumerate(each.placements)
+        label = tuple(Partial() if p == REPLICATE and axis in varying_axes else p for axis, p in placements)
+    return GradientRule.of(each.held.layout.mesh, each.placements, label)
+
+
+def _check_gradient(each: Tracked, local: paddle.Tensor, scope: Scope) -> None:
+    remedy = (
+        "If each rank's gradient is an addend, say Partial() for that axis in in_grad_placements."
+        if scope.is_manual
+        else "The function must be linear in a Partial input, and learn its rank only from collectives.axis_index."
+    )
+    piece = Piece(f"local_map: the gradient of {each.name}", local, without_partials(each.placements))
+    check_replicas(each.held.layout.mesh, [piece], f"the backward of {each.name} of a local_map", remedy)

@@ -1,0 +1,171 @@
+"""Reading `in_placements` and its kin, and matching them to the leaves of arguments or results."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ArgumentTypeError, LayoutError
+from ..layout import Placements
+from ..runtime import convert
+from . import trees
+from .trees import Branch
+
+
+@dataclass(frozen=True)
+class Nested:
+    """Specs for the children of a list or tuple, or with `keys` of a dict."""
+
+    keys: tuple[Hashable, ...] | None
+    children: tuple["Spec", ...]
+
+    @property
+    def is_flat(self) -> bool:
+        return self.keys is None and not any(isinstance(child, Nested) for child in self.children)
+
+
+# Placements or None apply to every tensor at or below their position.
+Spec = Nested | Placements | None
+
+
+def parse(spec: Any, argument: str) -> Spec:
+    if spec is None:
+        return None
+    if isinstance(spec, dict):
+        return Nested(tuple(spec), tuple([parse(child, argument) for child in spec.values()]))
+    if not isinstance(spec, list | tuple):
+        raise ArgumentTypeError(
+            f"{argument} holds {spec!r} where a list belongs. Give each tensor a list with one placement per "
+            "mesh axis, as in [[Shard(0)], [Replicate()]], and anything else None."
+        )
+    if not spec or convert.is_placement(spec[0]):
+        return convert.as_placements(spec)
+    return Nested(None, tuple([parse(child, argument) for child in spec]))
+
+
+def spelling(spec: Any) -> Hashable:
+    """Equal for specs that `parse` reads alike, and several times quicker to make and to hash."""
+    if isinstance(spec, (list, tuple)):
+        return tuple(map(spelling, spec))
+    if isinstance(spec, dict):
+        return dict, tuple(spec), tuple(map(spelling, spec.values()))
+    return spec if spec is None else (type(spec).__name__, str(spec))
+
+
+def match(spec: Spec, tree: Branch | None, argument: str, warn_of_order: bool) -> list[Any]:
+    """The placements, or None, of each leaf of `tree`."""
+    if isinstance(spec, Nested) and spec.is_flat and len(spec.children) == trees.count(tree):
+        return _match_flat(spec.children, tree, argument, warn_of_order)
+    return _match_nested(spec, tree, argument, "")
+
+
+def match_arguments(
+    spec: Spec,
+    func: Callable[..., Any],
+    positional: Branch,
+    keywords: Branch,
+    argument: str,
+    warn_of_order: bool,
+) -> list[Any]:
+    """Like `match`, for the leaves of the positional arguments followed by those of the keywords."""
+    if not isinstance(spec, Nested):
+        return [spec] * (trees.count(positional) + trees.count(keywords))
+    given, names = len(positional.children), _parameter_names(func)
+    if spec.keys is None:
+        sizes = (given, trees.count(positional)) if spec.is_flat else (given,)
+        fits_without_self = len(spec.children) + 1 in (*sizes, given + len(keywords.children))
+        if names[:1] in (["self"], ["cls"]) and (spec.children[0] is not None or fits_without_self):
+            spec = Nested(None, (None, *spec.children))
+        if len(spec.children) in sizes or not given < len(spec.children) <= len(names):
+            return match(spec, positional, argument, warn_of_order) + [None] * trees.count(keywords)
+    # The entries are by parameter: a dict of names, or a list that runs on past the positional arguments.
+    by_name = dict(zip(spec.keys or names, spec.children, strict=False))
+    passed = [*(names + [""] * given)[:given], *(keywords.keys or ())]
+    if unknown := [name for name in by_name if name not in names and name not in passed]:
+        raise LayoutError(
+            f"{argument} names {unknown}, but the function's parameters are {names}. Use those."
+        )
+    return [
+        entry
+        for name, child in zip(passed, positional.children + keywords.children, strict=True)
+        for entry in _match_nested(by_name.get(name), child, argument, f"[{name!r}]")
+    ]
+
+
+def _parameter_names(func: Callable[..., Any]) -> list[Hashable]:
+    try:
+        parameters = inspect.signature(getattr(func, "forward", func)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _match_flat(
+    entries: Sequence[Spec], tree: Branch | None, argument: str, warn_of_order: bool
+) -> list[Any]:
+    by_leaf = dict(zip(trees.paddle_order(tree), entries, strict=True))
+    result = [by_leaf[index] for index in range(len(entries))]
+    if result != list(entries):
+        as_written = ", ".join(
+            f"{path}: {_show(entry)}" for path, entry in zip(trees.paths(tree), entries, strict=True)
+        )
+        message = (
+            f"{argument} is a flat list, but it describes a dict whose keys are not in sorted order. Paddle would "
+            f"sort them, which gives other placements than {as_written}. Mirror the dict, as in "
+            f"{_show_mirrored(tree, iter(entries))}."
+        )
+        if not warn_of_order:
+            raise LayoutError(message)
+        warnings.warn(f"local_map: {message}", stacklevel=2)
+    return result
+
+
+def _match_nested(spec: Spec, tree: Branch | None, argument: str, path: str) -> list[Any]:
+    if not isinstance(spec, Nested):
+        return [spec] * trees.count(tree)
+    if (
+        tree is not None
+        and spec.keys is None
+        and tree.keys is None
+        and len(spec.children) == len(tree.children)
+    ):
+        pairs = list(zip(range(len(tree.children)), spec.children, tree.children, strict=True))
+    elif (
+        tree is not None and spec.keys is not None and tree.keys is not None and {*spec.keys} == {*tree.keys}
+    ):
+        by_key = dict(zip(spec.keys, spec.children, strict=True))
+        pairs = [(key, by_key[key], child) for key, child in zip(tree.keys, tree.children, strict=True)]  # type: ignore[misc]
+    elif not path and spec.keys is None and len(spec.children) == 1 and isinstance(spec.children[0], Nested):
+        return _match_nested(spec.children[0], tree, argument, "")
+    else:
+        raise LayoutError(
+            f"{argument}{path} has {_describe(spec)}, but there {'are' if tree else 'is'} {_describe(tree)} to "
+            "place. Give one entry for each value, with None for what is not a tensor."
+        )
+    return [
+        entry
+        for key, inner, child in pairs
+        for entry in _match_nested(inner, child, argument, f"{path}[{key!r}]")
+    ]
+
+
+def _describe(node: Nested | Branch | None) -> str:
+    if node is None:
+        return "a single value"
+    if node.keys is not None:
+        return f"the keys {list(node.keys)}"
+    return f"{len(node.children)} {'entries' if isinstance(node, Nested) else 'values'}"
+
+
+def _show(entry: Any) -> str:
+    return "None" if entry is None else str(list(entry))
+
+
+def _show_mirrored(tree: Branch | None, entries: Any) -> str:
+    if tree is None:
+        return _show(next(entries))
+    children = [_show_mirrored(child, entries) for child in tree.children]
+    if tree.keys is None:
+        return f"[{', '.join(children)}]"
+    return "{" + ", ".join(f"{key!r}: {child}" for key, child in zip(tree.keys, children, strict=True)) + "}"

@@ -1,0 +1,136 @@
+"""Checking what a mapped function returned, and wrapping it."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import paddle
+
+from ..comm.agreement import Piece, check_replicas
+from ..eager.gradients import is_differentiable, needs_gradient
+from ..errors import ArgumentTypeError, GradientError
+from ..runtime import native, tensors
+from ..runtime.autograd import reaches_other_leaves
+from ..runtime.tensors import Holding
+from . import trees
+from .graph import Tape
+from .output_shapes import Remembered, fits, is_placed, mesh_memory
+from .plans import Output, Plan
+from .scope import Scope, closed_over_error
+
+
+def finish(
+    result: Any,
+    plan: Plan,
+    signature: tuple[Hashable, ...],
+    running: Scope,
+    carriers: list[paddle.Tensor],
+    tape: Tape | None,
+    own_leaves: Sequence[Any] = (),
+) -> tuple[Any, Remembered]:
+    """The result with its placed values wrapped and on the tape, and what is known of them."""
+    options = plan.options
+    values: list[Any] = []
+    tree = trees.flatten(result, values)
+    outputs = plan.outputs(tree)
+    if options.check:
+        _check_outputs(outputs, values, running)
+        _check_claims(outputs, values, running, own_leaves)
+    remembered, wrapped = _wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
+    if tape is not None:
+        running.varying_axes |= plan.varying_axes
+        _record(tape, carriers, remembered.holdings, values, wrapped)
+    return trees.refill(result, tree, wrapped), remembered
+
+
+def _record(
+    tape: Tape,
+    carriers: list[paddle.Tensor],
+    holdings: Sequence[Holding | None],
+    values: list[Any],
+    wrapped: list[Any],
+) -> None:
+    results = []
+    for held, value, result in zip(holdings, values, wrapped, strict=True):
+        # Another rank's output may need a gradient where this one's does not, so the inputs decide too.
+        if held is not None and (not value.stop_gradient or (carriers and is_differentiable(value))):
+            tape.leave(value, held)
+            results.append(result)
+    if results:
+        tape.record(carriers, results)
+
+
+def _wrap_outputs(
+    signature: Hashable, outputs: Sequence[Output], values: list[Any], running: Scope, mode: object
+) -> tuple[Remembered, list[Any]]:
+    """What is known of the outputs, and the values with the placed ones wrapped. `mode` is `out_shapes`."""
+    assert running.mesh is not None
+    known = mesh_memory(running.mesh)
+    known.calls += 1
+    remembered = None if mode == "dynamic" else known.remembered.get(signature)
+    wrapped = _wrap_as_before(remembered, outputs, values, running) if remembered else None
+    if remembered is None or wrapped is None:
+        _check_outputs(outputs, values, running)
+        remembered = known.update(signature, running.mesh, outputs, values, mode)
+        wrapped = _wrap_as_before(remembered, outputs, values, running)
+        assert wrapped is not None
+    return remembered, wrapped
+
+
+def _wrap_as_before(
+    remembered: Remembered, outputs: Sequence[Output], values: list[Any], running: Scope
+) -> list[Any] | None:
+    """None if the values are not like those that were remembered."""
+    wrapped, dtype_code = values.copy(), native.load().dtype_of
+    for index, held in enumerate(remembered.holdings):
+        value = values[index]
+        if held is None:
+            _check_outputs([outputs[index]], [value], running)
+            if is_placed(outputs[index], value):
+                return None
+            continue
+        result = held.try_wrap(value)
+        if (result is None and not fits(held, value)) or dtype_code(value) != remembered.dtypes[index]:
+            return None
+        wrapped[index] = held.wrap(value) if result is None else result
+    return wrapped
+
+
+def _check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
+    for output, value in zip(outputs, values, strict=True):
+        if not tensors.is_dense(value):
+            if tensors.is_dist(value):
+                raise closed_over_error(output.name)
+            if output.placements is not None and (output.is_stated or isinstance(value, paddle.Tensor)):
+                raise ArgumentTypeError(
+                    f"{output.name} is {tensors.describe(value)}, but out_placements gives it "
+                    f"{list(output.placements)}. Return a dense tensor, or place it None."
+                )
+        elif output.placements is None and not running.is_manual and needs_gradient(value):
+            if running.has_empty_inputs:
+                continue  # which need a gradient only here; if the output truly does, the other ranks say so
+            raise GradientError(
+                f"{output.name} needs a gradient but is placed None, so nothing says how the ranks' gradients "
+                "combine. Give it placements in out_placements, or detach it."
+            )
+
+
+def _check_claims(
+    outputs: Sequence[Output], values: Sequence[Any], running: Scope, leaves: Sequence[Any]
+) -> None:
+    assert running.mesh is not None
+    pairs = [
+        (output, value) for output, value in zip(outputs, values, strict=True) if is_placed(output, value)
+    ]
+    pieces = [Piece(output.name, value, output.placements or ()) for output, value in pairs]
+    remedy = "Place it Partial() or Shard, or all_reduce it inside the function."
+    check_replicas(running.mesh, pieces, "checking the outputs of a local_map", remedy)
+    own = [leaf for leaf in leaves if tensors.is_dense(leaf) and not leaf.stop_gradient]
+    if (
+        paddle.is_grad_enabled()
+        and not running.is_manual
+        and reaches_other_leaves([value for _, value in pairs], own)
+    ):
+        raise GradientError(
+            "the function uses a dense tensor that needs a gradient and is not one of its arguments, so that "
+            "tensor would get only this rank's addend. Pass it in, with an entry in in_placements, or detach it."
+        )

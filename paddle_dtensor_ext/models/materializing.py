@@ -1,0 +1,132 @@
+"""materialize: giving a lazy layer its values, or an optimizer its state."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import paddle
+
+from ..api.entry import in_any_mode
+from ..comm.agreement import Piece, check_replicas
+from ..eager.assigning import set_value
+from ..errors import ArgumentError, ArgumentTypeError, DTensorError
+from ..fill import initializers, initializing, kernels
+from ..fill.initializers import Rule
+from ..layout import REPLICATE
+from ..params import lazy, masters, optimizers, parameters
+from ..runtime import devices, memory, tensors
+from .planning import require_dygraph
+from .state import create_state
+
+_Target = TypeVar("_Target")
+Init = Callable[[str, paddle.Tensor], Any]
+
+
+@in_any_mode
+def materialize(target: _Target, *, init: Init | None = None) -> _Target:
+    """Fill a layer's parameters that have no data, or create an optimizer's state. Returns `target`.
+
+    All ranks of a mesh call it: each makes only its shards, and they exchange the random keys once. `init(name,
+    parameter)` may return an initializer, a whole value, or None for the parameter's own initializer.
+
+    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+    >>> with paddle.LazyGuard():
+    ...     layer = paddle.nn.Linear(2, 4)
+    >>> layer = dtx.materialize(dtx.shard_parameters(layer, mesh, {"bias": [dist.Shard(0)]}))
+    >>> dtx.dtensor_to_local(layer.bias).tolist()
+    [0.0, 0.0]
+    """
+    require_dygraph()
+    if init is not None and not callable(init):
+        raise ArgumentTypeError(
+            f"init is {tensors.describe(init)}. Pass a function of a name and a parameter."
+        )
+    if isinstance(target, paddle.nn.Layer):
+        _fill_layer(target, (lambda *_: init) if initializers.is_initializer(init) else init)
+    elif not optimizers.is_optimizer(target):
+        raise ArgumentTypeError(
+            f"expected a Layer or an optimizer, but got {tensors.describe(target)}. Pass one."
+        )
+    elif init is not None:
+        raise ArgumentError("init applies to a layer's parameters. Leave it out for an optimizer.")
+    else:
+        _refuse_shared_names(optimizers.parameters_of(target))
+        lazy.settle(((p, ()) for p in optimizers.parameters_of(target)), "materialize")
+        create_state(target)
+    return target
+
+
+def _refuse_shared_names(held: list[paddle.Tensor]) -> None:
+    by_name: dict[str, paddle.Tensor] = {}
+    for parameter in held:
+        if by_name.setdefault(parameter.name, parameter) is not parameter:
+            raise ArgumentError(
+                f"two of the optimizer's parameters are named {parameter.name!r}, so they would share one set of "
+                "moments. Shard both with this package's shard_tensor or shard_parameters, which keep names apart."
+            )
+
+
+def _fill_layer(layer: paddle.nn.Layer, init: Init | None) -> None:
+    named: dict[int, tuple[str, paddle.Tensor]] = {}
+    for slot in parameters.slots_of(layer):
+        if tensors.is_parameter(slot.tensor):
+            lazy.note_padding_row(slot.layer)
+            named.setdefault(id(slot.tensor), (slot.name, slot.tensor))
+    lazy.settle(((p, ()) for _, p in named.values()), "materialize")
+    waiting = {name: p for name, p in named.values() if lazy.is_lazy(p)}
+    # Without `init` every rule is known, and so checked, before anything changes.
+    rules = {name: _own_rule(name, p) for name, p in waiting.items() if init is None}
+    # One key each, filled or not: loading some parameters must not change the values of the others.
+    keys = kernels.draw_keys([initializing.layout_of(p).mesh for _, p in named.values()], "materialize")
+    for (name, parameter), key in zip(named.values(), keys, strict=True):
+        if name in waiting:
+            rule = rules[name] if init is None else _users_rule(name, parameter, init)
+            if rule is not None:
+                with _naming(name):
+                    initializing.fill(parameter, rule, key)
+
+
+def _own_rule(name: str, parameter: paddle.Tensor) -> Rule:
+    function = lazy.init_function_of(parameter)
+    if function is None:
+        raise ArgumentError(
+            f"{name!r} has neither data nor an initializer. Load it first, or fill it with init=."
+        )
+    with _naming(name):
+        return initializing.rule_of(parameter, function)
+
+
+def _users_rule(name: str, parameter: paddle.Tensor, init: Init) -> Rule | None:
+    """None once the parameter has its values."""
+    chosen = init(name, parameter)
+    if chosen is None or chosen is parameter:
+        return _own_rule(name, parameter) if lazy.is_lazy(parameter) else None
+    with _naming(name):
+        if initializers.is_initializer(chosen):
+            return initializing.rule_of(parameter, chosen)
+        _take_value(parameter, chosen)
+    return None
+
+
+def _take_value(parameter: paddle.Tensor, value: Any) -> None:
+    """A value that is refused leaves the parameter lazy."""
+    held = tensors.holding(initializing.layout_of(parameter))
+    layout = held.layout
+    checked = held.hollow(memory.dtype_of(parameter), devices.device_of(parameter))
+    set_value(checked, value)
+    has_replicas = len(layout.mesh.ranks) > 1 and REPLICATE in layout.placements
+    if has_replicas and held.box is not None and not tensors.is_dist(value):
+        remedy = "Return an initializer for random values, or seed the ranks alike."
+        piece = Piece("the value from init", held.unwrap(checked), layout.placements)
+        check_replicas(layout.mesh, [piece], "materialize", remedy)
+    parameters.replace_value(parameter, checked if tensors.is_dist(parameter) else held.unwrap(checked))
+    lazy.cancel(parameter)
+    masters.follow(parameter)
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DTensorError as error:
+        raise type(error)(f"for {name!r}, {error}") from None

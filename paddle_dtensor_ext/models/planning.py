@@ -1,0 +1,192 @@
+"""shard_parameters: placing a layer's tensors by a plan of globs."""
+
+import difflib
+import fnmatch
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import paddle
+
+from ..api.entry import in_any_mode
+from ..eager.sharding import sharded_value
+from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, UnsupportedError
+from ..fill.initializing import initialize
+from ..layout import Layout, Mesh
+from ..params import lazy, optimizers, parameters
+from ..params.masters import shard_for
+from ..params.parameters import Slot
+from ..runtime import convert, tensors
+from . import optimizer_state
+
+_Layer = TypeVar("_Layer")
+
+
+class _Match(NamedTuple):
+    name: str
+    glob: str
+    layout: Layout
+
+
+@in_any_mode
+def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Layer:
+    """Shard the parameters and buffers of `layer` in place, and return it. Lazy parameters stay lazy.
+
+    `plan` maps globs of structured names to placements, or to `(mesh, placements)`. Other tensors are
+    replicated on `mesh`, unless they are distributed already. Only resharding one of those communicates.
+
+    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+    >>> layer = dtx.shard_parameters(paddle.nn.Linear(2, 6), mesh, {"weight": [dist.Shard(1)]})
+    >>> list(dtx.dtensor_to_local(layer.weight).shape)
+    [2, 3]
+    """
+    require_dygraph()
+    if not isinstance(layer, paddle.nn.Layer):
+        raise ArgumentTypeError(
+            f"expected a Layer, but got {tensors.describe(layer)}. For a tensor, use shard_tensor."
+        )
+    slots = list(parameters.slots_of(layer))
+    layouts = _layouts(slots, convert.as_mesh(mesh), plan)
+    moving = {
+        id(s.tensor): s.tensor for s in slots if id(s.tensor) in layouts and tensors.is_parameter(s.tensor)
+    }
+    holders = _holders(list(moving.values()))
+    resharded = [
+        (parameter, [layouts[identity].mesh])
+        for identity, parameter in moving.items()
+        if (held := tensors.holding_or_none(parameter)) and held.layout != layouts[identity]
+    ]
+    lazy.settle(resharded, "shard_parameters")
+    for slot in slots:
+        lazy.note_padding_row(slot.layer)
+    if any(lazy.is_lazy(slot.tensor) for slot in slots):
+        lazy.prepare_stage_3()  # also for those that Paddle sharded, which stay as they are
+    for identity, parameter in moving.items():
+        _shard_in_place(parameter, layouts[identity], holders.get(identity, ()))
+    buffers: dict[int, paddle.Tensor] = {}
+    for slot in slots:
+        identity = id(slot.tensor)
+        if identity in layouts and identity not in moving:
+            if identity not in buffers:
+                buffers[identity] = _sharded_buffer(slot.tensor, layouts[identity])
+            slot.put_buffer(buffers[identity])
+    return layer
+
+
+def require_dygraph() -> None:
+    if not paddle.in_dynamic_mode():
+        raise UnsupportedError("this needs dygraph mode. Prepare the model first, then call dist.to_static.")
+
+
+def _layouts(slots: Sequence[Slot], mesh: Mesh, plan: Any) -> dict[int, Layout]:
+    """The layout of each tensor that changes, by its identity."""
+    if not isinstance(plan, Mapping) or not all(isinstance(glob, str) for glob in plan):
+        raise ArgumentTypeError(f"the plan is {plan!r}. Pass a dict such as {{'*.weight': [Shard(0)]}}.")
+    matches: dict[int, list[_Match]] = {}
+    for glob, entry in plan.items():
+        matched = [slot for slot in slots if slot.name == glob or fnmatch.fnmatchcase(slot.name, glob)]
+        if not matched:
+            near = difflib.get_close_matches(glob, [slot.name for slot in slots], cutoff=0)
+            raise ArgumentError(
+                f"{glob!r} matches no parameter or buffer. Use the names of state_dict(); the nearest are {near}."
+            )
+        for slot in matched:
+            matches.setdefault(id(slot.tensor), []).append(_match(slot, glob, entry, mesh))
+    layouts: dict[int, Layout] = {}
+    for slot in slots:
+        found = matches.get(id(slot.tensor), [])
+        if not found and not tensors.is_dist(slot.tensor):
+            layouts[id(slot.tensor)] = _match(slot, "*", [], mesh).layout
+        for match in (match for match in found if match.name == slot.name):
+            _refuse_conflicts(match, found)
+            # Of the stages that share a tied weight, the one that comes first in the model owns it.
+            layouts.setdefault(id(slot.tensor), match.layout)
+    return layouts
+
+
+def _match(slot: Slot, glob: str, entry: Any, mesh: Mesh) -> _Match:
+    names_mesh = isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], list | tuple)
+    try:
+        if not tensors.is_dist(slot.tensor) and not tensors.is_dense(slot.tensor):
+            raise ArgumentTypeError("a sparse tensor cannot be distributed. Convert it with to_dense().")
+        if not tensors.is_parameter(slot.tensor):
+            tensors.check_has_data(slot.tensor)
+        return _Match(
+            slot.name, glob, convert.as_layout(slot.tensor.shape, *(entry if names_mesh else (mesh, entry)))
+        )
+    except DTensorError as error:
+        raise type(error)(f"for {slot.name!r}, matched by {glob!r}: {error}") from None
+
+
+def _refuse_conflicts(first: _Match, others: Sequence[_Match]) -> None:
+    for other in others:
+        is_tie = other.name != first.name
+        if first.layout.matches(other.layout) or (
+            is_tie and not first.layout.mesh.same_grid(other.layout.mesh)
+        ):
+            continue
+        subject = f"{first.name!r} and {other.name!r}, which are tied" if is_tie else repr(first.name)
+        raise LayoutError(
+            f"{first.glob!r} and {other.glob!r} conflict over {subject}: one asks for {first.layout}, and the "
+            f"other for {other.layout}. Narrow one of the globs, or give both the same entry."
+        )
+
+
+def _holders(moving: Sequence[paddle.Tensor]) -> dict[int, list[Any]]:
+    """The optimizers that were built already, for each parameter."""
+    if optimizers.holders_of(moving):
+        gc.collect()  # an optimizer refers to itself, so a discarded one lingers, on some ranks and not on others
+    holders: dict[int, list[Any]] = {id(parameter): [] for parameter in moving}
+    for optimizer in optimizers.holders_of(moving):
+        if optimizers.shard_function_of(optimizer) is not None:
+            raise ArgumentError(
+                "dist.shard_optimizer has already placed these parameters in a sharding stage. "
+                "Shard the parameters first, and then the optimizer."
+            )
+        for parameter in (p for p in optimizers.parameters_of(optimizer) if id(p) in holders):
+            name = parameters.distributed_name(parameter, parameter.name)
+            if not optimizers.treats_alike(optimizer, parameter.name, name):
+                raise ArgumentError(
+                    f"{parameter.name!r} is about to be renamed {name!r}, which would change what an optimizer's "
+                    "apply_decay_param_fun says of it. Shard first, then collect the names and build the optimizer."
+                )
+            holders[id(parameter)].append(optimizer)
+    return holders
+
+
+def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[Any]) -> None:
+    """The object stays, so ties, hooks, settings and optimizers all keep working."""
+    was_lazy, old_name = lazy.is_lazy(parameter), parameter.name
+    state = [tensor for holder in holders for tensor in optimizers.state_of(holder, parameter).values()]
+    _move(parameter, layout)
+    reduced = layout.reduced
+    parameters.convert_gradient(parameter, lambda grad: sharded_value(grad, reduced.mesh, reduced.placements))
+    for tensor in state:
+        is_alike = tuple(tensor.shape) == layout.shape
+        _move(tensor, reduced if is_alike else convert.as_layout(tensor.shape, layout.mesh, []))
+    parameters.name_as_distributed(parameter, old_name)
+    for holder in holders:
+        optimizers.rename(holder, old_name, parameter.name)
+        optimizer_state.update_shards_locally(holder, shard_for)
+    if was_lazy:
+        lazy.defer(parameter, initialize)
+    else:
+        # Paddle's set_value leaves the initializer, by which a rank with no shard would take it for lazy.
+        lazy.cancel(parameter)
+
+
+def _move(tensor: paddle.Tensor, layout: Layout) -> None:
+    held = tensors.holding_or_none(tensor)
+    if held is None or held.layout != layout:
+        parameters.replace_value(tensor, sharded_value(tensor, layout.mesh, layout.placements))
+
+
+def _sharded_buffer(buffer: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+    # A new tensor, as the old one may be a constant that other code shares.
+    sharded = sharded_value(buffer, layout.mesh, layout.placements)
+    sharded.name, sharded.stop_gradient, sharded.persistable = (
+        buffer.name,
+        buffer.stop_gradient,
+        buffer.persistable,
+    )
+    return sharded

@@ -1,0 +1,1 @@
+"""Parameters, lazy parameters, and the optimizers that hold them."""

@@ -1,0 +1,131 @@
+"""Parameters made under LazyGuard, which have an initializer in place of data."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+
+from ..comm import control
+from ..layout import Mesh
+from ..runtime import convert, memory, tensors, world
+from . import optimizers
+
+_PADDING_ROW = "_dtensor_padding_row"
+InitFunction = Callable[[paddle.Tensor, Any], object]
+
+
+class Deferred:
+    """What `initialize()` runs for a parameter that we sharded: `fill`, in place of the dense `original`."""
+
+    def __init__(self, original: InitFunction, fill: Callable[[paddle.Tensor], None]) -> None:
+        self.original, self.fill = original, fill
+
+    def __call__(self, parameter: paddle.Tensor, block: Any = None) -> None:
+        self.fill(parameter)
+
+
+def is_lazy(tensor: paddle.Tensor) -> bool:
+    """Whether it still waits for its values. On a rank that holds none of them, only its initializer tells."""
+    held = tensors.holding_or_none(tensor)
+    if held is None or (held.box is not None and held.box.size):
+        return not memory.has_data(tensor)
+    return init_function_of(tensor) is not None or (held.box is not None and not memory.has_data(tensor))
+
+
+def settle(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: str) -> None:
+    """Make `is_lazy` of each parameter agree on the ranks of its mesh and of the meshes paired with it.
+
+    Paddle's own `set_value` leaves the initializer, and a rank that holds nothing has no other sign. So the ranks
+    that hold something tell it. All those ranks call this together.
+    """
+    if world.is_single_process():
+        return
+    doubtful: dict[tuple[int, ...], list[paddle.Tensor]] = {}
+    for parameter, meshes in parameters:
+        if held := tensors.holding_or_none(parameter):
+            layout = held.layout
+            ranks = set(layout.mesh.ranks).union(*(mesh.ranks for mesh in meshes))
+            if world.rank() in ranks and (
+                layout.dims_with_empty_shards() or len(ranks) > len(layout.mesh.ranks)
+            ):
+                doubtful.setdefault(tuple(sorted(ranks)), []).append(parameter)
+    for members, among in doubtful.items():
+        seen = control.exchange("tensors", members, list(map(_has_values, among)), purpose=purpose)
+        for parameter, answers in zip(among, zip(*seen, strict=True), strict=True):
+            if set(answers) - {None} == {True}:
+                cancel(parameter)
+
+
+def _has_values(parameter: paddle.Tensor) -> bool | None:
+    """None on a rank that cannot tell."""
+    box = tensors.holding_of(parameter).box
+    return memory.has_data(parameter) if box is not None and box.size else None
+
+
+def init_function_of(parameter: paddle.Tensor) -> InitFunction | None:
+    """The pending function that would fill a dense parameter, whoever has wrapped it since."""
+    function = getattr(parameter, "_init_func", None)
+    while True:
+        if isinstance(function, Deferred):
+            function = function.original
+        elif inspect.isfunction(function) and "origin_hook" in function.__code__.co_freevars:
+            function = inspect.getclosurevars(function).nonlocals["origin_hook"]  # Paddle's shard_tensor
+        else:
+            return None if function is tensors._already_initialized else function
+
+
+def defer(parameter: paddle.Tensor, fill: Callable[[paddle.Tensor], None]) -> None:
+    """Have `parameter.initialize()` call `fill`."""
+    original = init_function_of(parameter)
+    if original is not None:
+        parameter._init_func = Deferred(original, fill)
+    prepare_stage_3()
+
+
+def prepare_stage_3() -> None:
+    """From now on, let `ShardingStage3` take parameters with no data."""
+    stage = getattr(dist, "ShardingStage3", None)
+    if stage is not None:
+        stage._shard_parameter = sparing_lazy(stage._shard_parameter)
+
+
+cancel = tensors.cancel_initializer
+
+
+def sparing_lazy(shard_parameter: Callable[[Any, paddle.Tensor], None]) -> Callable[..., None]:
+    """Stage 3's method, except that a parameter with no data is relabelled. Paddle's crashes on one."""
+    if getattr(shard_parameter, "spares_lazy", False):
+        return shard_parameter
+
+    @functools.wraps(shard_parameter)
+    def spare(stage: Any, parameter: paddle.Tensor) -> None:
+        held = tensors.holding_or_none(parameter)
+        is_tensor = held is not None or tensors.is_dense(parameter)
+        if (
+            not is_tensor
+            or (memory.has_data(parameter) and not is_lazy(parameter))
+            or not (held or stage._mesh)
+        ):
+            shard_parameter(stage, parameter)
+            return
+        layout = held.layout if held else convert.as_layout(parameter.shape, stage._mesh, [])
+        sharded = tensors.holding(optimizers.sharded_further(layout, stage))
+        parameter._set_impl(sharded.hollow(memory.dtype_of(parameter)))
+
+    vars(spare)["spares_lazy"] = True
+    return spare
+
+
+def note_padding_row(layer: paddle.nn.Layer) -> None:
+    """An Embedding zeroes its padding row when it is built, which it cannot do to a lazy weight."""
+    if isinstance(layer, paddle.nn.Embedding) and layer._padding_idx is not None:
+        weight = layer._parameters.get("weight")
+        if tensors.is_parameter(weight) and is_lazy(weight):
+            vars(weight)[_PADDING_ROW] = layer._padding_idx % weight.shape[0]
+
+
+def padding_row_of(parameter: paddle.Tensor) -> int | None:
+    return vars(parameter).get(_PADDING_ROW)

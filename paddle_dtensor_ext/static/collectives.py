@@ -1,0 +1,141 @@
+"""The collectives in a program. Their sizes are planned when it is built, and dygraph's steps run them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from .. import dtypes
+from ..comm import control
+from ..errors import UnsupportedError
+from ..layout import Mesh, Shape
+from ..mapping import collectives as kinds
+from ..mapping import scope
+from ..mapping.axis_group import NO_TENSOR, Axis, Line
+from ..mapping.scope import Scope
+from ..runtime import world
+from . import modes, moves, steps, values
+from .steps import Made, Step
+from .values import Value
+
+
+class TracedScope(Scope):
+    """A rank outside the mesh traces the function as the first rank would, to learn what it returns."""
+
+    __slots__ = ("block", "is_rehearsal")
+    block: Any  # the one that the token lives in
+    is_rehearsal: bool
+
+    def met_dist_tensor(self, error: Exception) -> bool:
+        """In a program, making the dense operand distributed may be what failed."""
+        pieces = self.inputs[0] if self.inputs else ()
+        return any(map(values.layout_or_none, pieces)) or "dist attri" in str(error)
+
+
+class TracedLine(Line):
+    @classmethod
+    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> Line:
+        running = scope.current.get()
+        if x is not NO_TENSOR:
+            modes.require_distributed_pir()
+            if running is not None and values.layout_or_none(x):
+                raise scope.closed_over_error("the input")
+            values.require_dense(x)
+        return super().along(axis, None if _is_rehearsal(running) else mesh, varies=varies)
+
+    @property
+    def _is_alone(self) -> bool:
+        return len(self.ranks) == 1 or world.is_single_process() or _is_rehearsal(self.running)
+
+    @property
+    def _mesh(self) -> Mesh | None:
+        return None if self.running is None or _is_rehearsal(self.running) else self.running.mesh
+
+    def share(
+        self, x: Value, settings: Sequence[int], sizes: Sequence[int]
+    ) -> tuple[list[Shape], list[list[int]]]:
+        rows = [[x.shape, sizes]] * len(self.ranks)
+        if not self._is_alone:
+            purpose = (
+                f"planning a collective of a {x.ndim}-d {values.dtype_of(x)} value, with {list(settings)}"
+            )
+            rows = control.exchange("tensors", self.ranks, [list(x.shape), list(sizes)], purpose=purpose)
+        return [tuple(shape) for shape, _ in rows], [list(row) for _, row in rows]
+
+    def check_alike(self, x: Value, call: str) -> None:
+        """Always, since it is paid once, when the program is built."""
+        if not self._is_alone:
+            control.exchange(
+                "tensors", self.ranks, None, purpose=f"{call} of {values.dtype_of(x)} {list(x.shape)}"
+            )
+
+    def run(self, x: Value, step: kinds.Step) -> Value:
+        running = self.running
+        if running is not None and running.is_manual and values.needs_gradient(x):
+            raise scope.manual_mode_error()
+        if len(self.ranks) == 1:
+            is_unsent = isinstance(step, kinds.Permute) and step.source is None
+            return paddle.zeros_like(x) if is_unsent else paddle.assign(x)
+        dtype = values.dtype_of(x)
+        is_chained = (
+            running is not None and not running.is_manual and (dtype.kind == "c" or dtypes.is_float(dtype))
+        )
+        # A token cannot leave the branch or the loop that makes it.
+        is_chained = is_chained and getattr(running, "block", None) is values.current_block()
+        result, token = steps.append(
+            self._forward(step),
+            x,
+            self._shape_after(step, tuple(x.shape)),
+            self._mesh,
+            after=running.token if running and is_chained else None,
+        )
+        if running is not None and is_chained and not token.stop_gradient:
+            running.token = token
+        return result
+
+    def _forward(self, collective: kinds.Step) -> Step:
+        name, mesh = _NAMES[type(collective)], self._mesh
+        is_extreme = getattr(collective, "op", "") in ("max", "min")
+        peers = () if self._is_alone else self.ranks
+
+        def transposed(gradient: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
+            return collective.transpose(x, collective.forward(x) if is_extreme else x)(gradient)
+
+        def backward(x: Value, gradient: Value, token: Value) -> Made:
+            gradient, token = moves.dense_gradient(gradient, token, name)
+            step = Step(name, transposed, peers=peers, purpose=f"the backward of {name}")
+            saved = x if is_extreme or isinstance(collective, kinds.Permute) else None
+            return steps.append(step, gradient, tuple(x.shape), mesh, after=token, saved=saved)
+
+        return Step(name, lambda x, _: collective.forward(x), backward, peers, name)
+
+    def _shape_after(self, step: kinds.Step, shape: Shape) -> Shape:
+        result = list(shape)
+        if isinstance(step, kinds.AllGather):
+            result[step.dim] = sum(step.sizes)
+        elif isinstance(step, kinds.ReduceScatter):
+            result[step.dim] = step.sizes[self.index]
+        elif isinstance(step, kinds.AllToAll):
+            result[step.split_dim] = step.send_sizes[self.index]
+            result[step.concat_dim] = sum(step.receive_sizes)
+        elif isinstance(step, kinds.Permute):
+            if -1 in shape or -1 in step.shape:
+                raise UnsupportedError(
+                    f"a value of shape {list(shape)} has a dynamic dim, so the rank that receives it cannot be "
+                    "told its size when the program is built. Give every dim a size."
+                )
+            return step.shape
+        return tuple(result)
+
+
+_NAMES: dict[type, str] = {
+    kinds.AllReduce: "all_reduce",
+    kinds.AllGather: "all_gather",
+    kinds.ReduceScatter: "reduce_scatter",
+    kinds.AllToAll: "all_to_all",
+    kinds.Permute: "permute",
+}
+
+
+def _is_rehearsal(running: Scope | None) -> bool:
+    return isinstance(running, TracedScope) and running.is_rehearsal

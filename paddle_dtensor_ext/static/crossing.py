@@ -1,0 +1,139 @@
+"""The steps into and out of a distributed value, with the gradients that dygraph mode gives."""
+
+from collections.abc import Callable, Sequence
+
+import paddle
+
+from ..comm.agreement import Piece, check_replicas, faults_in, global_shapes
+from ..eager.gradients import GradientRule, averaged_over
+from ..layout import Layout, Mesh, Placements, Shape
+from ..layout.pieces import even_shape
+from ..layout.placement import without_partials
+from ..runtime import memory, world
+from . import modes, moves, steps, values
+from .steps import Made, Step
+from .values import Value
+
+
+def moved(
+    x: Value,
+    source: Layout,
+    target: Layout,
+    function: str,
+    *,
+    as_piece: bool = False,
+    run: steps.Run | None = None,
+) -> Value:
+    """`x` in another layout of its mesh. A dense `x` counts as replicated, and gets a dense gradient.
+
+    `run` makes the piece in place of the usual transfer.
+    """
+    step = Step(function, run) if run else moves.step_between(source, target, values.dtype_of(x), function)
+
+    def backward(x: Value, gradient: Value, token: Value) -> Made:
+        averaged_over(source.mesh, source.placements, function)
+        return moves.gradient_piece(gradient, source.reduced, token, function, as_piece=not x.is_dist())
+
+    step.backward = backward
+    return moves.append(step, x, source, target, as_piece=as_piece).value
+
+
+def to_piece(
+    x: Value,
+    name: str,
+    mesh: Mesh,
+    placements: Placements,
+    label: Callable[[], Placements],
+    function: str,
+    *,
+    check: bool,
+    after: Value | None = None,
+) -> Made:
+    """This rank's piece of `x`, which is that piece already if it is dense.
+
+    `label()` says how the local gradients are placed. It is asked when the backward is built.
+    """
+    layout = values.layout_or_none(x)
+
+    def backward(x: Value, gradient: Value, token: Value) -> Made:
+        rule = GradientRule.of(mesh, placements, label())
+        factor = averaged_over(mesh, rule.own_partials, function)
+
+        def run(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
+            local = rule.apply(local, function)
+            if check:
+                remedy = (
+                    "If each rank's gradient is an addend, say Partial() for that axis in its placements."
+                )
+                piece = Piece(f"the gradient of {name}", local, without_partials(placements))
+                check_replicas(mesh, [piece], f"the backward of {name} in {function}", remedy)
+            return local
+
+        step = Step(function, run if rule.reductions or factor != 1 or check else None)
+        if rule.reductions and not world.is_single_process():
+            step.peers, step.purpose = mesh.ranks, f"summing the gradient of {name} in {function}"
+        gradient, token = moves.dense_gradient(gradient, token, function)
+        return steps.append(step, gradient, layout.reduced if layout else tuple(x.shape), mesh, after=token)
+
+    shape = values.local_shape(layout) if layout else tuple(x.shape)
+    return steps.append(Step(function, backward=backward), x, shape, mesh, after=after)
+
+
+def from_piece(
+    local: Value,
+    name: str,
+    layout: Layout,
+    shares: Callable[[], int],
+    function: str,
+    *,
+    check: bool,
+    after: Value | None = None,
+) -> Value:
+    """The distributed value of which `local` is a piece. Its gradient is divided by `shares()` on the way back."""
+
+    def run(piece: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
+        with faults_in(name):
+            moves.sized(layout, piece) if check else values.check_piece(layout, memory.shape_of(piece))
+        if check:
+            remedy = "Place it Partial() or Shard, or all_reduce it first."
+            check_replicas(layout.mesh, [Piece(name, piece, layout.placements)], function, remedy)
+        return piece
+
+    def backward(x: Value, gradient: Value, token: Value) -> Made:
+        count = shares() * averaged_over(layout.mesh, layout.placements, function)
+        made = moves.gradient_piece(gradient, layout.reduced, token, function)
+        if count == 1:
+            return made
+        step = Step(function, lambda piece, _: memory.scaled(piece, 1, count))
+        return steps.append(step, made.value, tuple(made.value.shape), layout.mesh, after=made.token)
+
+    is_unproven = any(built < 0 <= told for built, told in zip(local.shape, layout.shape, strict=True))
+    step = Step(function, run if check or is_unproven else None, backward)
+    return steps.append(step, local, layout, layout.mesh, after=after).value
+
+
+def joined_shapes(
+    mesh: Mesh, pieces: Callable[[], Sequence[Piece]], purpose: str, *, ask: bool
+) -> list[Shape]:
+    """The global shape of each piece of the program. Without `ask`, every rank's is taken to be like this one's.
+
+    A dim that is dynamic in a piece is dynamic in the whole.
+    """
+    found: list[Piece] = []
+
+    def stand_ins() -> list[Piece]:
+        found.extend(pieces())
+        with modes.concrete():
+            return [piece._replace(local=values.stand_in(piece.local)) for piece in found]
+
+    if ask and world.rank() in mesh:
+        shapes = global_shapes(mesh, stand_ins, purpose)
+    else:
+        shapes = []
+        for name, local, placements in stand_ins():
+            with faults_in(name):
+                shapes.append(even_shape(memory.shape_of(local), mesh, placements))
+    return [
+        tuple(-1 if built < 0 else size for built, size in zip(piece.local.shape, shape, strict=True))
+        for piece, shape in zip(found, shapes, strict=True)
+    ]

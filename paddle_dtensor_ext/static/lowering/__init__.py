@@ -1,0 +1,1 @@
+"""Turning a distributed program into the dense one that a rank runs."""

@@ -1,0 +1,1 @@
+"""Reading a pickle without running any of its code."""

@@ -1,0 +1,1 @@
+"""Stored tensors: lazy, read box by box, and alike for every format."""
