@@ -49,9 +49,9 @@ def spread(values, mesh, placements, numbers):
 
 def gradient_of(tensor):
     """Its `.grad`. On a rank outside the mesh, Paddle 2.6 has None for the gradient that holds no data."""
-    held = tensors.holding_of(tensor)
+    held = tensors.spec_of(tensor)
     if version.NUMBERS < (3,) and held.box is None and tensor.grad is None:
-        return held.of_gradient.hollow(memory.dtype_of(tensor))
+        return held.of_gradient.unallocated(memory.dtype_of(tensor))
     return tensor.grad
 
 

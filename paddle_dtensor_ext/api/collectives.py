@@ -8,7 +8,7 @@ import paddle
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Box
 from ..mapping import collectives, scope
-from ..mapping.axis_group import Axis, Line
+from ..mapping.axis_group import Axis, AxisGroup
 from ..runtime import convert, tensors, version
 from ..static import values
 from .entry import in_each_mode, in_programs
@@ -27,10 +27,10 @@ def all_reduce(x: paddle.Tensor, axis: Axis, op: str = "sum", *, mesh: Any = Non
     >>> dtx.full_tensor(total(dtx.shard_tensor([1, 2], mesh, [dist.Shard(0)]))).item()
     3
     """
-    line = _line_kind().along(axis, mesh, x)
+    group = _group_kind().along(axis, mesh, x)
     _require_reduction(op)
-    line.check_alike(x, f"all_reduce({op})")
-    return line.run(x, collectives.AllReduce(line.ranks, op))
+    group.check_alike(x, f"all_reduce({op})")
+    return group.run(x, collectives.AllReduce(group.ranks, op))
 
 
 @in_each_mode
@@ -41,10 +41,10 @@ def all_gather(x: paddle.Tensor, axis: Axis, *, dim: int = 0, mesh: Any = None) 
     >>> dtx.collectives.all_gather(paddle.arange(2), "x", mesh=mesh).tolist()
     [0, 1]
     """
-    line = _line_kind().along(axis, mesh, x)
+    group = _group_kind().along(axis, mesh, x)
     dim = _as_dim(dim, x)
-    sizes = line.sizes_to_join(line.share_shapes(x, [dim]), dim)
-    return line.run(x, collectives.AllGather(line.ranks, dim, sizes))
+    sizes = group.sizes_to_join(group.share_shapes(x, [dim]), dim)
+    return group.run(x, collectives.AllGather(group.ranks, dim, sizes))
 
 
 @in_each_mode
@@ -57,12 +57,12 @@ def reduce_scatter(
     >>> dtx.collectives.reduce_scatter(paddle.arange(2), "x", mesh=mesh).tolist()
     [0, 1]
     """
-    line = _line_kind().along(axis, mesh, x)
+    group = _group_kind().along(axis, mesh, x)
     dim = _as_dim(dim, x)
     _require_reduction(op)
-    line.check_alike(x, f"reduce_scatter({op}, dim {dim})")
-    sizes = version.SPLIT_RULE.sizes(x.shape[dim], line.shape)
-    return line.run(x, collectives.ReduceScatter(line.ranks, op, dim, sizes))
+    group.check_alike(x, f"reduce_scatter({op}, dim {dim})")
+    sizes = version.SPLIT_RULE.sizes(x.shape[dim], group.shape)
+    return group.run(x, collectives.ReduceScatter(group.ranks, op, dim, sizes))
 
 
 @in_each_mode
@@ -83,17 +83,17 @@ def all_to_all(
     >>> dtx.collectives.all_to_all(paddle.arange(3), "x", send_sizes=[3], mesh=mesh).tolist()
     [0, 1, 2]
     """
-    line = _line_kind().along(axis, mesh, x)
+    group = _group_kind().along(axis, mesh, x)
     split_dim, concat_dim = _as_dim(split_dim, x), _as_dim(concat_dim, x)
-    count, length = len(line.ranks), x.shape[split_dim]
+    count, length = len(group.ranks), x.shape[split_dim]
     sizes = (
-        version.SPLIT_RULE.sizes(length, line.shape)
+        version.SPLIT_RULE.sizes(length, group.shape)
         if send_sizes is None
         else list(convert.as_shape(send_sizes))
     )
     # Faulty sizes are shared too, so that every rank raises.
-    shapes, table = line.share(x, [split_dim, concat_dim], sizes if len(sizes) == count else [-1] * count)
-    for rank, shape, row in zip(line.ranks, shapes, table, strict=True):
+    shapes, table = group.share(x, [split_dim, concat_dim], sizes if len(sizes) == count else [-1] * count)
+    for rank, shape, row in zip(group.ranks, shapes, table, strict=True):
         if min(row) < 0 or sum(row) != shape[split_dim]:
             raise ArgumentError(
                 f"the send_sizes of rank {rank} do not split its {shape[split_dim]} slices of dim {split_dim} over "
@@ -106,8 +106,8 @@ def all_to_all(
         ]
         for index in range(count)
     ]
-    receive_sizes = [line.sizes_to_join(pieces, concat_dim) for pieces in arriving][line.index]
-    return line.run(x, collectives.AllToAll(line.ranks, split_dim, sizes, concat_dim, receive_sizes))
+    receive_sizes = [group.sizes_to_join(pieces, concat_dim) for pieces in arriving][group.index]
+    return group.run(x, collectives.AllToAll(group.ranks, split_dim, sizes, concat_dim, receive_sizes))
 
 
 @in_each_mode
@@ -122,19 +122,19 @@ def permute(
     >>> dtx.collectives.permute(paddle.ones([2]), "x", [], mesh=mesh).tolist()
     [0.0, 0.0]
     """
-    line = _line_kind().along(axis, mesh, x)
-    count, pairs = len(line.ranks), [convert.as_shape(pair) for pair in pairs]  # type: ignore[misc]
+    group = _group_kind().along(axis, mesh, x)
+    count, pairs = len(group.ranks), [convert.as_shape(pair) for pair in pairs]  # type: ignore[misc]
     is_valid = all(len(pair) == 2 and min(pair) >= 0 and max(pair) < count for pair in pairs)
     if not is_valid or any(len({pair[end] for pair in pairs}) != len(pairs) for end in (0, 1)):
         raise ArgumentError(
             f"the pairs are {pairs}. Give (source, destination) indices from 0 to {count - 1}, "
             "with no source and no destination twice."
         )
-    shapes = line.share_shapes(x, [hash(tuple(sorted(pairs))) % 2**62])
-    source = next((start for start, end in pairs if end == line.index), None)
-    destination = next((end for start, end in pairs if start == line.index), None)
+    shapes = group.share_shapes(x, [hash(tuple(sorted(pairs))) % 2**62])
+    source = next((start for start, end in pairs if end == group.index), None)
+    destination = next((end for start, end in pairs if start == group.index), None)
     shape = tuple(x.shape) if source is None else shapes[source]
-    return line.run(x, collectives.Permute(line.ranks, source, destination, shape))
+    return group.run(x, collectives.Permute(group.ranks, source, destination, shape))
 
 
 @in_each_mode
@@ -144,7 +144,7 @@ def axis_index(axis: Axis, *, mesh: Any = None) -> int:
     >>> dtx.collectives.axis_index("x", mesh=dist.ProcessMesh([1, 0], dim_names=["x"]))
     1
     """
-    return _line_kind().along(axis, mesh).index
+    return _group_kind().along(axis, mesh).index
 
 
 @in_each_mode
@@ -154,7 +154,7 @@ def axis_size(axis: Axis, *, mesh: Any = None) -> int:
     >>> dtx.collectives.axis_size(["x", "y"], mesh=dist.ProcessMesh([[0, 1], [2, 3]], dim_names=["x", "y"]))
     4
     """
-    return len(_line_kind().along(axis, mesh, varies=False).ranks)
+    return len(_group_kind().along(axis, mesh, varies=False).ranks)
 
 
 @in_each_mode
@@ -169,17 +169,17 @@ def local_box(local_input: paddle.Tensor) -> tuple[slice, ...]:
     is_dense = tensors.is_dense(local_input) or values.is_dense(local_input)
     if running is not None and running.mesh is None and is_dense:
         return values.slices_of(Box.whole(local_input.shape))
-    for piece, held in zip(*running.inputs, strict=True) if running and running.inputs else ():
-        if piece is local_input and held is not None:
-            return values.slices_of(held.box)
+    for piece, spec in zip(*running.inputs, strict=True) if running and running.inputs else ():
+        if piece is local_input and spec is not None:
+            return values.slices_of(spec.box)
     raise ArgumentError(
         "only a mapped function's own arguments have boxes, and only those passed as DistTensors. "
         "Call it inside the function, on the argument as it arrived."
     )
 
 
-def _line_kind() -> type[Line]:
-    return Line if paddle.in_dynamic_mode() else in_programs("TracedLine")
+def _group_kind() -> type[AxisGroup]:
+    return AxisGroup if paddle.in_dynamic_mode() else in_programs("TracedAxisGroup")
 
 
 def _require_reduction(op: str) -> None:

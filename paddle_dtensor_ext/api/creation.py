@@ -8,7 +8,7 @@ import paddle
 from ..eager.from_fn import shard_result_of
 from ..errors import ArgumentTypeError
 from ..fill import kernels
-from ..fill.factories import Recipe, recipe_for
+from ..fill.factories import FactoryCall, read_factory_call
 from ..layout import Layout, Mesh, Placements, Shape
 from ..runtime import convert, tensors
 from .dist_attr import DistAttr, as_dist_attr, is_dist_attr
@@ -31,10 +31,10 @@ def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> paddle
     if not callable(fn):
         raise ArgumentTypeError(f"fn is {tensors.describe(fn)}. Pass a factory itself, such as paddle.zeros.")
     target, args, kwargs = split_target(args, kwargs)
-    recipe = recipe_for(fn, args, kwargs)
-    if recipe is None:
+    factory = read_factory_call(fn, args, kwargs)
+    if factory is None:
         return shard_result_of(lambda: fn(*args, **kwargs), target.mesh, target.layout)
-    return _make(recipe, target.layout(recipe.shape))
+    return _make(factory, target.layout(factory.shape))
 
 
 class Target(NamedTuple):
@@ -71,14 +71,14 @@ def split_target(
     return target, tuple(rest), named
 
 
-def _make(recipe: Recipe, layout: Layout) -> paddle.Tensor:
-    held, formula, key = tensors.holding(layout), recipe.formula, 0
-    result = held.allocate(recipe.dtype, recipe.device)
+def _make(factory: FactoryCall, layout: Layout) -> paddle.Tensor:
+    spec, formula, key = tensors.spec_for(layout), factory.formula, 0
+    result = spec.allocate(factory.dtype, factory.device)
     if formula is not None and formula.is_random:
         # The ranks meet anyway, so one that asks for something else is found out.
-        call = f"dtensor_from_fn({formula}, {recipe.dtype}, {list(layout.shape)}, {list(layout.placements)})"
-        (key,) = kernels.agree([recipe.seed or kernels.draw_key()], layout.mesh, call)
-    if formula is not None and held.box is not None:
-        kernels.fill(held.unwrap(result), layout, formula, key)
-    result.stop_gradient = not recipe.requires_grad
+        call = f"dtensor_from_fn({formula}, {factory.dtype}, {list(layout.shape)}, {list(layout.placements)})"
+        (key,) = kernels.agree([factory.seed or kernels.draw_key()], layout.mesh, call)
+    if formula is not None and spec.box is not None:
+        kernels.fill(spec.unwrap(result), layout, formula, key)
+    result.stop_gradient = not factory.requires_grad
     return result

@@ -18,7 +18,7 @@ def in_any_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """For functions on concrete tensors, which work the same while static mode is on."""
 
     def on_concrete_tensors(*args: Any, **kwargs: Any) -> _R:
-        with modes.concrete():
+        with modes.dygraph():
             return function(*args, **kwargs)
 
     return _entry(function, on_concrete_tensors)

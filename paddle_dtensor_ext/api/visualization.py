@@ -77,14 +77,14 @@ def _subject(tensor: Any, mesh: Any, placements: Any, dtype: Any) -> tuple[Layou
     shape, element_type = tensor, None
     if isinstance(tensor, paddle.Tensor):
         shape, element_type = tensor.shape, memory.dtype_of(tensor)
-        if held := tensors.holding_or_none(tensor):
-            if held.is_placeholder:
+        if spec := tensors.spec_or_none(tensor):
+            if spec.is_placeholder:
                 raise ArgumentError(
                     "this rank is outside the tensor's mesh, and was never told its shape. "
                     "Call it on a rank of that mesh."
                 )
-            mesh = held.layout.mesh if mesh is None else mesh
-            placements = held.layout.placements if placements is None else placements
+            mesh = spec.layout.mesh if mesh is None else mesh
+            placements = spec.layout.placements if placements is None else placements
     if mesh is None or placements is None:
         raise ArgumentTypeError(
             f"got {tensors.describe(tensor)}, which has no layout. Pass a DistTensor, or a mesh and "
@@ -131,7 +131,9 @@ def _abridged(positions: list[_Position], limit: int) -> Sequence[_Position | No
 def _cell(layout: Layout, position: _Position, dtype: np.dtype | None) -> _Cell:
     mesh = layout.mesh
     first = mesh.rank_at([position.get(axis, 0) for axis in range(len(mesh.shape))])
-    holders = sorted(mesh.line(first, [axis for axis in range(len(mesh.shape)) if axis not in position]))
+    holders = sorted(
+        mesh.ranks_along(first, [axis for axis in range(len(mesh.shape)) if axis not in position])
+    )
     box = layout.box(first)
     size = " x ".join(map(str, box.shape)) or "scalar"
     if not box.size:
@@ -153,9 +155,9 @@ def _name_ranks(ranks: Sequence[int]) -> str:
 
 def _notes(layout: Layout, dtype: np.dtype | None) -> list[str]:
     sizes = [layout.box(rank).size for rank in layout.mesh.ranks]
-    held = " to ".join(dict.fromkeys(_amount(size, dtype) for size in (min(sizes), max(sizes))))
+    spec = " to ".join(dict.fromkeys(_amount(size, dtype) for size in (min(sizes), max(sizes))))
     whole = _amount(math.prod(layout.shape), dtype)
-    notes = [f"A rank holds {held} of the tensor's {whole}{' elements' if dtype is None else ''}."]
+    notes = [f"A rank holds {spec} of the tensor's {whole}{' elements' if dtype is None else ''}."]
     if 0 in sizes and max(sizes):
         notes.append(f"Ranks with an empty shard: {sizes.count(0)} of {len(sizes)}.")
     for axis, partial in layout.partials.items():

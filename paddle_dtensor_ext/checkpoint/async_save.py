@@ -55,14 +55,14 @@ def start(finish: Callable[[], None], path: Path) -> SaveHandle:
     return _last
 
 
-def settle() -> None:
+def wait() -> None:
     """Wait for the save in flight. Its failure is left for its `wait` or the next save to raise."""
     if _last is not None:
         _last._ended.wait()
 
 
 def raise_unseen_failure() -> None:
-    settle()
+    wait()
     if _last is not None and _last._failure is not None and not _last._failure_seen:
         _last._failure_seen = True
         raise CheckpointError(f"{_last._failure} This save was not begun: call it again.") from _last._failure

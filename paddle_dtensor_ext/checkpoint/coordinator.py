@@ -6,11 +6,11 @@ from typing import Any
 from ..comm import control
 from ..runtime import world
 
-LEADER = 0
+COORDINATOR = 0
 
 
-def is_leader() -> bool:
-    return world.rank() == LEADER
+def is_coordinator() -> bool:
+    return world.rank() == COORDINATOR
 
 
 def exchange(

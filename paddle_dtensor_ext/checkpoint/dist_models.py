@@ -10,7 +10,7 @@ from ..errors import ArgumentError
 from ..params import optimizers
 from ..static import dist_model
 from ..storage import flat_key
-from .entries import Assign, Entries, Kind, Path
+from .entries import Assign, Entries, Handler, Path
 from .optimizer_entries import add_state
 from .source import prefix_of
 
@@ -80,8 +80,8 @@ def _refuse(what: str, path: Path) -> None:
     )
 
 
-KINDS = (
-    Kind(dist_model.is_dist_model, _collect_model),
-    Kind(dist_model.is_taken_over, _collect_optimizer),
-    Kind(_is_emptied_layer, lambda entries, path, *_: _refuse("layer", path)),
+HANDLERS = (
+    Handler(dist_model.is_dist_model, _collect_model),
+    Handler(dist_model.is_taken_over, _collect_optimizer),
+    Handler(_is_emptied_layer, lambda entries, path, *_: _refuse("layer", path)),
 )

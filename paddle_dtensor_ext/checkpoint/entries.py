@@ -15,7 +15,7 @@ from ..errors import ArgumentError, ArgumentTypeError, kind_of
 from ..runtime import world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
-from .rank_local import PerRank, rank_step
+from .rank_local import PerRank, rank_segment
 from .source import Source, prefix_of
 
 Path = tuple[Any, ...]
@@ -24,7 +24,7 @@ Assign = Callable[[Any], object]
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 
-class Kind(NamedTuple):
+class Handler(NamedTuple):
     """One sort of stateful object. `collect(entries, path, object, assign)` adds its state to `entries`.
 
     `assign` replaces the object in its container, and is None where that cannot be done.
@@ -47,7 +47,11 @@ class Entries:
     """
 
     def __init__(
-        self, state: Any, kinds: tuple[Kind, ...], undo: contextlib.ExitStack, source: Source | None = None
+        self,
+        state: Any,
+        handlers: tuple[Handler, ...],
+        undo: contextlib.ExitStack,
+        source: Source | None = None,
     ) -> None:
         self.source = source
         self.undo = undo
@@ -62,7 +66,7 @@ class Entries:
         self.after_walk: list[Callable[[], object]] = []
         # Run when every tensor and value has been loaded.
         self.after_load: list[Callable[[], object]] = []
-        self._kinds = kinds
+        self._handlers = handlers
         self._own_starts: list[str] = []
         if isinstance(state, (*_SCALARS, paddle.Tensor, np.ndarray)):
             raise ArgumentTypeError(
@@ -90,8 +94,8 @@ class Entries:
             self.add_value(path, item, assign)
         elif isinstance(item, PerRank):
             self._add_own(path, item)
-        elif kind := next((kind for kind in self._kinds if kind.matches(item)), None):
-            kind.collect(self, path, item, assign)
+        elif handler := next((handler for handler in self._handlers if handler.matches(item)), None):
+            handler.collect(self, path, item, assign)
         elif isinstance(item, Mapping) and (item or not path):
             put = item.__setitem__ if isinstance(item, MutableMapping) else None
             for name, value in item.items():
@@ -144,9 +148,9 @@ class Entries:
         for position, item in enumerate(sequence):
             self.add((*path, position), item, functools.partial(replace, position) if writable else None)
 
-    def _add_own(self, path: Path, mark: PerRank) -> None:
-        step = rank_step(world.rank(), world.size())
-        self.add((*path, step), mark.value, functools.partial(setattr, mark, "value"))
+    def _add_own(self, path: Path, wrapper: PerRank) -> None:
+        step = rank_segment(world.rank(), world.size())
+        self.add((*path, step), wrapper.value, functools.partial(setattr, wrapper, "value"))
         self._own_starts.append(prefix_of((*path, step)))
 
 

@@ -8,21 +8,21 @@ import paddle
 from ..params import optimizers
 from ..runtime import generators
 from . import dist_models, objects
-from .entries import Kind
+from .entries import Handler
 from .layers import collect_layer
 from .optimizer_entries import collect_optimizer
 
 # The first that matches an object collects it. The modules stand for their global generators.
-KINDS: tuple[Kind, ...] = (
-    *dist_models.KINDS,
-    Kind(lambda item: isinstance(item, paddle.nn.Layer), collect_layer),
-    Kind(optimizers.is_optimizer, collect_optimizer),
-    Kind(generators.is_state, objects.collect_paddle_state),
-    Kind(generators.is_generator, objects.collect_paddle_generator),
-    Kind(lambda item: item is random or isinstance(item, random.Random), objects.collect_python_generator),
-    Kind(
+HANDLERS: tuple[Handler, ...] = (
+    *dist_models.HANDLERS,
+    Handler(lambda item: isinstance(item, paddle.nn.Layer), collect_layer),
+    Handler(optimizers.is_optimizer, collect_optimizer),
+    Handler(generators.is_state, objects.collect_paddle_state),
+    Handler(generators.is_generator, objects.collect_paddle_generator),
+    Handler(lambda item: item is random or isinstance(item, random.Random), objects.collect_python_generator),
+    Handler(
         lambda item: item is np.random or isinstance(item, np.random.Generator | np.random.RandomState),
         objects.collect_numpy_generator,
     ),
-    Kind(lambda item: callable(getattr(item, "state_dict", None)), objects.collect_object),
+    Handler(lambda item: callable(getattr(item, "state_dict", None)), objects.collect_object),
 )

@@ -30,22 +30,22 @@ def describe(entries: Entries) -> tuple[Inventory, Inventory]:
     layout_numbers: dict[Layout, int] = {}
     first_keys: dict[int, str] = {}
     for key, tensor in entries.tensors.items():
-        held = tensors.holding_or_none(tensor)
+        spec = tensors.spec_or_none(tensor)
         claim: dict[str, Any] = {"dtype": dtype_of(key, tensor).name}
         if key not in entries.own and first_keys.setdefault(id(tensor), key) != key:
             claim["same_as"] = first_keys[id(tensor)]
-        if held is not None and key in entries.own:
+        if spec is not None and key in entries.own:
             raise ArgumentError(
                 f"{key!r} is a DistTensor, which has one global value, so it cannot be per_rank. "
                 "Leave the mark out, or mark its dtensor_to_local."
             )
-        if held is not None and held.box is None:
+        if spec is not None and spec.box is None:
             shared["tensors"][key] = None
             continue
         if not isinstance(tensor, np.ndarray):
-            _check_readable(key, tensor, held)
-        if held is not None and _needs_layout(held.layout):
-            claim["layout"] = layout_numbers.setdefault(held.layout, len(layout_numbers))
+            _check_readable(key, tensor, spec)
+        if spec is not None and _needs_layout(spec.layout):
+            claim["layout"] = layout_numbers.setdefault(spec.layout, len(layout_numbers))
         else:
             claim["shape"] = list(tensor.shape)
             # Nothing says that dense tensors are replicas, so their values are compared.
@@ -193,13 +193,13 @@ def _in_words(claim: Mapping[str, Any], layouts: list[Any]) -> str:
     return f"dense {claim['dtype']} of shape {claim['shape']}"
 
 
-def _check_readable(key: str, tensor: Any, held: tensors.Holding | None) -> None:
+def _check_readable(key: str, tensor: Any, spec: tensors.ShardSpec | None) -> None:
     if not memory.has_data(tensor):
         raise ArgumentError(
             f"{key!r} has no data. If it was made under LazyGuard, fill it first with materialize or load."
         )
-    if held is not None:
-        held.unwrap(tensor)
+    if spec is not None:
+        spec.unwrap(tensor)
 
 
 def _needs_layout(layout: Layout) -> bool:

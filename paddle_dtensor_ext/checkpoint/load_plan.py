@@ -16,7 +16,7 @@ from ..storage import StoredTensor, can_cast, near_keys
 from ..storage.files import DataFile
 from ..storage.progress import progress
 from .entries import Entries, Value
-from .rank_local import RANK_STEP
+from .rank_local import RANK_SEGMENT
 from .source import Source
 
 # Searching for near names takes far longer than anything else in a failing load.
@@ -97,7 +97,7 @@ class LoadPlan:
         loaded = {id(read.target) for read in self._reads}
         for target in (read.target for read in self._reads if dtypes.is_narrow_float(read.dtype)):
             if tensors.is_parameter(target) and loaded.isdisjoint(map(id, optimizers.masters_of(target))):
-                masters.follow(target)
+                masters.sync(target)
 
     @functools.cached_property
     def _own_keys(self) -> set[str]:
@@ -116,9 +116,9 @@ class LoadPlan:
             return f" {self._entries.advice[key]}"
         if key in self.source.skipped:
             return f" It is stored as a pickled {self.source.skipped[key]}, which is never run."
-        if mark := RANK_STEP.search(key):
+        if mark := RANK_SEGMENT.search(key):
             others = self.source.under(key[: mark.start()] + "rank")
-            counts = {match[1] for other in others if (match := RANK_STEP.search(other))} - {mark[1]}
+            counts = {match[1] for other in others if (match := RANK_SEGMENT.search(other))} - {mark[1]}
             if counts:
                 return f" It is per_rank, and was saved by {min(counts)} ranks."
         near = near_keys(key, spare)
@@ -137,13 +137,13 @@ class LoadPlan:
             shape, dtype, box = target.shape, target.dtype, Box.whole(target.shape)
             if not target.flags.writeable:
                 self.problems.append(f"{names[0]!r} is a read-only array. Pass a copy.")
-        elif held := tensors.holding_or_none(target):
-            shape, dtype = held.layout.shape, memory.dtype_of(target)
-            if held.box is None:
-                if held.is_placeholder or all(self._fits(key, shape, dtype) for key in found):
+        elif spec := tensors.spec_or_none(target):
+            shape, dtype = spec.layout.shape, memory.dtype_of(target)
+            if spec.box is None:
+                if spec.is_placeholder or all(self._fits(key, shape, dtype) for key in found):
                     self._reads.append(_Read(target, self.source.tensors[found[0]], None, None, (), dtype))
                 return
-            box, identity, local_shape = held.box, held.identity, held.local_shape
+            box, identity, local_shape = spec.box, spec.identity, spec.local_shape
         elif tensors.is_dense(target):
             shape, dtype = memory.shape_of(target), memory.dtype_of(target)
             box = Box.whole(shape)

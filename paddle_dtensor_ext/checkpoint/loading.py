@@ -15,7 +15,7 @@ from ..comm import control
 from ..errors import CheckpointError, DTensorError
 from . import async_save, coordinator
 from .entries import Entries
-from .handlers import KINDS
+from .handlers import HANDLERS
 from .load_plan import LoadPlan
 from .source import Source
 
@@ -43,7 +43,7 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
     >>> dtx.dtensor_to_local(weight).tolist()
     [0.0, 1.0]
     """
-    async_save.settle()
+    async_save.wait()
     with _collector_paused():
         return _load(state, source, strict, verify)
 
@@ -65,7 +65,7 @@ def _load(state: Any, source: Any, strict: bool, verify: bool) -> LoadResult:
 
     def prepare() -> dict[str, Any]:
         opened = Source(source)
-        plans.append(LoadPlan(Entries(state, KINDS, undo, opened), opened))
+        plans.append(LoadPlan(Entries(state, HANDLERS, undo, opened), opened))
         return _findings(plans[0], strict)
 
     with contextlib.ExitStack() as undo:

@@ -124,7 +124,7 @@ class _ForeignKeys:
         live = {_stem(owner.parameter.name) for owner in self._owners if owner.state}
         if not live or live != stored.keys():
             return {}
-        if coordinator.is_leader():
+        if coordinator.is_coordinator():
             warnings.warn(
                 f"load: {self._source.label} does not record which parameter each optimizer tensor belongs to, so "
                 "they are matched by Paddle's automatic names. That is right if the layers are created in the "

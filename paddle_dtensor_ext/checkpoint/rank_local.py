@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 # The step in a key under which one rank's state is stored. Another number of ranks looks for other keys.
-RANK_STEP = re.compile(r"(?<![^.])rank[0-9]+of([0-9]+)(?![^.])")
+RANK_SEGMENT = re.compile(r"(?<![^.])rank[0-9]+of([0-9]+)(?![^.])")
 
 
 @dataclasses.dataclass
@@ -13,7 +13,7 @@ class PerRank:
     value: Any
 
 
-def rank_step(rank: int, size: int) -> str:
+def rank_segment(rank: int, size: int) -> str:
     return f"rank{rank}of{size}"
 
 

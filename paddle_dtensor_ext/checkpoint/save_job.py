@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..comm import control
-from ..comm.agreement import Piece as Replica
-from ..comm.agreement import check_replicas
+from ..comm.agreement import Piece, check_replicas
 from ..comm.transfer import reduce_over
 from ..errors import ArgumentError, CheckpointError
 from ..layout import Box
@@ -19,11 +18,11 @@ from ..runtime import memory, tensors, world
 from ..storage.formats.native import series
 from ..storage.formats.native.folder import Claim, SaveFiles, appears
 from ..storage.formats.native.manifest import Stamp, encode_manifest
-from ..storage.formats.native.planning import Piece, Receipt, SavePlan
+from ..storage.formats.native.planning import Receipt, SavePlan, WriteItem
 from ..storage.formats.native.writing import write_pieces
 from . import coordinator, inventory
 from .entries import Entries
-from .handlers import KINDS
+from .handlers import HANDLERS
 
 _REDUCED_BYTES = 4 << 20
 _SHARE = "Every rank must pass the same folder, on a file system that all machines share (NFS, Lustre, ...)."
@@ -38,7 +37,7 @@ class SaveJob:
     def begin(self, state: Any, path: Path, keep: int | None, blocking: bool) -> dict[str, Any]:
         """This rank's first note. It runs inside `agree`, so that a bad argument is raised on every rank."""
         self.path, self._keep = path, keep
-        entries = Entries(state, KINDS, contextlib.ExitStack())
+        entries = Entries(state, HANDLERS, contextlib.ExitStack())
         self._tensors = entries.tensors
         self._shared, self._own = inventory.describe(entries)
         self._own_values = {
@@ -46,12 +45,12 @@ class SaveJob:
             for key, entry in entries.values.items()
             if key in entries.own
         }
-        note: dict[str, Any] = {"inventory": inventory.fingerprint(self._shared), "blocking": blocking}
-        if coordinator.is_leader():
+        message: dict[str, Any] = {"inventory": inventory.fingerprint(self._shared), "blocking": blocking}
+        if coordinator.is_coordinator():
             self._claim = Claim(path)
             self._claim.take()
-            note.update(save_id=self._claim.save_id, path=str(path))
-        return note
+            message.update(save_id=self._claim.save_id, path=str(path))
+        return message
 
     def agree(self, begin: Callable[[], dict[str, Any]]) -> None:
         """Only one of the ranks that hold the same sends its inventory, which keeps large jobs quick."""
@@ -104,25 +103,25 @@ class SaveJob:
 
     def _check_replicas(self) -> None:
         for key in self._plan.order:
-            held = tensors.holding_or_none(self._tensors.get(key))
-            if held is not None and held.box is not None:
-                replica = Replica(repr(key), held.unwrap(self._tensors[key]), held.layout.placements)
+            spec = tensors.spec_or_none(self._tensors.get(key))
+            if spec is not None and spec.box is not None:
+                replica = Piece(repr(key), spec.unwrap(self._tensors[key]), spec.layout.placements)
                 check_replicas(
-                    held.layout.mesh, [replica], "checkpoint.save", "Only one of them would be saved."
+                    spec.layout.mesh, [replica], "checkpoint.save", "Only one of them would be saved."
                 )
 
     def _live_runs(self) -> Iterator[np.ndarray]:
         """The values of this rank's pieces. Every rank must exhaust it, since Partials are reduced on the way."""
-        pieces: dict[str, Piece] = {piece.key: piece for piece in self._pieces}
+        pieces: dict[str, WriteItem] = {piece.key: piece for piece in self._pieces}
         for key in self._plan.order:
             tensor, piece = self._tensors.get(key), pieces.get(key)
-            held = tensors.holding_or_none(tensor)
-            if held is None:
+            spec = tensors.spec_or_none(tensor)
+            if spec is None:
                 yield from inventory.runs_of(tensor, piece.box) if piece else ()
-            elif held.box is not None:
-                wanted = piece and piece.box.relative_to(held.box)
-                if held.layout.partials:
-                    yield from _reduced_runs(held.unwrap(tensor), held, wanted)
+            elif spec.box is not None:
+                wanted = piece and piece.box.relative_to(spec.box)
+                if spec.layout.partials:
+                    yield from _reduced_runs(spec.unwrap(tensor), spec, wanted)
                 elif wanted:
                     yield from inventory.runs_of(tensor, wanted)
 
@@ -165,13 +164,13 @@ class SaveJob:
 
 
 def _group_alike(told: list[dict[str, Any]]) -> dict[str, Any]:
-    if len({note["blocking"] for note in told}) > 1:
-        ranks = control.name_ranks([rank for rank, note in enumerate(told) if not note["blocking"]])
+    if len({message["blocking"] for message in told}) > 1:
+        ranks = control.name_ranks([rank for rank, message in enumerate(told) if not message["blocking"]])
         raise ArgumentError(f"blocking is False only on {ranks}. Pass the same on every rank.")
     groups: dict[str, list[int]] = {}
-    for rank, note in enumerate(told):
-        groups.setdefault(note["inventory"], []).append(rank)
-    return {**told[coordinator.LEADER], "groups": list(groups.values())}
+    for rank, message in enumerate(told):
+        groups.setdefault(message["inventory"], []).append(rank)
+    return {**told[coordinator.COORDINATOR], "groups": list(groups.values())}
 
 
 @contextlib.contextmanager
@@ -185,9 +184,9 @@ def _drained(runs: Iterable[np.ndarray]) -> Iterator[None]:
     collections.deque(runs, maxlen=0)
 
 
-def _reduced_runs(local: Any, held: tensors.Holding, wanted: Box | None) -> Iterator[np.ndarray]:
-    reductions = {axis: partial.op for axis, partial in held.layout.partials.items()}
+def _reduced_runs(local: Any, spec: tensors.ShardSpec, wanted: Box | None) -> Iterator[np.ndarray]:
+    reductions = {axis: partial.op for axis, partial in spec.layout.partials.items()}
     for part in Box.whole(memory.shape_of(local)).chunks(_REDUCED_BYTES // memory.dtype_of(local).itemsize):
-        value = reduce_over(memory.copy_of(local, part), held.layout.mesh, reductions)
+        value = reduce_over(memory.copy_of(local, part), spec.layout.mesh, reductions)
         if wanted and (shared := part.overlap(wanted)):
             yield from inventory.runs_of(value, shared.relative_to(part))

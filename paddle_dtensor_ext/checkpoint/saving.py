@@ -63,17 +63,17 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     >>> dtx.checkpoint.latest("run").name
     'step-100'
     """
-    async_save.settle()
+    async_save.wait()
 
     def search() -> Any:
         base = _as_path(root)
-        if not coordinator.is_leader():
+        if not coordinator.is_coordinator():
             return None
         found, faults = series.newest_complete(base)
         return found and str(found.relative_to(base)), faults
 
     name, faults = coordinator.exchange("latest", search, operator.itemgetter(0))
-    if faults and coordinator.is_leader():
+    if faults and coordinator.is_coordinator():
         warnings.warn("latest: passed over what cannot be loaded.\n  " + "\n  ".join(faults), stacklevel=3)
     if name is None:
         return None

@@ -77,8 +77,8 @@ class _Job:
         shape = (self.size * -(-2048 // self.size) + 1, self.size * -(-1024 // self.size) + 1)
         self.values = np.random.default_rng(0).random(shape, np.float32)
 
-    def share(self, note: Any, purpose: str) -> list[Any]:
-        return control.exchange("doctor", self.ranks, note, purpose=purpose)
+    def share(self, value: Any, purpose: str) -> list[Any]:
+        return control.exchange("doctor", self.ranks, value, purpose=purpose)
 
     def checks(self) -> Iterator[tuple[str, Callable[[], _Results]]]:
         size, rank, ops = self.size, self.rank, dtx.collectives

@@ -87,7 +87,7 @@ def check_replicas(mesh: Mesh, pieces: Sequence[Piece], purpose: str, remedy: st
         for index, (piece, axes) in enumerate(zip(pieces, replica_axes, strict=True)):
             for axis in axes:
                 for first in (rank for rank in mesh.ranks if mesh.coordinates(rank)[axis] == 0):
-                    line = mesh.line(first, [axis])
+                    line = mesh.ranks_along(first, [axis])
                     if others := [rank for rank in line if by_rank[rank][index] != by_rank[first][index]]:
                         raise LayoutError(
                             f"{piece.name} is placed Replicate on {mesh.describe_axes([axis])}, but differs "

@@ -23,7 +23,7 @@ _SECONDS_BEFORE_HINT = 10.0
 def exchange(
     channel: str,
     ranks: Sequence[int],
-    note: Any,
+    value: Any,
     *,
     purpose: str,
     combine: Callable[[list[Any]], Any] | None = None,
@@ -34,7 +34,7 @@ def exchange(
     Every rank of `ranks` calls this, with the same `purpose`. Channels count their rounds apart; one
     channel serves one thread. `hint` explains a rank's absence, in a warning and then in the error.
     """
-    return _exchange(channel, ranks, {"purpose": purpose, "note": note}, combine, hint)
+    return _exchange(channel, ranks, {"purpose": purpose, "value": value}, combine, hint)
 
 
 def exchange_outcome(
@@ -50,14 +50,14 @@ def exchange_outcome(
     if len(ranks) == 1:
         return exchange(channel, ranks, compute(), purpose=purpose, combine=combine)
     try:
-        note = compute()
+        value = compute()
     except Exception as error:
         try:
             _exchange(channel, ranks, {"purpose": purpose, "fault": _fault(error)}, combine, hint)
         except DTensorError as shared:
             raise shared from error
         raise
-    return exchange(channel, ranks, note, purpose=purpose, combine=combine, hint=hint)
+    return exchange(channel, ranks, value, purpose=purpose, combine=combine, hint=hint)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -74,8 +74,8 @@ def _exchange(
 ) -> Any:
     text = json.dumps(envelope)
     if len(ranks) == 1:
-        notes = [json.loads(text)["note"]]
-        return json.loads(json.dumps(combine(notes))) if combine else notes
+        values = [json.loads(text)["value"]]
+        return json.loads(json.dumps(combine(values))) if combine else values
     world.require_running(ranks)
     group = hashlib.blake2b(repr(sorted(ranks)).encode(), digest_size=12).hexdigest()
     try:
@@ -90,7 +90,7 @@ def _exchange(
     if "fault" in answer:
         kind, message = answer["fault"]
         raise getattr(errors, kind, DTensorError)(message)
-    return answer["note"]
+    return answer["value"]
 
 
 class _Round:
@@ -102,13 +102,13 @@ class _Round:
 
     def run(self, text: str, combine: Callable[..., Any] | None) -> dict[str, Any]:
         prefix, rank = self._prefix, world.rank()
-        self._store.set(f"{prefix}/note/{rank}", text)
+        self._store.set(f"{prefix}/value/{rank}", text)
         number = self._store.add(f"{prefix}/round/{rank}", 1)
         arrivals = self._store.add(f"{prefix}/arrivals", 1)
         if arrivals >= _ABANDONED:
             raise self._abandoned()
         if arrivals == number * len(self._ranks):
-            envelopes = [json.loads(self._store.get(f"{prefix}/note/{peer}")) for peer in self._ranks]
+            envelopes = [json.loads(self._store.get(f"{prefix}/value/{peer}")) for peer in self._ranks]
             self._store.set(f"{prefix}/answer", self._answer(envelopes, combine))
             self._store.add(f"{prefix}/answered", 1)
         else:
@@ -130,8 +130,8 @@ class _Round:
                 places = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in calls.items())
                 remedy = self._hint or "All ranks of a mesh must make the same calls in the same order."
                 raise CommunicationError(f"the ranks are in different calls: {places}. {remedy}")
-            notes = [envelope["note"] for envelope in envelopes]
-            return json.dumps({"note": combine(notes) if combine else notes})
+            values = [envelope["value"] for envelope in envelopes]
+            return json.dumps({"value": combine(values) if combine else values})
         except Exception as error:
             return json.dumps({"fault": _fault(error)})
 

@@ -13,7 +13,7 @@ from . import control
 from .transport import transport_for
 
 
-class Source(NamedTuple):
+class TensorMeta(NamedTuple):
     """A DistTensor as every rank of a transfer knows it."""
 
     layout: Layout
@@ -25,10 +25,12 @@ def ranks_of(first: Mesh, second: Mesh) -> tuple[int, ...]:
     return first.ranks if first.same_grid(second) else tuple(sorted({*first.ranks, *second.ranks}))
 
 
-def announce(tensor: paddle.Tensor, mesh: Mesh) -> Source:
+def share_meta(tensor: paddle.Tensor, mesh: Mesh) -> TensorMeta:
     """Describe `tensor` before it moves to `mesh`, whose ranks may hold only a placeholder for it."""
     layout, rank = tensors.layout_of(tensor), world.rank()
-    source = Source(layout, memory.dtype_of(tensor), paddle.is_grad_enabled() and not tensor.stop_gradient)
+    source = TensorMeta(
+        layout, memory.dtype_of(tensor), paddle.is_grad_enabled() and not tensor.stop_gradient
+    )
     ranks = ranks_of(layout.mesh, mesh)
     if len(ranks) == len(layout.mesh.ranks) or rank not in ranks or world.is_single_process():
         return source
@@ -45,13 +47,13 @@ def announce(tensor: paddle.Tensor, mesh: Mesh) -> Source:
         combine=lambda found: found[ranks.index(layout.mesh.ranks[0])],
     )
     layout = convert.layout_from(tuple(shape), layout.mesh, tensors.decode(codes))
-    return Source(layout, np.dtype(dtype), needs_gradient)
+    return TensorMeta(layout, np.dtype(dtype), needs_gradient)
 
 
 def reduce_over(local: paddle.Tensor, mesh: Mesh, reductions: Mapping[int, str]) -> paddle.Tensor:
     """All-reduce along each mesh axis by its op, with one collective per op."""
     for op in sorted(set(reductions.values())):
-        ranks = mesh.line(world.rank(), [axis for axis in reductions if reductions[axis] == op])
+        ranks = mesh.ranks_along(world.rank(), [axis for axis in reductions if reductions[axis] == op])
         if len(ranks) > 1:
             local = transport_for(local).all_reduce(local, ranks, op)
     return local
@@ -87,7 +89,7 @@ def _reduce(local: paddle.Tensor, source: Layout, target: Layout) -> tuple[paddl
         for depth, axis in enumerate(axes):
             if axis in reductions and source.dim_axes[dim] == axes[:depth]:
                 sizes = source.rule.sizes(memory.shape_of(local)[dim], [mesh.shape[axis]])
-                line, op = mesh.line(rank, [axis]), reductions.pop(axis)
+                line, op = mesh.ranks_along(rank, [axis]), reductions.pop(axis)
                 local = transport_for(local).reduce_scatter(local, line, op, dim, sizes)
                 source = _sharded_along(source, dim, axes[: depth + 1])
     if rank in mesh:
@@ -113,7 +115,7 @@ def _by_collective(local: paddle.Tensor, source: Layout, target: Layout) -> padd
     axes = source.dim_axes[before.dim]
     if sorted(axes) != changed:
         return None
-    ranks, sizes = source.mesh.line(world.rank(), axes), source.sizes(before.dim)
+    ranks, sizes = source.mesh.ranks_along(world.rank(), axes), source.sizes(before.dim)
     if all(target.placements[axis] == REPLICATE for axis in axes):
         return transport_for(local).all_gather(local, ranks, before.dim, sizes)
     if isinstance(after, Shard) and after.dim != before.dim and target.dim_axes[after.dim] == axes:
@@ -140,8 +142,8 @@ def _by_plan(
     return out
 
 
-def moved(tensor: paddle.Tensor, source: Layout, target: Layout, dtype: np.dtype) -> paddle.Tensor:
+def redistribute(tensor: paddle.Tensor, source: Layout, target: Layout, dtype: np.dtype) -> paddle.Tensor:
     """`transfer` from DistTensor to DistTensor."""
     local = transfer(tensors.local_of(tensor), source, target, dtype)
-    held = tensors.holding(target)
-    return held.hollow(dtype) if local is None else held.wrap(local)
+    held = tensors.spec_for(target)
+    return held.unallocated(dtype) if local is None else held.wrap(local)

@@ -7,7 +7,7 @@ import paddle
 
 from ..api.entry import in_any_mode
 from ..comm.agreement import Piece, check_replicas
-from ..comm.transfer import announce, transfer
+from ..comm.transfer import share_meta, transfer
 from ..errors import ArgumentTypeError, LayoutError
 from ..layout import Box, Layout
 from ..params import masters
@@ -27,25 +27,25 @@ def set_value(dist_tensor: paddle.Tensor, value: Any) -> None:
     >>> dtx.dtensor_to_local(weight).tolist()
     [0.0, 1.0]
     """
-    held = tensors.holding_of(dist_tensor)
+    spec = tensors.spec_of(dist_tensor)
     if tensors.is_dist(value):
-        _set_from_distributed(dist_tensor, held, value)
+        _set_from_distributed(dist_tensor, spec, value)
     else:
-        _set_from_whole(dist_tensor, held, value)
-    masters.follow(dist_tensor)
+        _set_from_whole(dist_tensor, spec, value)
+    masters.sync(dist_tensor)
 
 
-def _set_from_whole(target: paddle.Tensor, held: tensors.Holding, value: Any) -> None:
+def _set_from_whole(target: paddle.Tensor, spec: tensors.ShardSpec, value: Any) -> None:
     whole, dtype = as_whole(value), memory.dtype_of(target)
     if not isinstance(value, paddle.Tensor | np.ndarray | np.generic) and _holds(dtype, whole):
         whole = whole.astype(dtype)
-    if not held.is_placeholder:
-        _require_like(held.layout, dtype, tuple(whole.shape), dtype_of_whole(whole))
-    if held.box is not None and tensors.is_dense(whole):
+    if not spec.is_placeholder:
+        _require_like(spec.layout, dtype, tuple(whole.shape), dtype_of_whole(whole))
+    if spec.box is not None and tensors.is_dense(whole):
         tensors.check_has_data(whole)
     local = tensors.writable_local(target)
     if local is not None:
-        fill_from_whole(local, held.layout, whole)
+        fill_from_whole(local, spec.layout, whole)
 
 
 def as_whole(value: Any) -> Any:
@@ -85,13 +85,13 @@ def _holds(dtype: np.dtype, numbers: np.ndarray) -> bool:
     return dtype.kind not in "biu" or bool((numbers.astype(dtype) == numbers).all())
 
 
-def _set_from_distributed(target: paddle.Tensor, held: tensors.Holding, value: paddle.Tensor) -> None:
-    layout, dtype, rank = held.layout, memory.dtype_of(target), world.rank()
-    source = announce(value, layout.mesh)
-    if rank not in source.layout.mesh and held.box is None:
+def _set_from_distributed(target: paddle.Tensor, spec: tensors.ShardSpec, value: paddle.Tensor) -> None:
+    layout, dtype, rank = spec.layout, memory.dtype_of(target), world.rank()
+    source = share_meta(value, layout.mesh)
+    if rank not in source.layout.mesh and spec.box is None:
         tensors.cancel_initializer(target)
         return
-    if held.is_placeholder:
+    if spec.is_placeholder:
         layout = convert.layout_from(source.layout.shape, layout.mesh, layout.placements)
     else:
         _require_like(layout, dtype, source.layout.shape, source.dtype)

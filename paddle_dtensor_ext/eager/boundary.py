@@ -15,7 +15,7 @@ from ..layout.placement import normalize
 from ..mapping import scope
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
-from ..runtime.tensors import Holding
+from ..runtime.tensors import ShardSpec
 from .gradients import (
     GradientRule,
     LocalMeta,
@@ -63,18 +63,18 @@ def dtensor_to_local(
     >>> dtx.dtensor_to_local(dtx.shard_tensor(np.arange(5), mesh, [dist.Shard(0)])).tolist()
     [0, 1, 2]
     """
-    held = tensors.holding_of(dist_tensor)
-    layout = held.layout
+    spec = tensors.spec_of(dist_tensor)
+    layout = spec.layout
     if mesh is not None and not convert.as_mesh(mesh).same_grid(layout.mesh):
         raise LayoutError(
             f"the tensor is on {layout.mesh}, not on {convert.as_mesh(mesh)}. Move it with reshard first."
         )
     if not needs_gradient(dist_tensor):
-        return held.unwrap(dist_tensor)
+        return spec.unwrap(dist_tensor)
     label = layout.placements
-    if placements is not None and not held.is_placeholder:
+    if placements is not None and not spec.is_placeholder:
         label = normalize(convert.as_placements(placements), layout.mesh, len(layout.shape))
-    return to_piece(dist_tensor, held, label, world.checks_replicas(None))
+    return to_piece(dist_tensor, spec, label, world.checks_replicas(None))
 
 
 @public
@@ -86,10 +86,10 @@ def full_tensor(dist_tensor: paddle.Tensor) -> paddle.Tensor:
     [0, 1, 2]
     """
     whole = reshard_to(dist_tensor, tensors.layout_of(dist_tensor).mesh, (), copy=True)
-    held = tensors.holding_of(whole)
+    spec = tensors.spec_of(whole)
     if not needs_gradient(whole):
-        return held.unwrap(whole)
-    return to_piece(whole, held, held.layout.placements, world.checks_replicas(None))
+        return spec.unwrap(whole)
+    return to_piece(whole, spec, spec.layout.placements, world.checks_replicas(None))
 
 
 def from_piece(
@@ -103,7 +103,7 @@ def from_piece(
     def checked_piece() -> list[Piece]:
         require_local(local)
         if shape is not None:
-            tensors.holding(convert.as_layout(shape, mesh, placements)).check_piece(local)
+            tensors.spec_for(convert.as_layout(shape, mesh, placements)).check_piece(local)
         return [Piece(name, local, placements)]
 
     if check or (is_sharded and shape is None):
@@ -111,7 +111,7 @@ def from_piece(
     else:
         require_local(local)
         found = memory.shape_of(local)
-    held = tensors.holding(
+    spec = tensors.spec_for(
         convert.layout_from(found if shape is None else convert.as_shape(shape), mesh, placements)
     )
     if check:
@@ -119,7 +119,7 @@ def from_piece(
         check_replicas(
             mesh, pieces, "dtensor_from_local", "Place it Partial or Shard, or broadcast it first."
         )
-    return wrap_piece(local, held)
+    return wrap_piece(local, spec)
 
 
 def require_local(local: Any) -> None:
@@ -133,16 +133,16 @@ def require_local(local: Any) -> None:
     tensors.check_has_data(local)
 
 
-def wrap_piece(local: paddle.Tensor, held: Holding) -> paddle.Tensor:
-    return _FromLocal.record(local, held) if needs_gradient(local) else held.wrap(local)
+def wrap_piece(local: paddle.Tensor, spec: ShardSpec) -> paddle.Tensor:
+    return _FromLocal.record(local, spec) if needs_gradient(local) else spec.wrap(local)
 
 
-def to_piece(tensor: paddle.Tensor, held: Holding, label: Placements, check: bool = False) -> paddle.Tensor:
+def to_piece(tensor: paddle.Tensor, spec: ShardSpec, label: Placements, check: bool = False) -> paddle.Tensor:
     running = scope.current.get()
     if running is not None and running.mesh is not None and not running.is_manual:
         raise scope.closed_over_error("its argument")
     return _ToLocal.record(
-        tensor, held, GradientRule.of(held.layout.mesh, held.layout.placements, label), check
+        tensor, spec, GradientRule.of(spec.layout.mesh, spec.layout.placements, label), check
     )
 
 
@@ -157,29 +157,29 @@ def _outside_mesh(
         if shape is None
         else convert.as_layout(shape, mesh, placements)
     )
-    held = tensors.holding(layout)
-    return wrap_piece(local, held) if is_tensor else held.hollow(np.dtype(np.float32))
+    spec = tensors.spec_for(layout)
+    return wrap_piece(local, spec) if is_tensor else spec.unallocated(np.dtype(np.float32))
 
 
 class _FromLocal(Node):
     @staticmethod
-    def forward(ctx: Any, local: paddle.Tensor, held: Holding) -> paddle.Tensor:
+    def forward(ctx: Any, local: paddle.Tensor, spec: ShardSpec) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.held, ctx.meta = held, LocalMeta.of(local)
+        ctx.spec, ctx.meta = spec, LocalMeta.of(local)
         ctx.stand_in = None if memory.has_data(local) else memory.detached(local)
-        return held.wrap(local)
+        return spec.wrap(local)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor | None) -> paddle.Tensor:
-        layout = ctx.held.layout
-        if ctx.held.box is None or gradient is None:
+        layout = ctx.spec.layout
+        if ctx.spec.box is None or gradient is None:
             return ctx.meta.or_zeros(None) if ctx.stand_in is None else ctx.stand_in
         count = averaged_over(layout.mesh, layout.placements, "dtensor_from_local")
         if layout.partials:
             refuse_second_derivative("dtensor_from_local with a Partial placement")
         if needs_gradient(gradient) and tensors.is_dist(gradient):
             return to_piece(
-                reshard_to(gradient, layout.mesh, layout.placements, copy=True), ctx.held, layout.placements
+                reshard_to(gradient, layout.mesh, layout.placements, copy=True), ctx.spec, layout.placements
             )
         return unshared(memory.scaled(local_gradient(gradient, layout), 1, count), gradient)
 
@@ -187,18 +187,18 @@ class _FromLocal(Node):
 class _ToLocal(Node):
     @staticmethod
     def forward(
-        ctx: Any, tensor: paddle.Tensor, held: Holding, rule: GradientRule, check: bool
+        ctx: Any, tensor: paddle.Tensor, spec: ShardSpec, rule: GradientRule, check: bool
     ) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.held, ctx.rule, ctx.check, ctx.meta = held, rule, check, LocalMeta.of(tensor)
+        ctx.spec, ctx.rule, ctx.check, ctx.meta = spec, rule, check, LocalMeta.of(tensor)
         ctx.input = weakref.ref(tensor)
-        return held.unwrap(tensor)
+        return spec.unwrap(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor | None) -> paddle.Tensor:
-        held, layout = ctx.held, ctx.held.layout
-        if held.box is None:
-            return held.of_gradient.hollow(ctx.meta.dtype)
+        spec, layout = ctx.spec, ctx.spec.layout
+        if spec.box is None:
+            return spec.of_gradient.unallocated(ctx.meta.dtype)
         if tensors.is_dist(gradient):
             # paddle.grad relabels a dense loss as replicated when it is asked about a DistTensor.
             refuse_second_derivative("dtensor_to_local or full_tensor, with respect to a DistTensor")
@@ -213,4 +213,4 @@ class _ToLocal(Node):
             remedy = "If each rank's gradient is an addend, pass placements with Partial() on that axis."
             check_replicas(layout.mesh, pieces, "the backward of dtensor_to_local", remedy)
         gradient = gradient.clone() if needs_gradient(gradient) else unshared(gradient, arrived)
-        return wrap_piece(gradient, held.of_gradient)
+        return wrap_piece(gradient, spec.of_gradient)

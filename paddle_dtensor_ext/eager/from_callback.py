@@ -37,10 +37,10 @@ def dtensor_from_callback(
         raise ArgumentTypeError(f"the callback is {tensors.describe(callback)}. Pass a function of slices.")
     layout = convert.as_layout(shape, mesh, placements)
     wanted = None if dtype is None else convert.as_dtype(dtype)
-    held = tensors.holding(layout)
-    box = held.box
+    spec = tensors.spec_for(layout)
+    box = spec.box
     if box is None:
-        return held.hollow(convert.as_dtype(paddle.get_default_dtype()) if wanted is None else wanted)
+        return spec.unallocated(convert.as_dtype(paddle.get_default_dtype()) if wanted is None else wanted)
     result: Any = None
 
     def make_shard() -> str:
@@ -55,7 +55,7 @@ def dtensor_from_callback(
         if wanted is not None and found != wanted:
             raise LayoutError(f"the callback returned {found}, but dtype is {wanted}. Cast it with astype.")
         is_tensor = isinstance(piece, paddle.Tensor)
-        result = held.allocate(found, devices.device_of(piece) if is_tensor else None)
+        result = spec.allocate(found, devices.device_of(piece) if is_tensor else None)
         identity = layout.identity_held_by(world.rank())
         if identity is not None:
             memory.fill(result, identity)
@@ -78,7 +78,7 @@ def dtensor_from_callback(
     purpose = f"dtensor_from_callback({list(layout.shape)}, {list(layout.placements)})"
     control.exchange_outcome("tensors", ranks, make_shard, purpose=purpose, combine=require_one_dtype)
     if world.checks_replicas(None):
-        piece = Piece("the callback's result", held.unwrap(result), layout.placements)
+        piece = Piece("the callback's result", spec.unwrap(result), layout.placements)
         check_replicas(layout.mesh, [piece], "dtensor_from_callback", "Make it depend on the slices alone.")
     return result
 

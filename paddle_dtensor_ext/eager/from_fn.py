@@ -11,7 +11,7 @@ import paddle
 import xxhash
 
 from ..comm import control
-from ..comm.transfer import moved
+from ..comm.transfer import redistribute
 from ..errors import LayoutError
 from ..layout import Layout, Mesh, Shape
 from ..params import parameters
@@ -67,7 +67,7 @@ def _from_rank(rank: int, value: Any, layout: Layout) -> paddle.Tensor:
         )
     source = convert.layout_from(layout.shape, Mesh.of([1], [rank]), ())
     whole = tensors.wrap(value, source) if is_tensor else shard_tensor(value, source.mesh, [])
-    result = moved(whole, source, layout, memory.dtype_of(whole))
+    result = redistribute(whole, source, layout, memory.dtype_of(whole))
     if is_tensor and memory.shares_memory(result, value):
         result = tensors.wrap(memory.copy_of(result), layout)
     if tensors.is_parameter(value):

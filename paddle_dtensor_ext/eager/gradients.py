@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from .. import dtypes
-from ..comm.transfer import moved, reduce_over, transfer
+from ..comm.transfer import redistribute, reduce_over, transfer
 from ..errors import GradientError, LayoutError
 from ..layout import Layout, Mesh, Partial, Placements, Shard
 from ..runtime import devices, memory, tensors
@@ -68,10 +68,10 @@ def accumulate_in_one_layout(tensor: paddle.Tensor | None) -> None:
 
     def relabel(gradient: paddle.Tensor) -> paddle.Tensor | None:
         earlier = getattr(reference(), "grad", None)
-        arriving, held = tensors.holding_or_none(gradient), tensors.holding_or_none(earlier)
-        if arriving is None or held is None or held.box is None or arriving.layout.matches(held.layout):
+        arriving, spec = tensors.spec_or_none(gradient), tensors.spec_or_none(earlier)
+        if arriving is None or spec is None or spec.box is None or arriving.layout.matches(spec.layout):
             return None
-        return moved(gradient, arriving.layout, held.layout, memory.dtype_of(gradient))
+        return redistribute(gradient, arriving.layout, spec.layout, memory.dtype_of(gradient))
 
     _hooked_leaves[id(tensor)] = tensor
     tensor.register_hook(relabel)
@@ -102,12 +102,12 @@ def averaged_over(mesh: Mesh, placements: Placements, function: str) -> int:
 
 def local_gradient(gradient: paddle.Tensor, layout: Layout) -> paddle.Tensor | None:
     """This rank's box of the gradient of a tensor of `layout`, in whatever form the gradient arrived."""
-    held, wanted = tensors.holding_or_none(gradient), layout.reduced
-    if held is None:
+    spec, wanted = tensors.spec_or_none(gradient), layout.reduced
+    if spec is None:
         return transfer(gradient, layout.replicated, wanted, memory.dtype_of(gradient))
-    if held.layout is wanted and held.box is not None:
-        return held.unwrap(gradient)
-    return transfer(held.unwrap(gradient), held.layout, wanted, memory.dtype_of(gradient))
+    if spec.layout is wanted and spec.box is not None:
+        return spec.unwrap(gradient)
+    return transfer(spec.unwrap(gradient), spec.layout, wanted, memory.dtype_of(gradient))
 
 
 class GradientRule(NamedTuple):

@@ -21,5 +21,5 @@ def get_tensor(dist_tensor: paddle.Tensor) -> Any:
     >>> dtx.dtensor_to_local(target).tolist(), dtx.get_tensor(target).numel()
     ([7, 7], 2)
     """
-    tensors.holding_of(dist_tensor)
+    tensors.spec_of(dist_tensor)
     return native.load().DistTensorHandle(dist_tensor)

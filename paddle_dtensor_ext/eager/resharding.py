@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from ..api.entry import public
-from ..comm.transfer import Source, announce, moved, transfer
+from ..comm.transfer import TensorMeta, redistribute, share_meta, transfer
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
@@ -37,7 +37,7 @@ def reshard(dist_tensor: paddle.Tensor, mesh: Any, placements: Sequence[Any]) ->
 def reshard_to(
     tensor: paddle.Tensor, mesh: Mesh, placements: Placements, *, copy: bool = False
 ) -> paddle.Tensor:
-    source = announce(tensor, mesh)
+    source = share_meta(tensor, mesh)
     if min(source.layout.shape, default=0) < 0:
         target = tensors.placeholder_layout(mesh, placements)
     else:
@@ -46,14 +46,14 @@ def reshard_to(
         return _forward(tensor, source, target, copy)
     if tensor.stop_gradient:
         # Only a rank outside the source's mesh gets here, and it must still send the gradient back.
-        tensor = tensors.holding_of(tensor).hollow(source.dtype)
+        tensor = tensors.spec_of(tensor).unallocated(source.dtype)
         tensor.stop_gradient = False
     # A copy, or an in-place operator on the result would change the input behind the back of its graph.
     return _Reshard.record(tensor, source, target)
 
 
-def _forward(tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) -> paddle.Tensor:
-    result = moved(tensor, source.layout, target, source.dtype)
+def _forward(tensor: paddle.Tensor, source: TensorMeta, target: Layout, copy: bool) -> paddle.Tensor:
+    result = redistribute(tensor, source.layout, target, source.dtype)
     if copy and memory.shares_memory(result, tensor):
         return tensors.wrap(memory.copy_of(result), target)
     return result
@@ -61,12 +61,12 @@ def _forward(tensor: paddle.Tensor, source: Source, target: Layout, copy: bool) 
 
 class _Reshard(Node):
     @staticmethod
-    def forward(ctx: Any, tensor: paddle.Tensor, source: Source, target: Layout) -> paddle.Tensor:
+    def forward(ctx: Any, tensor: paddle.Tensor, source: TensorMeta, target: Layout) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
         result = _forward(tensor, source, target, True)
         ctx.input = weakref.ref(tensor)
         ctx.source, ctx.target, ctx.meta = source.layout, target, LocalMeta.of(result)
-        ctx.held, ctx.input_dtype = tensors.holding_of(tensor), memory.dtype_of(tensor)
+        ctx.spec, ctx.input_dtype = tensors.spec_of(tensor), memory.dtype_of(tensor)
         return result
 
     @staticmethod
@@ -84,12 +84,12 @@ class _Reshard(Node):
         if rank in target.mesh:
             local = ctx.meta.or_zeros(None if gradient is None else local_gradient(gradient, target))
         elif rank in source.mesh:
-            local = tensors.holding(target.reduced).hollow(ctx.meta.dtype)
+            local = tensors.spec_for(target.reduced).unallocated(ctx.meta.dtype)
         else:
-            return ctx.held.of_gradient.hollow(ctx.input_dtype)
+            return ctx.spec.of_gradient.unallocated(ctx.input_dtype)
         local = transfer(local, target.reduced, source.reduced, ctx.meta.dtype)
         return (
-            ctx.held.of_gradient.hollow(ctx.input_dtype)
+            ctx.spec.of_gradient.unallocated(ctx.input_dtype)
             if local is None
-            else ctx.held.of_gradient.wrap(local)
+            else ctx.spec.of_gradient.wrap(local)
         )

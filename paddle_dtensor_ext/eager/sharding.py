@@ -78,9 +78,9 @@ def _shard(
 
 
 def _keep_box(whole: Any, layout: Layout, dtype: np.dtype, device: Device) -> paddle.Tensor:
-    held = tensors.holding(layout)
-    result = held.allocate(dtype, device)
-    if held.box is not None:
+    spec = tensors.spec_for(layout)
+    result = spec.allocate(dtype, device)
+    if spec.box is not None:
         if isinstance(whole, paddle.Tensor):
             tensors.check_has_data(whole)
         fill_from_whole(result, layout, whole)
@@ -107,8 +107,8 @@ def sharded_value(
     """The tensor's value in that layout, outside any graph. A lazy parameter's has no data."""
     device = device or devices.device_of(tensor)
     if lazy.is_lazy(tensor):
-        held = tensors.holding(convert.layout_from(tuple(tensor.shape), mesh, placements))
-        return held.hollow(memory.dtype_of(tensor) if dtype is None else dtype, device)
+        spec = tensors.spec_for(convert.layout_from(tuple(tensor.shape), mesh, placements))
+        return spec.unallocated(memory.dtype_of(tensor) if dtype is None else dtype, device)
     with paddle.no_grad():
         return _shard(tensor, mesh, placements, dtype, device)
 
@@ -119,17 +119,17 @@ def _with_own_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
 
     def add_earlier(gradient: paddle.Tensor) -> paddle.Tensor:
         passing.append(gradient)
-        held, earlier = tensors.holding_or_none(gradient), getattr(reference(), "grad", None)
-        if held is None or held.box is None:
+        spec, earlier = tensors.spec_or_none(gradient), getattr(reference(), "grad", None)
+        if spec is None or spec.box is None:
             return gradient
         has_earlier = earlier is not None and memory.has_data(earlier)
         if is_in_paddle_grad():
-            return earlier if has_earlier else held.wrap(LocalMeta.of(gradient).or_zeros(None))
+            return earlier if has_earlier else spec.wrap(LocalMeta.of(gradient).or_zeros(None))
         if not has_earlier:
             return gradient
-        layout = held.layout
+        layout = spec.layout
         earlier = reshard_to(earlier, layout.mesh, layout.placements)
-        return held.wrap(held.unwrap(gradient) + tensors.local_of(earlier))
+        return spec.wrap(spec.unwrap(gradient) + tensors.local_of(earlier))
 
     # Hooks run in order: retain_grads stores the running total, and the graph goes on with the new addend.
     tensor.register_hook(add_earlier)
@@ -144,7 +144,7 @@ class _Shard(Node):
         ctx: Any, whole: paddle.Tensor, layout: Layout, dtype: np.dtype, device: Device
     ) -> paddle.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.meta, ctx.is_member = LocalMeta.of(whole), tensors.holding(layout).box is not None
+        ctx.meta, ctx.is_member = LocalMeta.of(whole), tensors.spec_for(layout).box is not None
         return _keep_box(whole, layout, dtype, device)
 
     @staticmethod
@@ -167,9 +167,9 @@ class _Convert(Node):
     @staticmethod
     def forward(ctx: Any, tensor: paddle.Tensor, dtype: np.dtype, device: Device) -> paddle.Tensor:
         ctx.original = memory.dtype_of(tensor), devices.device_of(tensor)
-        held = tensors.holding_of(tensor)
-        result = held.allocate(dtype, device)
-        if held.box is not None:
+        spec = tensors.spec_of(tensor)
+        result = spec.allocate(dtype, device)
+        if spec.box is not None:
             memory.copy_into(result, tensor)
         return result
 

@@ -21,7 +21,7 @@ from . import formulas, scalars
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FactoryCall:
     shape: Shape
     dtype: np.dtype
     formula: formulas.Formula | None  # None leaves the memory unset.
@@ -30,10 +30,12 @@ class Recipe:
     seed: int = 0  # Any other is the key itself, and the generator is left alone.
 
 
-def recipe_for(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe | None:
+def read_factory_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> FactoryCall | None:
     """What `fn(*args, **kwargs)` would make, or None if only calling it can tell."""
     if isinstance(fn, functools.partial):
-        return recipe_for(fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
+        return read_factory_call(fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
     name = str(getattr(fn, "__name__", ""))
     if name not in _READERS or fn is not getattr(paddle, name):
         return None
@@ -47,15 +49,15 @@ def recipe_for(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
             return None
     if any(tensors.is_dist(value) for option, value in given.items() if option != "x"):
         return None
-    recipe = read(**given)
-    if recipe is None:
+    call = read(**given)
+    if call is None:
         return None
-    if recipe.formula is not None:
-        recipe.formula.check(recipe.dtype)
-    if math.prod(recipe.shape) >= 2**62:
-        raise ArgumentError(f"the shape {list(recipe.shape)} has too many elements. Keep them below 2**62.")
-    chosen = recipe.device if device is None else devices.as_device(device)
-    return replace(recipe, device=chosen, requires_grad=bool(requires_grad))
+    if call.formula is not None:
+        call.formula.check(call.dtype)
+    if math.prod(call.shape) >= 2**62:
+        raise ArgumentError(f"the shape {list(call.shape)} has too many elements. Keep them below 2**62.")
+    chosen = call.device if device is None else devices.as_device(device)
+    return replace(call, device=chosen, requires_grad=bool(requires_grad))
 
 
 _signature = functools.cache(inspect.signature)
@@ -90,43 +92,43 @@ def _bind(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
     return dict(bound.arguments)
 
 
-def _empty(shape: Any, dtype: Any) -> Recipe:
-    return Recipe(_shape(shape), _dtype(dtype), None)
+def _empty(shape: Any, dtype: Any) -> FactoryCall:
+    return FactoryCall(_shape(shape), _dtype(dtype), None)
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any) -> Recipe:
+def _full(shape: Any, fill_value: Any, dtype: Any) -> FactoryCall:
     chosen = None if dtype is None else convert.to_paddle_dtype(convert.as_dtype(dtype))
     value = scalars.element_of(lambda: paddle.full([1], fill_value, chosen))
-    return Recipe(_shape(shape), value.dtype, formulas.Constant(value))
+    return FactoryCall(_shape(shape), value.dtype, formulas.Constant(value))
 
 
-def _filled_with(value: int) -> Callable[..., Recipe]:
-    return lambda shape, dtype: Recipe(_shape(shape), _dtype(dtype), formulas.Constant(value))
+def _filled_with(value: int) -> Callable[..., FactoryCall]:
+    return lambda shape, dtype: FactoryCall(_shape(shape), _dtype(dtype), formulas.Constant(value))
 
 
-def _empty_like(x: Any, dtype: Any) -> Recipe:
+def _empty_like(x: Any, dtype: Any) -> FactoryCall:
     if not isinstance(x, paddle.Tensor):
         raise ArgumentTypeError(f"x is {tensors.describe(x)}. Pass a dense tensor or a DistTensor.")
-    return Recipe(_shape(x.shape), _dtype(dtype, x.dtype), None, devices.device_of(x))
+    return FactoryCall(_shape(x.shape), _dtype(dtype, x.dtype), None, devices.device_of(x))
 
 
-def _full_like(x: Any, fill_value: Any, dtype: Any) -> Recipe:
+def _full_like(x: Any, fill_value: Any, dtype: Any) -> FactoryCall:
     like = _empty_like(x, dtype)
     chosen = convert.to_paddle_dtype(like.dtype)
     value = scalars.element_of(lambda: paddle.full_like(paddle.empty([1]), fill_value, chosen))
     return replace(like, formula=formulas.Constant(value))
 
 
-def _like_filled_with(value: int) -> Callable[..., Recipe]:
+def _like_filled_with(value: int) -> Callable[..., FactoryCall]:
     return lambda x, dtype: replace(_empty_like(x, dtype), formula=formulas.Constant(value))
 
 
-def _eye(num_rows: Any, num_columns: Any, dtype: Any) -> Recipe:
+def _eye(num_rows: Any, num_columns: Any, dtype: Any) -> FactoryCall:
     shape = _shape([num_rows, num_rows if num_columns is None else num_columns])
-    return Recipe(shape, _dtype(dtype), formulas.Eye())
+    return FactoryCall(shape, _dtype(dtype), formulas.Eye())
 
 
-def _arange(start: Any, end: Any, step: Any, dtype: Any) -> Recipe:
+def _arange(start: Any, end: Any, step: Any, dtype: Any) -> FactoryCall:
     if end is None:
         start, end = 0, start
     given = [_real(start, "start"), _real(end, "end"), _real(step, "step")]
@@ -143,40 +145,42 @@ def _arange(start: Any, end: Any, step: Any, dtype: Any) -> Recipe:
         count = math.ceil(min(max(steps, 0), 2**62))
     else:
         count = max(int(-((first - last) // stride)), 0)
-    return Recipe((count,), chosen, formulas.Arange(first, stride))
+    return FactoryCall((count,), chosen, formulas.Arange(first, stride))
 
 
-def _linspace(start: Any, stop: Any, num: Any, dtype: Any) -> Recipe:
+def _linspace(start: Any, stop: Any, num: Any, dtype: Any) -> FactoryCall:
     chosen = _dtype(dtype)
     formulas.Linspace(0, 1).check(chosen)
     ends = _stored(chosen, _real(start, "start"), _real(stop, "stop"))
     single = chosen == np.float32 and scalars.linspace_is_single()
-    return Recipe(_length(num), chosen, (formulas.SingleLinspace if single else formulas.Linspace)(*ends))
+    return FactoryCall(
+        _length(num), chosen, (formulas.SingleLinspace if single else formulas.Linspace)(*ends)
+    )
 
 
-def _logspace(start: Any, stop: Any, num: Any, base: Any, dtype: Any) -> Recipe | None:
+def _logspace(start: Any, stop: Any, num: Any, base: Any, dtype: Any) -> FactoryCall | None:
     shape, chosen = _length(num), _dtype(dtype)
     if shape == (1,) and chosen == np.float32:
         return None  # Paddle computes a lone element in single precision.
     formulas.Logspace(0, 1, 10).check(chosen)
     given = _stored(chosen, _real(start, "start"), _real(stop, "stop"), _real(base, "base"))
-    return Recipe(shape, chosen, formulas.Logspace(*given))
+    return FactoryCall(shape, chosen, formulas.Logspace(*given))
 
 
-def _rand(shape: Any, dtype: Any) -> Recipe:
-    return Recipe(_shape(shape), _dtype(dtype), formulas.Uniform())
+def _rand(shape: Any, dtype: Any) -> FactoryCall:
+    return FactoryCall(_shape(shape), _dtype(dtype), formulas.Uniform())
 
 
-def _uniform(shape: Any, dtype: Any, min: Any, max: Any, seed: Any) -> Recipe:
+def _uniform(shape: Any, dtype: Any, min: Any, max: Any, seed: Any) -> FactoryCall:
     formula = formulas.Uniform(_real(min, "min"), _real(max, "max"))
-    return Recipe(_shape(shape), _dtype(dtype), formula, seed=_integer(seed, "seed"))
+    return FactoryCall(_shape(shape), _dtype(dtype), formula, seed=_integer(seed, "seed"))
 
 
-def _randn(shape: Any, dtype: Any) -> Recipe:
-    return Recipe(_shape(shape), _dtype(dtype), formulas.Normal())
+def _randn(shape: Any, dtype: Any) -> FactoryCall:
+    return FactoryCall(_shape(shape), _dtype(dtype), formulas.Normal())
 
 
-def _normal(mean: Any, std: Any, shape: Any) -> Recipe | None:
+def _normal(mean: Any, std: Any, shape: Any) -> FactoryCall | None:
     if isinstance(mean, paddle.Tensor) or isinstance(std, paddle.Tensor):
         return None  # The result takes their shape, and each element has its own mean or std.
     dtype = None
@@ -184,18 +188,18 @@ def _normal(mean: Any, std: Any, shape: Any) -> Recipe | None:
         if mean.real != mean.imag:
             raise ArgumentError(f"the mean is {mean}. Paddle asks for equal real and imaginary parts.")
         mean, dtype = mean.real, "complex64"
-    return Recipe(_shape(shape), _dtype(dtype), formulas.Normal(_real(mean, "mean"), _real(std, "std")))
+    return FactoryCall(_shape(shape), _dtype(dtype), formulas.Normal(_real(mean, "mean"), _real(std, "std")))
 
 
-def _randint(low: Any, high: Any, shape: Any, dtype: Any) -> Recipe:
+def _randint(low: Any, high: Any, shape: Any, dtype: Any) -> FactoryCall:
     if high is None:
         low, high = 0, low
     formula = formulas.Integers(_integer(low, "low"), _integer(high, "high"))
-    return Recipe(_shape(shape), _dtype(dtype, "int64"), formula)
+    return FactoryCall(_shape(shape), _dtype(dtype, "int64"), formula)
 
 
 # Each reader's parameters have the names of Paddle's.
-_READERS: dict[str, Callable[..., Recipe | None]] = {
+_READERS: dict[str, Callable[..., FactoryCall | None]] = {
     "empty": _empty,
     "zeros": _filled_with(0),
     "ones": _filled_with(1),

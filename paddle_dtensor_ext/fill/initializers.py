@@ -22,10 +22,10 @@ from . import formulas, scalars
 from .formulas import Formula
 
 
-class Rule(NamedTuple):
+class Initial(NamedTuple):
     """Where a parameter's values come from: a formula, an array, or a function that fills a dense parameter."""
 
-    source: Formula | np.ndarray | InitFunction
+    values: Formula | np.ndarray | InitFunction
     seed: int = 0  # Any other is the key itself.
 
 
@@ -33,7 +33,7 @@ def is_initializer(value: Any) -> bool:
     return isinstance(value, stock.Initializer)
 
 
-def rule_for(function: InitFunction, shape: Shape, dtype: np.dtype) -> Rule:
+def read_initializer(function: InitFunction, shape: Shape, dtype: np.dtype) -> Initial:
     """`function` is an initializer, or what LazyGuard kept of one."""
     if isinstance(function, stock.Initializer) and type(function).__call__ is stock.Initializer.__call__:
         function = functools.partial(function.forward)
@@ -41,11 +41,11 @@ def rule_for(function: InitFunction, shape: Shape, dtype: np.dtype) -> Rule:
     # By the method, not the class: a subclass with a `forward` of its own may do anything.
     read = _READERS.get(getattr(method, "__func__", None))
     if read is None:
-        return Rule(function)
-    source = read(method.__self__, shape, dtype)
-    if isinstance(source, Formula):
-        source.check(dtype)
-    return Rule(source, getattr(method.__self__, "_seed", 0))
+        return Initial(function)
+    values = read(method.__self__, shape, dtype)
+    if isinstance(values, Formula):
+        values.check(dtype)
+    return Initial(values, getattr(method.__self__, "_seed", 0))
 
 
 def run_whole(function: InitFunction, like: paddle.Tensor, key: int) -> paddle.Tensor:

@@ -12,7 +12,7 @@ from ..layout import Box, Layout, Mesh
 from ..params import lazy, masters
 from ..runtime import convert, devices, memory, tensors, world
 from . import formulas, initializers, kernels
-from .initializers import Rule
+from .initializers import Initial
 
 
 @in_any_mode
@@ -21,43 +21,43 @@ def initialize(parameter: paddle.Tensor) -> None:
     function = lazy.init_function_of(parameter)
     if function is None:
         return
-    rule, key = rule_of(parameter, function), kernels.draw_key()
-    is_fixed = isinstance(rule.source, np.ndarray | formulas.Constant)
+    initial, key = initial_of(parameter, function), kernels.draw_key()
+    is_fixed = isinstance(initial.values, np.ndarray | formulas.Constant)
     if not is_fixed:
-        (key,) = kernels.agree([key], layout_of(parameter).mesh, f"initialize({list(parameter.shape)})")
-    fill(parameter, rule, key)
+        (key,) = kernels.agree([key], layout_or_own(parameter).mesh, f"initialize({list(parameter.shape)})")
+    fill(parameter, initial, key)
 
 
-def rule_of(parameter: paddle.Tensor, function: lazy.InitFunction) -> Rule:
-    return initializers.rule_for(function, tuple(parameter.shape), memory.dtype_of(parameter))
+def initial_of(parameter: paddle.Tensor, function: lazy.InitFunction) -> Initial:
+    return initializers.read_initializer(function, tuple(parameter.shape), memory.dtype_of(parameter))
 
 
-def layout_of(parameter: paddle.Tensor) -> Layout:
+def layout_or_own(parameter: paddle.Tensor) -> Layout:
     """A dense parameter counts as this rank's alone."""
-    held = tensors.holding_or_none(parameter)
+    spec = tensors.spec_or_none(parameter)
     return (
-        held.layout if held else convert.layout_from(tuple(parameter.shape), Mesh.of([1], [world.rank()]), ())
+        spec.layout if spec else convert.layout_from(tuple(parameter.shape), Mesh.of([1], [world.rank()]), ())
     )
 
 
-def fill(parameter: paddle.Tensor, rule: Rule, key: int) -> None:
+def fill(parameter: paddle.Tensor, initial: Initial, key: int) -> None:
     """Every rank of the mesh calls this with the same key."""
-    layout, source, key = layout_of(parameter), rule.source, rule.seed or key
-    if callable(source):
+    layout, values, key = layout_or_own(parameter), initial.values, initial.seed or key
+    if callable(values):
         # Outside the mesh too, since the function may draw from generators that must stay in step.
-        source = initializers.run_whole(source, parameter, key)
+        values = initializers.run_whole(values, parameter, key)
     local = tensors.writable_local(parameter)
     if local is None:
         return
-    if isinstance(source, formulas.Formula):
-        kernels.fill(local, layout, source, key)
-    elif isinstance(source, np.ndarray) or _equal_on_all(source, layout.mesh):
-        fill_from_whole(local, layout, source)
+    if isinstance(values, formulas.Formula):
+        kernels.fill(local, layout, values, key)
+    elif isinstance(values, np.ndarray) or _equal_on_all(values, layout.mesh):
+        fill_from_whole(local, layout, values)
     else:
         lowest = convert.layout_from(layout.shape, Mesh.of([1], [min(layout.mesh.ranks)]), ())
-        transfer(source, lowest, layout, memory.dtype_of(local), out=local)
+        transfer(values, lowest, layout, memory.dtype_of(local), out=local)
     _zero_row(local, layout, lazy.padding_row_of(parameter))
-    masters.follow(parameter)
+    masters.sync(parameter)
 
 
 def _equal_on_all(whole: paddle.Tensor, mesh: Mesh) -> bool:

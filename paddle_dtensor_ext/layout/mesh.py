@@ -81,7 +81,7 @@ class Mesh:
     def size(self, axes: Sequence[int]) -> int:
         return math.prod(self.shape[axis] for axis in axes)
 
-    def line(self, rank: int, axes: Sequence[int]) -> tuple[int, ...]:
+    def ranks_along(self, rank: int, axes: Sequence[int]) -> tuple[int, ...]:
         """The ranks that differ from `rank` along `axes` only, with the first axis varying slowest."""
         coordinates = self.coordinates(rank)
         corner = self._positions[rank] - sum(coordinates[axis] * self._strides[axis] for axis in axes)

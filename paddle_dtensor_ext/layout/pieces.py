@@ -29,7 +29,9 @@ def joined_shape(
                 f"{list(piece)}. Give every piece the same number of dims, an empty one too."
             )
     dim_axes = Layout.of(by_rank[first], mesh, placements).dim_axes
-    sizes = [[by_rank[rank][dim] for rank in mesh.line(first, axes)] for dim, axes in enumerate(dim_axes)]
+    sizes = [
+        [by_rank[rank][dim] for rank in mesh.ranks_along(first, axes)] for dim, axes in enumerate(dim_axes)
+    ]
     layout = Layout.of([sum(along_dim) for along_dim in sizes], mesh, placements, rule)
     for dim, axes in enumerate(dim_axes):
         if sizes[dim] != layout.sizes(dim):

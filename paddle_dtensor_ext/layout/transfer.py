@@ -44,7 +44,7 @@ def plan_transfer(source: Layout, target: Layout, rank: int) -> TransferPlan:
         held = source.box(rank)
         unsharded_axes = [axis for axis in range(len(target.mesh.shape)) if axis not in target.shard_axes]
         for piece, first_receiver in target.overlaps(held):
-            for receiver in target.mesh.line(first_receiver, unsharded_axes):
+            for receiver in target.mesh.ranks_along(first_receiver, unsharded_axes):
                 if router.sender(rank, receiver) == rank:
                     sends.append(Move(receiver, piece.relative_to(held)))
     if rank in target.mesh:
@@ -98,9 +98,11 @@ class _Router:
         """Among the addends of `receiver`, the first that holds this shard already, or else the first."""
         if receiver not in self._takers:
             mesh = self._target.mesh
-            addends = mesh.line(receiver, self._addend_axes)
+            addends = mesh.ranks_along(receiver, self._addend_axes)
             # Replicas must hold equal addends, so they all follow the choice of the first.
-            deciders = mesh.line(mesh.line(receiver, self._target.replica_axes)[0], self._addend_axes)
+            deciders = mesh.ranks_along(
+                mesh.ranks_along(receiver, self._target.replica_axes)[0], self._addend_axes
+            )
             pairs = reversed(list(zip(deciders, addends, strict=True)))
             by_shard = {self._shard_of(decider): addend for decider, addend in pairs} | {None: addends[0]}
             self._takers.update(dict.fromkeys(addends, by_shard))

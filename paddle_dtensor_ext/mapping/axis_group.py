@@ -14,7 +14,7 @@ from ..layout import Shape
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
 from . import graph, scope
-from .collectives import Step
+from .collectives import Collective
 from .scope import Scope
 
 Axis = int | str | Sequence[int | str]
@@ -22,7 +22,7 @@ _MAX_DIMS = 9
 NO_TENSOR: Any = object()
 
 
-class Line(NamedTuple):
+class AxisGroup(NamedTuple):
     """`shape` has the sizes of the axes that the line runs along."""
 
     ranks: tuple[int, ...]
@@ -30,7 +30,7 @@ class Line(NamedTuple):
     running: Scope | None
 
     @classmethod
-    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> "Line":
+    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> "AxisGroup":
         running, rank = scope.current.get(), world.rank()
         if x is not NO_TENSOR:
             if running is not None and tensors.is_dist(x):
@@ -52,7 +52,7 @@ class Line(NamedTuple):
                 raise LayoutError(f"the function runs on {running.mesh}, not on {chosen}. Leave mesh= out.")
             if varies:
                 running.varying_axes = running.varying_axes.union(axes)
-        return cls(chosen.line(rank, axes), tuple(chosen.shape[each] for each in axes), running)
+        return cls(chosen.ranks_along(rank, axes), tuple(chosen.shape[each] for each in axes), running)
 
     @property
     def index(self) -> int:  # type: ignore[override]
@@ -96,7 +96,7 @@ class Line(NamedTuple):
             purpose = f"{call} of {memory.dtype_of(x)} {list(x.shape)}"
             control.exchange("tensors", self.ranks, None, purpose=purpose)
 
-    def run(self, x: paddle.Tensor, step: Step) -> paddle.Tensor:
+    def run(self, x: paddle.Tensor, collective: Collective) -> paddle.Tensor:
         running = self.running
         if running is not None and running.is_manual:
             if needs_gradient(x):
@@ -108,17 +108,17 @@ class Line(NamedTuple):
             and is_differentiable(x)
         ):
             # Recorded even if this rank's input needs no gradient: another rank's may, and waits for this one.
-            result, running.token = _Collective.record(x, running.token, step)
+            result, running.token = _CollectiveNode.record(x, running.token, collective)
             return result
-        return _Collective.record(x, None, step)[0] if needs_gradient(x) else step.forward(x)
+        return _CollectiveNode.record(x, None, collective)[0] if needs_gradient(x) else collective.forward(x)
 
 
-class _Collective(Node):
+class _CollectiveNode(Node):
     @staticmethod
-    def forward(ctx: Any, x: paddle.Tensor, token: paddle.Tensor | None, step: Step) -> Any:
+    def forward(ctx: Any, x: paddle.Tensor, token: paddle.Tensor | None, collective: Collective) -> Any:
         ctx.set_materialize_grads(False)
-        result = step.forward(x)
-        ctx.transpose = step.transpose(x, result)
+        result = collective.forward(x)
+        ctx.transpose = collective.transpose(x, result)
         ctx.meta, ctx.has_token, ctx.is_wanted = LocalMeta.of(result), token is not None, not x.stop_gradient
         return result, graph.new_token()
 

@@ -8,41 +8,39 @@ import paddle
 from ..comm import stock_calls
 from ..eager.gradients import is_differentiable
 from ..runtime import native
-from ..runtime.tensors import Holding
+from ..runtime.tensors import ShardSpec
 from . import graph
 from .graph import Tape, Tracked
-from .output_shapes import Remembered, mesh_memory
-from .plans import Plan
+from .output_shapes import OutputSpecs, shape_cache
+from .plans import CallPlan
 from .results import finish
 from .scope import Scope
 
 
-class Repeat:
+class CachedCall:
     """What a call with flat arguments and flat, placed results worked out, for the next with the same key."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: CallPlan,
         signature: tuple[Hashable, ...],
-        holdings: Sequence[Holding | None],
+        specs: Sequence[ShardSpec | None],
         tracked: dict[int, Tracked],
-        remembered: Remembered,
+        known: OutputSpecs,
         result: Any,
     ) -> None:
         assert plan.mesh is not None
-        self._plan, self._signature, self._holdings, self.remembered = plan, signature, holdings, remembered
-        self._tracked, self._memory = tuple(tracked.items()), mesh_memory(plan.mesh)
+        self._plan, self._signature, self._specs, self.known = plan, signature, specs, known
+        self._tracked, self._shape_cache = tuple(tracked.items()), shape_cache(plan.mesh)
         self._is_manual = plan.options.is_manual
         self._is_single = type(result) is not tuple
-        placed = [held for held in remembered.holdings if held]
+        placed = [spec for spec in known.specs if spec]
         values = (result,) if self._is_single else result
         self._recorded = [
             (index, placed[index]) for index, value in enumerate(values) if is_differentiable(value)
         ]
-        inputs = [held and held.spec for held in holdings]
-        self.unwrap, self._wrap = native.load().route(
-            inputs, [held.spec for held in placed], remembered.dtypes
-        )
+        inputs = [spec and spec.native for spec in specs]
+        self.unwrap, self._wrap = native.load().route(inputs, [spec.native for spec in placed], known.dtypes)
 
     def run(
         self,
@@ -53,9 +51,9 @@ class Repeat:
         recording: bool,
     ) -> Any:
         """`leaves` are the positional arguments and then those of `keywords`. `pieces` is `unwrap(leaves)`."""
-        plan, args, tape, carriers = self._plan, pieces, None, []
+        plan, args, tape, tracked_inputs = self._plan, pieces, None, []
         running = Scope(plan.mesh, self._is_manual, False, plan.varying_axes)
-        running.inputs, calls_before = (pieces, self._holdings), stock_calls.stock_calls
+        running.inputs, calls_before = (pieces, self._specs), stock_calls.stock_calls
         if keywords:
             args, keywords = (
                 pieces[: -len(keywords)],
@@ -65,30 +63,26 @@ class Repeat:
             if recording and self._tracked:
                 tape, running.token = Tape(running, calls_before), graph.new_leaf_token()
                 for index, tracked in self._tracked:
-                    carriers.append(leaves[index])
+                    tracked_inputs.append(leaves[index])
                     tape.enter(leaves[index], pieces[index], tracked)
             result = running.run(func, args, keywords)
             values = (result,) if self._is_single else result
             wrapped = self._wrap(values, recording and tape is None) if type(values) is tuple else None
-            if wrapped is None or not self.remembered.is_current:
+            if wrapped is None or not self.known.is_current:
                 tape = tape or (Tape(running, calls_before) if recording else None)
-                return finish(result, plan, self._signature, running, carriers, tape)[0]
-            self._memory.calls += 1
+                return finish(result, plan, self._signature, running, tracked_inputs, tape)[0]
+            self._shape_cache.calls += 1
             if tape is not None and self._recorded:
                 results = []
-                for index, held in self._recorded:
-                    tape.leave(values[index], held)
+                for index, spec in self._recorded:
+                    tape.leave(values[index], spec)
                     results.append(wrapped[index])
-                tape.record(carriers, results)
+                tape.record(tracked_inputs, results)
             return wrapped[0] if self._is_single else wrapped
         finally:
             running.token = running.inputs = None
 
 
-def can_repeat(remembered: Remembered, result: Any) -> bool:
+def can_cache(known: OutputSpecs, result: Any) -> bool:
     values = result if type(result) is tuple else (result,)
-    return (
-        bool(values)
-        and all(remembered.holdings)
-        and all(isinstance(value, paddle.Tensor) for value in values)
-    )
+    return bool(values) and all(known.specs) and all(isinstance(value, paddle.Tensor) for value in values)

@@ -15,13 +15,13 @@ from ..errors import DTensorError, GradientError, name_in
 from ..layout import Mesh
 from ..layout.placement import normalize, without_partials
 from ..runtime import convert, memory, native, tensors
-from ..runtime.tensors import Holding
+from ..runtime.tensors import ShardSpec
 from . import graph, scope, trees
-from .cached_calls import Repeat, can_repeat
+from .cached_calls import CachedCall, can_cache
 from .graph import Tape, Tracked
-from .options import Options, telling_values
-from .placement_trees import Nested, Spec
-from .plans import Input, Output, Plan
+from .options import Options, shape_determinants
+from .placement_trees import Nested, PlacementTree
+from .plans import CallPlan, Input, Output
 from .results import finish
 from .scope import Scope
 from .trees import Branch
@@ -40,9 +40,9 @@ def call(
         leaves = (*args, *kwargs.values()) if kwargs else args
         key = native.load().arguments_key(leaves, recording)
         key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
-        repeat = options.repeats.get(key)
-        if repeat is not None and repeat.remembered.is_current and (pieces := repeat.unwrap(leaves)):
-            return repeat.run(func, leaves, pieces, kwargs, recording)
+        cached = options.cached_calls.get(key)
+        if cached is not None and cached.known.is_current and (pieces := cached.unwrap(leaves)):
+            return cached.run(func, leaves, pieces, kwargs, recording)
         return _call(func, identity, options, args, kwargs, key)
     except DTensorError as error:
         name_in(error, "local_map")
@@ -55,54 +55,54 @@ def _call(
     options: Options,
     args: Any,
     kwargs: dict[str, Any],
-    repeat_key: Hashable,
+    call_key: Hashable,
 ) -> Any:
     leaves: list[Any] = []
     positional = trees.flatten(args, leaves)
     keywords = trees.flatten(kwargs, leaves) if kwargs else _NO_KEYWORDS
-    holdings = list(map(tensors.holding_or_none, leaves))
-    key = (identity, positional, keywords, *holdings)
+    specs = list(map(tensors.spec_or_none, leaves))
+    key = (identity, positional, keywords, *specs)
     plan = options.plans.get(key)
     if plan is None:
         assert positional is not None and keywords is not None
         if len(options.plans) >= _MAX_PLANS:
             options.plans.clear()
-        plan = options.plans[key] = Plan(func, options, positional, keywords, holdings)
+        plan = options.plans[key] = CallPlan(func, options, positional, keywords, specs)
     mesh = plan.mesh
     if mesh is None:
         return scope.run_dense(func, args, kwargs)
     if plan.must_reshard:
         leaves = [_resharded(leaf, each, mesh) for leaf, each in zip(leaves, plan.inputs, strict=True)]
-        holdings = list(map(tensors.holding_or_none, leaves))
-        key += tuple(holdings)  # a placeholder's true shape is known only now
+        specs = list(map(tensors.spec_or_none, leaves))
+        key += tuple(specs)  # a placeholder's true shape is known only now
 
     running = Scope(mesh, options.is_manual, options.check, plan.varying_axes)
     tape = Tape(running, stock_calls.stock_calls) if paddle.is_grad_enabled() else None
     try:
-        pieces, carriers, telling = _local_arguments(leaves, holdings, plan, running, tape)
+        pieces, tracked_inputs, determinants = _local_arguments(leaves, specs, plan, running, tape)
         if not plan.is_member:
-            return _placeholders(options.out_placements, plan, carriers, tape)
+            return _placeholders(options.out_placements, plan, tracked_inputs, tape)
         first_token = running.token
-        running.inputs = pieces, holdings
+        running.inputs = pieces, specs
         if kwargs:
             args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
         else:
             args = trees.refill(args, positional, pieces)
         result = running.run(func, args, kwargs)
-        signature = (options, key, *telling)
-        finished, remembered = finish(
-            result, plan, signature, running, carriers, tape, [*pieces, first_token]
+        signature = (options, key, *determinants)
+        finished, known = finish(
+            result, plan, signature, running, tracked_inputs, tape, [*pieces, first_token]
         )
         is_plain = not (
             options.check or plan.must_reshard or running.has_empty_inputs or options.out_shapes == "dynamic"
         )
-        if repeat_key and is_plain and can_repeat(remembered, result):
-            if len(options.repeats) >= _MAX_PLANS:
-                options.repeats.clear()
+        if call_key and is_plain and can_cache(known, result):
+            if len(options.cached_calls) >= _MAX_PLANS:
+                options.cached_calls.clear()
             tracked = {
                 index: each for index, each in sorted(plan.tracked.items()) if needs_gradient(leaves[index])
             }
-            options.repeats[repeat_key] = Repeat(plan, signature, holdings, tracked, remembered, result)
+            options.cached_calls[call_key] = CachedCall(plan, signature, specs, tracked, known, result)
         return finished
     finally:
         running.token = running.inputs = None
@@ -113,46 +113,46 @@ def _resharded(leaf: Any, each: Input, mesh: Mesh) -> Any:
 
 
 def _local_arguments(
-    leaves: list[Any], holdings: Sequence[Holding | None], plan: Plan, running: Scope, tape: Tape | None
+    leaves: list[Any], specs: Sequence[ShardSpec | None], plan: CallPlan, running: Scope, tape: Tape | None
 ) -> tuple[list[Any], list[paddle.Tensor], list[Hashable]]:
     """The leaves with pieces for DistTensors; the tensors that need a gradient; what else may decide a shape."""
-    pieces, carriers, telling, dtype_code = leaves.copy(), [], [], native.load().dtype_of
-    for index, held in enumerate(holdings):
+    pieces, tracked_inputs, determinants, dtype_code = leaves.copy(), [], [], native.load().dtype_of
+    for index, spec in enumerate(specs):
         leaf = leaves[index]
-        if held is not None:
-            telling.append(dtype_code(leaf))
+        if spec is not None:
+            determinants.append(dtype_code(leaf))
         elif not isinstance(leaf, paddle.Tensor):
-            telling += telling_values([leaf])
+            determinants += shape_determinants([leaf])
             continue
         if tape is not None and not leaf.stop_gradient:
             tracked = plan.tracked.get(index)
             if tracked is None:
-                leaf, tracked = _track(leaf, held, plan.inputs[index], running)
-                if tracked is not None and held is not None and not plan.must_reshard:
+                leaf, tracked = _track(leaf, spec, plan.inputs[index], running)
+                if tracked is not None and spec is not None and not plan.must_reshard:
                     plan.tracked[index] = tracked
             if tracked is not None:
-                carriers.append(leaf)
-                pieces[index] = tracked.held.unwrap(leaf)
+                tracked_inputs.append(leaf)
+                pieces[index] = tracked.spec.unwrap(leaf)
                 tape.enter(leaf, pieces[index], tracked)
-        elif held is not None:
-            pieces[index] = held.unwrap(leaf)
-    if carriers:
+        elif spec is not None:
+            pieces[index] = spec.unwrap(leaf)
+    if tracked_inputs:
         running.token = graph.new_leaf_token()
         # Paddle's backward of a matmul crashes on an empty operand that needs no gradient.
-        for piece, held in zip(pieces, holdings, strict=True):
-            if held is not None and held.is_empty and is_differentiable(piece):
+        for piece, spec in zip(pieces, specs, strict=True):
+            if spec is not None and spec.is_empty and is_differentiable(piece):
                 running.has_empty_inputs, piece.stop_gradient = True, False
-    return pieces, carriers, telling
+    return pieces, tracked_inputs, determinants
 
 
 def _track(
-    tensor: paddle.Tensor, held: Holding | None, each: Input, running: Scope
+    tensor: paddle.Tensor, spec: ShardSpec | None, each: Input, running: Scope
 ) -> tuple[paddle.Tensor, Tracked | None]:
     """The DistTensor that carries the gradient of an argument, and how that gradient is made up."""
     mesh, placements, label = running.mesh, each.placements, each.gradient_placements
     assert mesh is not None
-    if held is not None:
-        placements = held.layout.placements
+    if spec is not None:
+        placements = spec.layout.placements
     elif placements is None and label is None:
         if running.is_manual:
             return tensor, None
@@ -162,42 +162,44 @@ def _track(
         )
     else:
         # Its global shape is unknown and not needed, so it travels as if it were whole.
-        held = tensors.holding(convert.layout_from(memory.shape_of(tensor), mesh, ()))
+        spec = tensors.spec_for(convert.layout_from(memory.shape_of(tensor), mesh, ()))
         placements = normalize(
             without_partials(label or ()) if placements is None else placements, mesh, tensor.ndim
         )
-        tensor = wrap_piece(tensor, held)
-    if label is not None and held.box is not None:
-        label = normalize(label, mesh, len(held.layout.shape))
+        tensor = wrap_piece(tensor, spec)
+    if label is not None and spec.box is not None:
+        label = normalize(label, mesh, len(spec.layout.shape))
         GradientRule.of(mesh, placements, label)  # a wrong label is refused now, not in the backward
-    return tensor, Tracked(each.name, held, placements, label)
+    return tensor, Tracked(each.name, spec, placements, label)
 
 
-def _placeholders(spec: Spec, plan: Plan, carriers: list[paddle.Tensor], tape: Tape | None) -> Any:
+def _placeholders(
+    stated: PlacementTree, plan: CallPlan, tracked_inputs: list[paddle.Tensor], tape: Tape | None
+) -> Any:
     """The result on a rank that does not run the function, shaped like `out_placements`."""
-    if isinstance(spec, Nested) and spec.keys is None and len(spec.children) == 1:
-        spec = spec.children[0]
-    skeleton = _skeleton(spec)
+    if isinstance(stated, Nested) and stated.keys is None and len(stated.children) == 1:
+        stated = stated.children[0]
+    skeleton = _skeleton(stated)
     results = [_placeholder(output, plan) for output in plan.outputs(trees.flatten(skeleton, []))]
     placed = [result for result in results if result is not None]
-    if tape is not None and carriers and placed:
+    if tape is not None and tracked_inputs and placed:
         # The backward still has to reach the inputs, which may come from this rank's mesh.
-        tape.record(carriers, placed)
+        tape.record(tracked_inputs, placed)
     return trees.rebuild(skeleton, iter(results))
 
 
-def _placeholder(output: Output, plan: Plan) -> paddle.Tensor | None:
+def _placeholder(output: Output, plan: CallPlan) -> paddle.Tensor | None:
     if output.placements is None or plan.mesh is None:
         return None
     if output.shape is None:
         layout = tensors.placeholder_layout(plan.mesh, output.placements)
     else:
         layout = convert.layout_from(output.shape, plan.mesh, output.placements)
-    return tensors.holding(layout).hollow(np.dtype(np.float32))
+    return tensors.spec_for(layout).unallocated(np.dtype(np.float32))
 
 
-def _skeleton(spec: Spec) -> Any:
-    if not isinstance(spec, Nested):
+def _skeleton(stated: PlacementTree) -> Any:
+    if not isinstance(stated, Nested):
         return None
-    children = tuple(map(_skeleton, spec.children))
-    return children if spec.keys is None else dict(zip(spec.keys, children, strict=True))
+    children = tuple(map(_skeleton, stated.children))
+    return children if stated.keys is None else dict(zip(stated.keys, children, strict=True))

@@ -16,7 +16,7 @@ from ..runtime import devices, memory
 Transpose = Callable[[paddle.Tensor], paddle.Tensor]
 
 
-class Step(Protocol):
+class Collective(Protocol):
     def forward(self, x: paddle.Tensor) -> paddle.Tensor: ...
 
     def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:

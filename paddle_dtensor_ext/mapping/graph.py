@@ -32,7 +32,7 @@ from ..layout import REPLICATE, Partial, Placements
 from ..layout.placement import without_partials
 from ..runtime import devices, memory
 from ..runtime.autograd import STOP_GRADIENT, Node, take_gradients, without_data
-from ..runtime.tensors import Holding
+from ..runtime.tensors import ShardSpec
 from .scope import Scope
 
 
@@ -40,7 +40,7 @@ class Tracked(NamedTuple):
     """An input that needs a gradient. `label` places its local gradients, in manual mode."""
 
     name: str
-    held: Holding
+    spec: ShardSpec
     placements: Placements
     label: Placements | None
 
@@ -54,7 +54,7 @@ class Tape:
         self.scope = scope
         self.inputs: list[tuple[Tracked, weakref.ref[paddle.Tensor]]] = []
         self.leaves: list[paddle.Tensor] = []
-        self.outputs: list[tuple[Holding, paddle.Tensor]] = []
+        self.outputs: list[tuple[ShardSpec, paddle.Tensor]] = []
         self.results: Sequence[paddle.Tensor] = ()
         self.token: paddle.Tensor | None = None
         # The count of paddle.distributed calls before the function; once recorded, of those that it made.
@@ -66,8 +66,8 @@ class Tape:
         self.inputs.append((tracked, weakref.ref(tensor)))
         self.leaves.append(without_data(piece))
 
-    def leave(self, local: paddle.Tensor, held: Holding) -> None:
-        self.outputs.append((held, without_data(local)))
+    def leave(self, local: paddle.Tensor, spec: ShardSpec) -> None:
+        self.outputs.append((spec, without_data(local)))
 
     def record(self, inputs: Sequence[paddle.Tensor], results: Sequence[paddle.Tensor]) -> None:
         """Make `results` outputs of one node, whose inputs are those that entered."""
@@ -129,10 +129,10 @@ def _run_local_backward(tape: Tape, gradients: Sequence[paddle.Tensor | None]) -
     if tape.stock_calls and not scope.is_manual:
         refuse_stock_calls("in its forward")
     roots, seeds = [], []
-    for (held, output), gradient in zip(tape.outputs, gradients, strict=True):
+    for (spec, output), gradient in zip(tape.outputs, gradients, strict=True):
         if gradient is None:
             continue
-        layout = held.layout
+        layout = spec.layout
         shares = averaged_over(layout.mesh, layout.placements, "local_map")
         if not scope.is_manual:
             shares *= layout.mesh.size([axis for axis in layout.replica_axes if axis in scope.varying_axes])
@@ -175,8 +175,8 @@ def _input_gradients(tape: Tape) -> tuple[paddle.Tensor, ...]:
     for (each, tensor), leaf, gradient in zip(
         tape.inputs, tape.leaves, take_gradients(tape.leaves), strict=True
     ):
-        if each.held.box is None:
-            results.append(each.held.of_gradient.hollow(memory.dtype_of(leaf)))
+        if each.spec.box is None:
+            results.append(each.spec.of_gradient.unallocated(memory.dtype_of(leaf)))
             continue
         if gradient is None:
             gradient = LocalMeta.of(leaf).or_zeros(None)
@@ -187,7 +187,7 @@ def _input_gradients(tape: Tape) -> tuple[paddle.Tensor, ...]:
         if scope.check:
             _check_gradient(each, local, scope)
         accumulate_in_one_layout(tensor())
-        results.append(each.held.of_gradient.wrap(local))
+        results.append(each.spec.of_gradient.wrap(local))
     return tuple(results)
 
 
@@ -198,7 +198,7 @@ def _input_rule(each: Tracked, varying_axes: frozenset[int], is_manual: bool) ->
     else:
         placements = enumerate(each.placements)
         label = tuple(Partial() if p == REPLICATE and axis in varying_axes else p for axis, p in placements)
-    return GradientRule.of(each.held.layout.mesh, each.placements, label)
+    return GradientRule.of(each.spec.layout.mesh, each.placements, label)
 
 
 def _check_gradient(each: Tracked, local: paddle.Tensor, scope: Scope) -> None:
@@ -208,4 +208,4 @@ def _check_gradient(each: Tracked, local: paddle.Tensor, scope: Scope) -> None:
         else "The function must be linear in a Partial input, and learn its rank only from collectives.axis_index."
     )
     piece = Piece(f"local_map: the gradient of {each.name}", local, without_partials(each.placements))
-    check_replicas(each.held.layout.mesh, [piece], f"the backward of {each.name} of a local_map", remedy)
+    check_replicas(each.spec.layout.mesh, [piece], f"the backward of {each.name} of a local_map", remedy)

@@ -16,25 +16,25 @@ from ..errors import ArgumentError, ArgumentTypeError, kind_of
 from ..layout import Mesh, Shape
 from ..runtime import convert, world
 from . import placement_trees
-from .placement_trees import Spec
+from .placement_trees import PlacementTree
 
 
 @dataclass(frozen=True, eq=False)
 class Options:
     """Equal arguments give the same object, so what is remembered about calls outlives a wrapper."""
 
-    out_placements: Spec
-    in_placements: Spec
+    out_placements: PlacementTree
+    in_placements: PlacementTree
     mesh: Mesh | None
     reshard_inputs: bool
-    in_grad_placements: Spec
+    in_grad_placements: PlacementTree
     out_shapes: str | tuple[Shape | None, ...] | None
     check: bool
     # Behind Paddle's own name, a flat list for an unsorted dict keeps Paddle's meaning, with a warning, and
     # Replicates beyond the mesh's axes are dropped.
     follows_paddle: bool
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)
-    repeats: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    cached_calls: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def of(
@@ -68,7 +68,7 @@ class Options:
         options = _shared.get(key)
         if options is None:
             stock_calls.start()
-            outputs, inputs, gradients = (placement_trees.parse(spec, name) for name, spec in stated.items())
+            outputs, inputs, gradients = (placement_trees.parse(tree, name) for name, tree in stated.items())
             options = Options(
                 outputs, inputs, mesh, bool(reshard_inputs), gradients, out_shapes, check, follows_paddle
             )
@@ -90,16 +90,16 @@ class Options:
                 "decorator, pass out_placements by keyword."
             )
         if isinstance(func, functools.partial):
-            return Options.identify(func.func), *telling_values((*func.args, *func.keywords.values()))
+            return Options.identify(func.func), *shape_determinants((*func.args, *func.keywords.values()))
         inner = inspect.unwrap(func) if hasattr(func, "__wrapped__") else func
         code = getattr(inner, "__code__", None) or getattr(inner, "__qualname__", None) or repr(type(inner))
         cells = [cell for cell in getattr(inner, "__closure__", None) or () if cell != _EMPTY_CELL]
-        return code, *telling_values(
+        return code, *shape_determinants(
             [inner, getattr(func, "__self__", None), *(cell.cell_contents for cell in cells)]
         )
 
 
-def telling_values(values: Iterable[Any]) -> list[Hashable]:
+def shape_determinants(values: Iterable[Any]) -> list[Hashable]:
     """What among `values` may decide an output's shape: integers, and which layer is meant."""
     layer = paddle.nn.Layer
     return [
@@ -118,7 +118,7 @@ _shared: dict[Hashable, Options] = {}
 def _forget_calls() -> None:
     for options in _shared.values():
         options.plans.clear()
-        options.repeats.clear()
+        options.cached_calls.clear()
 
 
 os.register_at_fork(after_in_child=_forget_calls)

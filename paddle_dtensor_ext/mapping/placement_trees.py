@@ -18,7 +18,7 @@ class Nested:
     """Specs for the children of a list or tuple, or with `keys` of a dict."""
 
     keys: tuple[Hashable, ...] | None
-    children: tuple["Spec", ...]
+    children: tuple["PlacementTree", ...]
 
     @property
     def is_flat(self) -> bool:
@@ -26,42 +26,42 @@ class Nested:
 
 
 # Placements or None apply to every tensor at or below their position.
-Spec = Nested | Placements | None
+PlacementTree = Nested | Placements | None
 
 
-def parse(spec: Any, argument: str) -> Spec:
-    if spec is None:
+def parse(stated: Any, argument: str) -> PlacementTree:
+    if stated is None:
         return None
-    if isinstance(spec, dict):
-        return Nested(tuple(spec), tuple([parse(child, argument) for child in spec.values()]))
-    if not isinstance(spec, list | tuple):
+    if isinstance(stated, dict):
+        return Nested(tuple(stated), tuple([parse(child, argument) for child in stated.values()]))
+    if not isinstance(stated, list | tuple):
         raise ArgumentTypeError(
-            f"{argument} holds {spec!r} where a list belongs. Give each tensor a list with one placement per "
+            f"{argument} holds {stated!r} where a list belongs. Give each tensor a list with one placement per "
             "mesh axis, as in [[Shard(0)], [Replicate()]], and anything else None."
         )
-    if not spec or convert.is_placement(spec[0]):
-        return convert.as_placements(spec)
-    return Nested(None, tuple([parse(child, argument) for child in spec]))
+    if not stated or convert.is_placement(stated[0]):
+        return convert.as_placements(stated)
+    return Nested(None, tuple([parse(child, argument) for child in stated]))
 
 
-def spelling(spec: Any) -> Hashable:
+def spelling(stated: Any) -> Hashable:
     """Equal for specs that `parse` reads alike, and several times quicker to make and to hash."""
-    if isinstance(spec, (list, tuple)):
-        return tuple(map(spelling, spec))
-    if isinstance(spec, dict):
-        return dict, tuple(spec), tuple(map(spelling, spec.values()))
-    return spec if spec is None else (type(spec).__name__, str(spec))
+    if isinstance(stated, (list, tuple)):
+        return tuple(map(spelling, stated))
+    if isinstance(stated, dict):
+        return dict, tuple(stated), tuple(map(spelling, stated.values()))
+    return stated if stated is None else (type(stated).__name__, str(stated))
 
 
-def match(spec: Spec, tree: Branch | None, argument: str, warn_of_order: bool) -> list[Any]:
+def match(stated: PlacementTree, tree: Branch | None, argument: str, warn_of_order: bool) -> list[Any]:
     """The placements, or None, of each leaf of `tree`."""
-    if isinstance(spec, Nested) and spec.is_flat and len(spec.children) == trees.count(tree):
-        return _match_flat(spec.children, tree, argument, warn_of_order)
-    return _match_nested(spec, tree, argument, "")
+    if isinstance(stated, Nested) and stated.is_flat and len(stated.children) == trees.count(tree):
+        return _match_flat(stated.children, tree, argument, warn_of_order)
+    return _match_nested(stated, tree, argument, "")
 
 
 def match_arguments(
-    spec: Spec,
+    stated: PlacementTree,
     func: Callable[..., Any],
     positional: Branch,
     keywords: Branch,
@@ -69,18 +69,18 @@ def match_arguments(
     warn_of_order: bool,
 ) -> list[Any]:
     """Like `match`, for the leaves of the positional arguments followed by those of the keywords."""
-    if not isinstance(spec, Nested):
-        return [spec] * (trees.count(positional) + trees.count(keywords))
+    if not isinstance(stated, Nested):
+        return [stated] * (trees.count(positional) + trees.count(keywords))
     given, names = len(positional.children), _parameter_names(func)
-    if spec.keys is None:
-        sizes = (given, trees.count(positional)) if spec.is_flat else (given,)
-        fits_without_self = len(spec.children) + 1 in (*sizes, given + len(keywords.children))
-        if names[:1] in (["self"], ["cls"]) and (spec.children[0] is not None or fits_without_self):
-            spec = Nested(None, (None, *spec.children))
-        if len(spec.children) in sizes or not given < len(spec.children) <= len(names):
-            return match(spec, positional, argument, warn_of_order) + [None] * trees.count(keywords)
+    if stated.keys is None:
+        sizes = (given, trees.count(positional)) if stated.is_flat else (given,)
+        fits_without_self = len(stated.children) + 1 in (*sizes, given + len(keywords.children))
+        if names[:1] in (["self"], ["cls"]) and (stated.children[0] is not None or fits_without_self):
+            stated = Nested(None, (None, *stated.children))
+        if len(stated.children) in sizes or not given < len(stated.children) <= len(names):
+            return match(stated, positional, argument, warn_of_order) + [None] * trees.count(keywords)
     # The entries are by parameter: a dict of names, or a list that runs on past the positional arguments.
-    by_name = dict(zip(spec.keys or names, spec.children, strict=False))
+    by_name = dict(zip(stated.keys or names, stated.children, strict=False))
     passed = [*(names + [""] * given)[:given], *(keywords.keys or ())]
     if unknown := [name for name in by_name if name not in names and name not in passed]:
         raise LayoutError(
@@ -102,7 +102,7 @@ def _parameter_names(func: Callable[..., Any]) -> list[Hashable]:
 
 
 def _match_flat(
-    entries: Sequence[Spec], tree: Branch | None, argument: str, warn_of_order: bool
+    entries: Sequence[PlacementTree], tree: Branch | None, argument: str, warn_of_order: bool
 ) -> list[Any]:
     by_leaf = dict(zip(trees.paddle_order(tree), entries, strict=True))
     result = [by_leaf[index] for index in range(len(entries))]
@@ -121,26 +121,34 @@ def _match_flat(
     return result
 
 
-def _match_nested(spec: Spec, tree: Branch | None, argument: str, path: str) -> list[Any]:
-    if not isinstance(spec, Nested):
-        return [spec] * trees.count(tree)
+def _match_nested(stated: PlacementTree, tree: Branch | None, argument: str, path: str) -> list[Any]:
+    if not isinstance(stated, Nested):
+        return [stated] * trees.count(tree)
     if (
         tree is not None
-        and spec.keys is None
+        and stated.keys is None
         and tree.keys is None
-        and len(spec.children) == len(tree.children)
+        and len(stated.children) == len(tree.children)
     ):
-        pairs = list(zip(range(len(tree.children)), spec.children, tree.children, strict=True))
+        pairs = list(zip(range(len(tree.children)), stated.children, tree.children, strict=True))
     elif (
-        tree is not None and spec.keys is not None and tree.keys is not None and {*spec.keys} == {*tree.keys}
+        tree is not None
+        and stated.keys is not None
+        and tree.keys is not None
+        and {*stated.keys} == {*tree.keys}
     ):
-        by_key = dict(zip(spec.keys, spec.children, strict=True))
+        by_key = dict(zip(stated.keys, stated.children, strict=True))
         pairs = [(key, by_key[key], child) for key, child in zip(tree.keys, tree.children, strict=True)]  # type: ignore[misc]
-    elif not path and spec.keys is None and len(spec.children) == 1 and isinstance(spec.children[0], Nested):
-        return _match_nested(spec.children[0], tree, argument, "")
+    elif (
+        not path
+        and stated.keys is None
+        and len(stated.children) == 1
+        and isinstance(stated.children[0], Nested)
+    ):
+        return _match_nested(stated.children[0], tree, argument, "")
     else:
         raise LayoutError(
-            f"{argument}{path} has {_describe(spec)}, but there {'are' if tree else 'is'} {_describe(tree)} to "
+            f"{argument}{path} has {_describe(stated)}, but there {'are' if tree else 'is'} {_describe(tree)} to "
             "place. Give one entry for each value, with None for what is not a tensor."
         )
     return [

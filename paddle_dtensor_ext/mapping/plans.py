@@ -8,7 +8,7 @@ from ..errors import ArgumentError, LayoutError
 from ..layout import Mesh, Placements, Replicate, Shape
 from ..layout.placement import normalize
 from ..runtime import world
-from ..runtime.tensors import Holding
+from ..runtime.tensors import ShardSpec
 from . import placement_trees, trees
 from .options import Options
 from .placement_trees import Nested
@@ -19,7 +19,7 @@ class Input(NamedTuple):
     """One leaf of the arguments. `held` is None for all but a DistTensor."""
 
     name: str
-    held: Holding | None
+    spec: ShardSpec | None
     placements: Placements | None
     gradient_placements: Placements | None
     must_reshard: bool
@@ -35,7 +35,7 @@ class Output(NamedTuple):
     is_stated: bool
 
 
-class Plan:
+class CallPlan:
     """`mesh` is None when no argument is distributed and none was given, so that the function just runs."""
 
     def __init__(
@@ -44,11 +44,11 @@ class Plan:
         options: Options,
         positional: Branch,
         keywords: Branch,
-        holdings: Sequence[Holding | None],
+        specs: Sequence[ShardSpec | None],
     ) -> None:
         self.options = options
         self._outputs: dict[Branch | None, list[Output]] = {}
-        self.mesh = options.mesh or next((held.layout.mesh for held in holdings if held), None)
+        self.mesh = options.mesh or next((spec.layout.mesh for spec in specs if spec), None)
         self.inputs: list[Input] = []
         self.tracked: dict[int, Any] = {}  # by input, how its gradient is made up; filled on first need
         if self.mesh is None:
@@ -61,9 +61,9 @@ class Plan:
             )
             for name in ("in_placements", "in_grad_placements")
         )
-        for name, held, placements, gradient in zip(names, holdings, wanted, told, strict=True):
+        for name, spec, placements, gradient in zip(names, specs, wanted, told, strict=True):
             self.inputs.append(
-                self._plan_input(self.mesh, name, held, self._trimmed(placements), self._trimmed(gradient))
+                self._plan_input(self.mesh, name, spec, self._trimmed(placements), self._trimmed(gradient))
             )
         self.must_reshard = any(each.must_reshard for each in self.inputs)
         self.varying_axes = frozenset().union(*(varying_axes(each.placements or ()) for each in self.inputs))
@@ -75,14 +75,19 @@ class Plan:
         return placements if varying_axes(placements[axes:]) else placements[:axes]
 
     def _plan_input(
-        self, mesh: Mesh, name: str, held: Holding | None, wanted: Placements | None, told: Placements | None
+        self,
+        mesh: Mesh,
+        name: str,
+        spec: ShardSpec | None,
+        wanted: Placements | None,
+        told: Placements | None,
     ) -> Input:
-        if held is None:
+        if spec is None:
             return Input(name, None, wanted, told, False)
-        layout, on_mesh = held.layout, held.layout.mesh.same_grid(mesh)
-        if held.is_placeholder:
+        layout, on_mesh = spec.layout, spec.layout.mesh.same_grid(mesh)
+        if spec.is_placeholder:
             # Its own ranks check it. Here only its mesh is known, which says whether it has to be fetched.
-            return Input(name, held, layout.placements if wanted is None else wanted, told, not on_mesh)
+            return Input(name, spec, layout.placements if wanted is None else wanted, told, not on_mesh)
         with faults_in(name):
             placements = normalize(layout.placements if wanted is None else wanted, mesh, len(layout.shape))
         must_reshard = not on_mesh or placements != layout.placements
@@ -93,7 +98,7 @@ class Plan:
                 else f"is on {layout.mesh}, but the function runs on {mesh}"
             )
             raise LayoutError(f"{name} {fault}. Reshard it first, or pass reshard_inputs=True.")
-        return Input(name, held, placements, told, must_reshard)
+        return Input(name, spec, placements, told, must_reshard)
 
     def outputs(self, tree: Branch | None) -> list[Output]:
         outputs = self._outputs.get(tree)
@@ -107,9 +112,9 @@ class Plan:
         return outputs
 
     def _plan_outputs(self, tree: Branch | None) -> list[Output]:
-        options, spec = self.options, self.options.out_placements
+        options, stated = self.options, self.options.out_placements
         placed = list(
-            map(self._trimmed, placement_trees.match(spec, tree, "out_placements", options.follows_paddle))
+            map(self._trimmed, placement_trees.match(stated, tree, "out_placements", options.follows_paddle))
         )
         shapes = options.out_shapes if isinstance(options.out_shapes, tuple) else (None,) * len(placed)
         if len(shapes) != len(placed):
@@ -117,7 +122,7 @@ class Plan:
                 f"out_shapes has {len(shapes)} entries for {len(placed)} outputs. Give one for each, in the order "
                 "that the function returns them, with None for any that you leave open."
             )
-        is_stated = isinstance(spec, Nested) and spec.is_flat and len(spec.children) == len(placed)
+        is_stated = isinstance(stated, Nested) and stated.is_flat and len(stated.children) == len(placed)
         names = [f"output {_tidy(path) or 0}" for path in trees.paths(tree)]
         return [
             Output(name, placements, shape, bool(varying_axes(placements or ())), is_stated)

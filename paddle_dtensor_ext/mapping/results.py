@@ -10,23 +10,23 @@ from ..eager.gradients import is_differentiable, needs_gradient
 from ..errors import ArgumentTypeError, GradientError
 from ..runtime import native, tensors
 from ..runtime.autograd import reaches_other_leaves
-from ..runtime.tensors import Holding
+from ..runtime.tensors import ShardSpec
 from . import trees
 from .graph import Tape
-from .output_shapes import Remembered, fits, is_placed, mesh_memory
-from .plans import Output, Plan
+from .output_shapes import OutputSpecs, fits, is_placed, shape_cache
+from .plans import CallPlan, Output
 from .scope import Scope, closed_over_error
 
 
 def finish(
     result: Any,
-    plan: Plan,
+    plan: CallPlan,
     signature: tuple[Hashable, ...],
     running: Scope,
-    carriers: list[paddle.Tensor],
+    tracked_inputs: list[paddle.Tensor],
     tape: Tape | None,
     own_leaves: Sequence[Any] = (),
-) -> tuple[Any, Remembered]:
+) -> tuple[Any, OutputSpecs]:
     """The result with its placed values wrapped and on the tape, and what is known of them."""
     options = plan.options
     values: list[Any] = []
@@ -35,63 +35,63 @@ def finish(
     if options.check:
         _check_outputs(outputs, values, running)
         _check_claims(outputs, values, running, own_leaves)
-    remembered, wrapped = _wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
+    known, wrapped = _wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
     if tape is not None:
         running.varying_axes |= plan.varying_axes
-        _record(tape, carriers, remembered.holdings, values, wrapped)
-    return trees.refill(result, tree, wrapped), remembered
+        _record(tape, tracked_inputs, known.specs, values, wrapped)
+    return trees.refill(result, tree, wrapped), known
 
 
 def _record(
     tape: Tape,
-    carriers: list[paddle.Tensor],
-    holdings: Sequence[Holding | None],
+    tracked_inputs: list[paddle.Tensor],
+    specs: Sequence[ShardSpec | None],
     values: list[Any],
     wrapped: list[Any],
 ) -> None:
     results = []
-    for held, value, result in zip(holdings, values, wrapped, strict=True):
+    for spec, value, result in zip(specs, values, wrapped, strict=True):
         # Another rank's output may need a gradient where this one's does not, so the inputs decide too.
-        if held is not None and (not value.stop_gradient or (carriers and is_differentiable(value))):
-            tape.leave(value, held)
+        if spec is not None and (not value.stop_gradient or (tracked_inputs and is_differentiable(value))):
+            tape.leave(value, spec)
             results.append(result)
     if results:
-        tape.record(carriers, results)
+        tape.record(tracked_inputs, results)
 
 
 def _wrap_outputs(
     signature: Hashable, outputs: Sequence[Output], values: list[Any], running: Scope, mode: object
-) -> tuple[Remembered, list[Any]]:
+) -> tuple[OutputSpecs, list[Any]]:
     """What is known of the outputs, and the values with the placed ones wrapped. `mode` is `out_shapes`."""
     assert running.mesh is not None
-    known = mesh_memory(running.mesh)
-    known.calls += 1
-    remembered = None if mode == "dynamic" else known.remembered.get(signature)
-    wrapped = _wrap_as_before(remembered, outputs, values, running) if remembered else None
-    if remembered is None or wrapped is None:
+    cache = shape_cache(running.mesh)
+    cache.calls += 1
+    known = None if mode == "dynamic" else cache.known.get(signature)
+    wrapped = _wrap_as_before(known, outputs, values, running) if known else None
+    if known is None or wrapped is None:
         _check_outputs(outputs, values, running)
-        remembered = known.update(signature, running.mesh, outputs, values, mode)
-        wrapped = _wrap_as_before(remembered, outputs, values, running)
+        known = cache.update(signature, running.mesh, outputs, values, mode)
+        wrapped = _wrap_as_before(known, outputs, values, running)
         assert wrapped is not None
-    return remembered, wrapped
+    return known, wrapped
 
 
 def _wrap_as_before(
-    remembered: Remembered, outputs: Sequence[Output], values: list[Any], running: Scope
+    known: OutputSpecs, outputs: Sequence[Output], values: list[Any], running: Scope
 ) -> list[Any] | None:
     """None if the values are not like those that were remembered."""
     wrapped, dtype_code = values.copy(), native.load().dtype_of
-    for index, held in enumerate(remembered.holdings):
+    for index, spec in enumerate(known.specs):
         value = values[index]
-        if held is None:
+        if spec is None:
             _check_outputs([outputs[index]], [value], running)
             if is_placed(outputs[index], value):
                 return None
             continue
-        result = held.try_wrap(value)
-        if (result is None and not fits(held, value)) or dtype_code(value) != remembered.dtypes[index]:
+        result = spec.try_wrap(value)
+        if (result is None and not fits(spec, value)) or dtype_code(value) != known.dtypes[index]:
             return None
-        wrapped[index] = held.wrap(value) if result is None else result
+        wrapped[index] = spec.wrap(value) if result is None else result
     return wrapped
 
 

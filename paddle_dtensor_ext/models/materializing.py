@@ -11,7 +11,7 @@ from ..comm.agreement import Piece, check_replicas
 from ..eager.assigning import set_value
 from ..errors import ArgumentError, ArgumentTypeError, DTensorError
 from ..fill import initializers, initializing, kernels
-from ..fill.initializers import Rule
+from ..fill.initializers import Initial
 from ..layout import REPLICATE
 from ..params import lazy, masters, optimizers, parameters
 from ..runtime import devices, memory, tensors
@@ -51,14 +51,14 @@ def materialize(target: _Target, *, init: Init | None = None) -> _Target:
         raise ArgumentError("init applies to a layer's parameters. Leave it out for an optimizer.")
     else:
         _refuse_shared_names(optimizers.parameters_of(target))
-        lazy.settle(((p, ()) for p in optimizers.parameters_of(target)), "materialize")
+        lazy.agree_on(((p, ()) for p in optimizers.parameters_of(target)), "materialize")
         create_state(target)
     return target
 
 
-def _refuse_shared_names(held: list[paddle.Tensor]) -> None:
+def _refuse_shared_names(trained: list[paddle.Tensor]) -> None:
     by_name: dict[str, paddle.Tensor] = {}
-    for parameter in held:
+    for parameter in trained:
         if by_name.setdefault(parameter.name, parameter) is not parameter:
             raise ArgumentError(
                 f"two of the optimizer's parameters are named {parameter.name!r}, so they would share one set of "
@@ -70,58 +70,58 @@ def _fill_layer(layer: paddle.nn.Layer, init: Init | None) -> None:
     named: dict[int, tuple[str, paddle.Tensor]] = {}
     for slot in parameters.slots_of(layer):
         if tensors.is_parameter(slot.tensor):
-            lazy.note_padding_row(slot.layer)
+            lazy.record_padding_row(slot.layer)
             named.setdefault(id(slot.tensor), (slot.name, slot.tensor))
-    lazy.settle(((p, ()) for _, p in named.values()), "materialize")
+    lazy.agree_on(((p, ()) for _, p in named.values()), "materialize")
     waiting = {name: p for name, p in named.values() if lazy.is_lazy(p)}
     # Without `init` every rule is known, and so checked, before anything changes.
-    rules = {name: _own_rule(name, p) for name, p in waiting.items() if init is None}
+    initials = {name: _own_initial(name, p) for name, p in waiting.items() if init is None}
     # One key each, filled or not: loading some parameters must not change the values of the others.
-    keys = kernels.draw_keys([initializing.layout_of(p).mesh for _, p in named.values()], "materialize")
+    keys = kernels.draw_keys([initializing.layout_or_own(p).mesh for _, p in named.values()], "materialize")
     for (name, parameter), key in zip(named.values(), keys, strict=True):
         if name in waiting:
-            rule = rules[name] if init is None else _users_rule(name, parameter, init)
-            if rule is not None:
+            initial = initials[name] if init is None else _users_initial(name, parameter, init)
+            if initial is not None:
                 with _naming(name):
-                    initializing.fill(parameter, rule, key)
+                    initializing.fill(parameter, initial, key)
 
 
-def _own_rule(name: str, parameter: paddle.Tensor) -> Rule:
+def _own_initial(name: str, parameter: paddle.Tensor) -> Initial:
     function = lazy.init_function_of(parameter)
     if function is None:
         raise ArgumentError(
             f"{name!r} has neither data nor an initializer. Load it first, or fill it with init=."
         )
     with _naming(name):
-        return initializing.rule_of(parameter, function)
+        return initializing.initial_of(parameter, function)
 
 
-def _users_rule(name: str, parameter: paddle.Tensor, init: Init) -> Rule | None:
+def _users_initial(name: str, parameter: paddle.Tensor, init: Init) -> Initial | None:
     """None once the parameter has its values."""
     chosen = init(name, parameter)
     if chosen is None or chosen is parameter:
-        return _own_rule(name, parameter) if lazy.is_lazy(parameter) else None
+        return _own_initial(name, parameter) if lazy.is_lazy(parameter) else None
     with _naming(name):
         if initializers.is_initializer(chosen):
-            return initializing.rule_of(parameter, chosen)
+            return initializing.initial_of(parameter, chosen)
         _take_value(parameter, chosen)
     return None
 
 
 def _take_value(parameter: paddle.Tensor, value: Any) -> None:
     """A value that is refused leaves the parameter lazy."""
-    held = tensors.holding(initializing.layout_of(parameter))
-    layout = held.layout
-    checked = held.hollow(memory.dtype_of(parameter), devices.device_of(parameter))
+    spec = tensors.spec_for(initializing.layout_or_own(parameter))
+    layout = spec.layout
+    checked = spec.unallocated(memory.dtype_of(parameter), devices.device_of(parameter))
     set_value(checked, value)
     has_replicas = len(layout.mesh.ranks) > 1 and REPLICATE in layout.placements
-    if has_replicas and held.box is not None and not tensors.is_dist(value):
+    if has_replicas and spec.box is not None and not tensors.is_dist(value):
         remedy = "Return an initializer for random values, or seed the ranks alike."
-        piece = Piece("the value from init", held.unwrap(checked), layout.placements)
+        piece = Piece("the value from init", spec.unwrap(checked), layout.placements)
         check_replicas(layout.mesh, [piece], "materialize", remedy)
-    parameters.replace_value(parameter, checked if tensors.is_dist(parameter) else held.unwrap(checked))
+    parameters.replace_value(parameter, checked if tensors.is_dist(parameter) else spec.unwrap(checked))
     lazy.cancel(parameter)
-    masters.follow(parameter)
+    masters.sync(parameter)
 
 
 @contextlib.contextmanager

@@ -65,10 +65,10 @@ def update_shards_locally(optimizer: Any, shard_for: Callable[[paddle.Tensor, pa
         parameter, gradient = given["params"] if isinstance(given, dict) else given
         if _is_partial(parameter):
             # Some operators reduce it themselves. In the others every addend would take the whole step.
-            holding = tensors.holding_of(parameter).of_gradient
-            reduced = holding.hollow(memory.dtype_of(parameter))
+            gradient_spec = tensors.spec_of(parameter).of_gradient
+            reduced = gradient_spec.unallocated(memory.dtype_of(parameter))
             local = shard_for(reduced, parameter)
-            parameter._set_impl(reduced if local is None else holding.wrap(local))
+            parameter._set_impl(reduced if local is None else gradient_spec.wrap(local))
         held = (
             [parameter, *optimizers.state_of(self, parameter).values()] if tensors.is_dist(parameter) else []
         )
@@ -130,9 +130,9 @@ class _Maker:
         given = masters.get(parameter.name)
         if tensors.is_dist(given):
             return given
-        held = tensors.holding(optimizers.state_layout(self.optimizer, tensors.layout_of(parameter)))
+        held = tensors.spec_for(optimizers.state_layout(self.optimizer, tensors.layout_of(parameter)))
         # That of a lazy parameter gets its memory and its values when the parameter does.
-        master = held.hollow(np.dtype(np.float32))
+        master = held.unallocated(np.dtype(np.float32))
         if given is not None or not lazy.is_lazy(parameter):
             self.assign(master, parameter if given is None else given)
         master.name = getattr(given, "name", None) or self.inner._gen_master_weight_var_name(parameter)
@@ -181,7 +181,7 @@ class _Maker:
         else:
             layout = convert.as_layout(shape, layout.mesh, [])
         on_host = place == "cpu" or isinstance(place, core.CPUPlace)
-        held = tensors.holding(layout)
+        held = tensors.spec_for(layout)
         tensor = held.allocate(dtype, devices.HOST if on_host else devices.device_of(self.parameter))
         if held.box is not None:
             kernels.fill(

@@ -54,11 +54,11 @@ def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Laye
     resharded = [
         (parameter, [layouts[identity].mesh])
         for identity, parameter in moving.items()
-        if (held := tensors.holding_or_none(parameter)) and held.layout != layouts[identity]
+        if (spec := tensors.spec_or_none(parameter)) and spec.layout != layouts[identity]
     ]
-    lazy.settle(resharded, "shard_parameters")
+    lazy.agree_on(resharded, "shard_parameters")
     for slot in slots:
-        lazy.note_padding_row(slot.layer)
+        lazy.record_padding_row(slot.layer)
     if any(lazy.is_lazy(slot.tensor) for slot in slots):
         lazy.prepare_stage_3()  # also for those that Paddle sharded, which stay as they are
     for identity, parameter in moving.items():
@@ -176,8 +176,8 @@ def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[
 
 
 def _move(tensor: paddle.Tensor, layout: Layout) -> None:
-    held = tensors.holding_or_none(tensor)
-    if held is None or held.layout != layout:
+    spec = tensors.spec_or_none(tensor)
+    if spec is None or spec.layout != layout:
         parameters.replace_value(tensor, sharded_value(tensor, layout.mesh, layout.placements))
 
 

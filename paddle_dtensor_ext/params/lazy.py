@@ -29,13 +29,13 @@ class Deferred:
 
 def is_lazy(tensor: paddle.Tensor) -> bool:
     """Whether it still waits for its values. On a rank that holds none of them, only its initializer tells."""
-    held = tensors.holding_or_none(tensor)
-    if held is None or (held.box is not None and held.box.size):
+    spec = tensors.spec_or_none(tensor)
+    if spec is None or (spec.box is not None and spec.box.size):
         return not memory.has_data(tensor)
-    return init_function_of(tensor) is not None or (held.box is not None and not memory.has_data(tensor))
+    return init_function_of(tensor) is not None or (spec.box is not None and not memory.has_data(tensor))
 
 
-def settle(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: str) -> None:
+def agree_on(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: str) -> None:
     """Make `is_lazy` of each parameter agree on the ranks of its mesh and of the meshes paired with it.
 
     Paddle's own `set_value` leaves the initializer, and a rank that holds nothing has no other sign. So the ranks
@@ -45,8 +45,8 @@ def settle(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: 
         return
     doubtful: dict[tuple[int, ...], list[paddle.Tensor]] = {}
     for parameter, meshes in parameters:
-        if held := tensors.holding_or_none(parameter):
-            layout = held.layout
+        if spec := tensors.spec_or_none(parameter):
+            layout = spec.layout
             ranks = set(layout.mesh.ranks).union(*(mesh.ranks for mesh in meshes))
             if world.rank() in ranks and (
                 layout.dims_with_empty_shards() or len(ranks) > len(layout.mesh.ranks)
@@ -61,7 +61,7 @@ def settle(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: 
 
 def _has_values(parameter: paddle.Tensor) -> bool | None:
     """None on a rank that cannot tell."""
-    box = tensors.holding_of(parameter).box
+    box = tensors.spec_of(parameter).box
     return memory.has_data(parameter) if box is not None and box.size else None
 
 
@@ -102,24 +102,24 @@ def sparing_lazy(shard_parameter: Callable[[Any, paddle.Tensor], None]) -> Calla
 
     @functools.wraps(shard_parameter)
     def spare(stage: Any, parameter: paddle.Tensor) -> None:
-        held = tensors.holding_or_none(parameter)
-        is_tensor = held is not None or tensors.is_dense(parameter)
+        spec = tensors.spec_or_none(parameter)
+        is_tensor = spec is not None or tensors.is_dense(parameter)
         if (
             not is_tensor
             or (memory.has_data(parameter) and not is_lazy(parameter))
-            or not (held or stage._mesh)
+            or not (spec or stage._mesh)
         ):
             shard_parameter(stage, parameter)
             return
-        layout = held.layout if held else convert.as_layout(parameter.shape, stage._mesh, [])
-        sharded = tensors.holding(optimizers.sharded_further(layout, stage))
-        parameter._set_impl(sharded.hollow(memory.dtype_of(parameter)))
+        layout = spec.layout if spec else convert.as_layout(parameter.shape, stage._mesh, [])
+        sharded = tensors.spec_for(optimizers.sharded_further(layout, stage))
+        parameter._set_impl(sharded.unallocated(memory.dtype_of(parameter)))
 
     vars(spare)["spares_lazy"] = True
     return spare
 
 
-def note_padding_row(layer: paddle.nn.Layer) -> None:
+def record_padding_row(layer: paddle.nn.Layer) -> None:
     """An Embedding zeroes its padding row when it is built, which it cannot do to a lazy weight."""
     if isinstance(layer, paddle.nn.Embedding) and layer._padding_idx is not None:
         weight = layer._parameters.get("weight")

@@ -12,7 +12,7 @@ from . import optimizers
 _COMPARED_AT_ONCE = 1 << 18
 
 
-def follow(parameter: paddle.Tensor) -> None:
+def sync(parameter: paddle.Tensor) -> None:
     """Give each master weight of `parameter` its new values. Every rank of the mesh calls this."""
     if not tensors.is_parameter(parameter) or not dtypes.is_narrow_float(memory.dtype_of(parameter)):
         return

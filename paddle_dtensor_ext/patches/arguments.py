@@ -7,13 +7,13 @@ from paddle.base import core
 from ..errors import UnsupportedError
 from ..layout import Shard
 from ..runtime import convert, tensors, version
-from ..runtime.tensors import Holding
+from ..runtime.tensors import ShardSpec
 
 
-def held_by_us(value: Any) -> Holding | None:
+def supported_spec(value: Any) -> ShardSpec | None:
     """The holding of a DistTensor whose layout we can describe; None for anything else."""
     try:
-        return tensors.holding_or_none(value)
+        return tensors.spec_or_none(value)
     except UnsupportedError:
         return None
 

@@ -21,15 +21,15 @@ def apply(patcher: Patcher) -> None:
 
 def _reshard(source: paddle.Tensor, target: paddle.Tensor) -> paddle.Tensor:
     """This rank's shard of `source` in the layout of `target`, which has no data."""
-    held, dtype = tensors.holding_of(source), memory.dtype_of(source)
-    if held.box is None:
+    spec, dtype = tensors.spec_of(source), memory.dtype_of(source)
+    if spec.box is None:
         return source
-    layout, wanted = held.layout, tensors.holding_of(target)
-    if memory.has_data(source) and held.box.size:
-        local = memory.contiguous(held.unwrap(source))
+    layout, wanted = spec.layout, tensors.spec_of(target)
+    if memory.has_data(source) and spec.box.size:
+        local = memory.contiguous(spec.unwrap(source))
     elif layout.dims_with_empty_shards():
         # A rank with an empty shard cannot tell whether the others have data, so all take part.
-        local = memory.fill(memory.allocate(held.box.shape, dtype, devices.HOST), 0)
+        local = memory.fill(memory.allocate(spec.box.shape, dtype, devices.HOST), 0)
     else:
-        return wanted.hollow(dtype)  # a backward operator that keeps only its input's shape
+        return wanted.unallocated(dtype)  # a backward operator that keeps only its input's shape
     return transfer(local, layout, wanted.layout, dtype)

@@ -19,7 +19,7 @@ from ..layout import Shard
 from ..params import stale_optimizers
 from ..runtime import convert, memory, tensors, world
 from ..runtime.patcher import Patcher
-from .arguments import can_place, held_by_us, trimmed
+from .arguments import can_place, supported_spec, trimmed
 
 
 def apply(patcher: Patcher) -> None:
@@ -53,7 +53,7 @@ def shard_tensor(
     place: Any = None,
     stop_gradient: bool | None = None,
 ) -> Any:
-    is_foreign = isinstance(data, paddle.Tensor) and not (tensors.is_dense(data) or held_by_us(data))
+    is_foreign = isinstance(data, paddle.Tensor) and not (tensors.is_dense(data) or supported_spec(data))
     if not paddle.in_dynamic_mode() or is_foreign or not can_place(placements):
         given = {} if stop_gradient is None else {"stop_gradient": stop_gradient}
         return stock(data, mesh, placements, dtype, place, **given)
@@ -65,7 +65,7 @@ def shard_tensor(
 def reshard(stock: Any, dist_tensor: Any, mesh: Any, placements: Any) -> Any:
     # With that flag Paddle reads a change of mesh as a reshape of it.
     is_ours = paddle.in_dynamic_mode() and os.getenv("FLAGS_enable_moe_utils") != "true"  # noqa: SIM112
-    if not (is_ours and held_by_us(dist_tensor) and can_place(placements)):
+    if not (is_ours and supported_spec(dist_tensor) and can_place(placements)):
         return stock(dist_tensor, mesh, placements)
     return resharding.reshard(dist_tensor, mesh, trimmed(placements, mesh))
 
@@ -107,14 +107,14 @@ def _shape_if_even(local: paddle.Tensor, mesh: Any, placements: Any) -> list[int
 
 def dtensor_to_local(stock: Any, dist_tensor: Any, mesh: Any = None, placements: Any = None) -> Any:
     """This rank's piece of `dist_tensor`. `placements` are those of its gradient."""
-    if stock and tensors.is_dist(dist_tensor) and not (held_by_us(dist_tensor) and can_place(placements)):
+    if stock and tensors.is_dist(dist_tensor) and not (supported_spec(dist_tensor) and can_place(placements)):
         return stock(dist_tensor, mesh, placements)
     return boundary.dtensor_to_local(dist_tensor, mesh, trimmed(placements, mesh))
 
 
 def unshard_dtensor(stock: Any, dist_tensor: Any) -> Any:
     """The whole value as a dense tensor, or as a dense parameter for a parameter."""
-    if stock and not (paddle.in_dynamic_mode() and held_by_us(dist_tensor)):
+    if stock and not (paddle.in_dynamic_mode() and supported_spec(dist_tensor)):
         return stock(dist_tensor)
     if not tensors.is_parameter(dist_tensor):
         return boundary.full_tensor(dist_tensor)

@@ -12,7 +12,7 @@ from .. import checkpoint
 from ..comm import control
 from ..runtime import tensors, world
 from ..runtime.patcher import Patcher
-from .arguments import held_by_us
+from .arguments import supported_spec
 
 # These say how Paddle moves data between ranks and devices. We move none.
 _WITHOUT_EFFECT = ("coordinator_rank", "offload", "comm_method", "worker_groups")
@@ -53,7 +53,7 @@ def _is_ours(value: Any) -> bool:
     if isinstance(value, Mapping):
         return all(map(_is_ours, value.values()))
     if isinstance(value, paddle.Tensor):
-        return tensors.is_dense(value) or held_by_us(value) is not None
+        return tensors.is_dense(value) or supported_spec(value) is not None
     return type(value).__name__ != "ShardedWeight"
 
 

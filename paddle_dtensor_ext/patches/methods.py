@@ -15,7 +15,7 @@ from ..layout import REPLICATE, Partial, Placement, Shard
 from ..params import lazy, parameters, stale_optimizers
 from ..runtime import convert, memory, tensors, version
 from ..runtime.patcher import Patcher
-from .arguments import held_by_us
+from .arguments import supported_spec
 
 
 def apply(patcher: Patcher) -> None:
@@ -29,14 +29,14 @@ def apply(patcher: Patcher) -> None:
 
 
 def _set_value(stock: Any, self: paddle.Tensor, value: Any) -> None:
-    if not held_by_us(self) or (tensors.is_dist(value) and not held_by_us(value)):
+    if not supported_spec(self) or (tensors.is_dist(value) and not supported_spec(value)):
         stock(self, value)
     elif value is not self:
         assigning.set_value(self, value)
 
 
 def _get_tensor(stock: Any, self: paddle.Tensor) -> Any:
-    return _Handle(self, stock) if held_by_us(self) else stock(self)
+    return _Handle(self, stock) if supported_spec(self) else stock(self)
 
 
 class _Handle:
@@ -80,11 +80,13 @@ class _Handle:
 
 
 def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.Tensor:
-    held = held_by_us(self)
-    if held is None:
+    spec = supported_spec(self)
+    if spec is None:
         return stock(self, memo)
-    is_filled = memory.has_data(self) and held.box is not None
-    value = held.wrap(memory.copy_of(held.unwrap(self))) if is_filled else held.hollow(memory.dtype_of(self))
+    is_filled = memory.has_data(self) and spec.box is not None
+    value = (
+        spec.wrap(memory.copy_of(spec.unwrap(self))) if is_filled else spec.unallocated(memory.dtype_of(self))
+    )
     name = self.name.removesuffix(".dist") + unique_name.generate("_deepcopy")
     if not tensors.is_parameter(self):
         value.name, value.stop_gradient, value.persistable = name, self.stop_gradient, self.persistable
@@ -102,12 +104,12 @@ def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.T
 
 def _mean(stock: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Paddle averages the ranks' means, which is right only where their shards are of one size."""
-    held = held_by_us(x)
-    if held is None or held.box is None or not (held.layout.shard_axes or held.layout.partials):
+    spec = supported_spec(x)
+    if spec is None or spec.box is None or not (spec.layout.shard_axes or spec.layout.partials):
         return stock(x, *args, **kwargs)
-    layout, (axis, keepdim) = held.layout.reduced, args or (None, False)
+    layout, (axis, keepdim) = spec.layout.reduced, args or (None, False)
     dims = _dims_of(axis, len(layout.shape))
-    drops_partials = held.layout.partials and version.NUMBERS < (3,)
+    drops_partials = spec.layout.partials and version.NUMBERS < (3,)
     if not dims or (all(len(set(layout.sizes(dim))) == 1 for dim in dims) and not drops_partials):
         return stock(x, *args, **kwargs)
 

@@ -16,7 +16,7 @@ from ..models.state import create_state
 from ..params import lazy, optimizers
 from ..runtime import version
 from ..runtime.patcher import Patcher
-from .arguments import held_by_us
+from .arguments import supported_spec
 
 
 def apply(patcher: Patcher) -> None:
@@ -32,7 +32,7 @@ def apply(patcher: Patcher) -> None:
 
 
 def _initialize(stock: Any, self: paddle.Tensor) -> None:
-    if held_by_us(self) and self._init_func is not None:
+    if supported_spec(self) and self._init_func is not None:
         initializing.initialize(self)
     else:
         stock(self)
@@ -47,7 +47,7 @@ def _build_embedding(stock: Any, self: paddle.nn.Embedding, *args: Any, **kwargs
         row, rows = given.get("padding_idx"), given["num_embeddings"]
         stock(**given | ({"padding_idx": None} if row is not None and -rows <= row < rows else {}))
         self._padding_idx = row
-    lazy.note_padding_row(self)
+    lazy.record_padding_row(self)
 
 
 def _optimize(stock: Any, self: Any, parameters_and_grads: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +75,9 @@ def _state_dict(stock: Any, self: Any) -> dict[str, Any]:
 def _create_missing(optimizer: Any, parameters: Iterable[Any]) -> None:
     done = optimizers.names_with_state(optimizer)
     missing = [
-        p for p in parameters if held_by_us(p) and p.name not in done and not p.stop_gradient and _is_ours(p)
+        p
+        for p in parameters
+        if supported_spec(p) and p.name not in done and not p.stop_gradient and _is_ours(p)
     ]
     if missing and paddle.in_dynamic_mode() and not optimizers.fuses_tensors(optimizer):
         create_state(optimizer, missing)
@@ -83,5 +85,5 @@ def _create_missing(optimizer: Any, parameters: Iterable[Any]) -> None:
 
 def _is_ours(parameter: Any) -> bool:
     # Paddle's fully_shard marks the parameters whose state it lays out itself.
-    is_foreign = parameter.is_dist() and not held_by_us(parameter)
+    is_foreign = parameter.is_dist() and not supported_spec(parameter)
     return not is_foreign and not hasattr(parameter, "_need_shard_auto")

@@ -16,10 +16,10 @@ from .devices import Device
 
 # csrc/bindings/dist_tensor.cc has the same codes.
 _REPLICATE, _SHARD, _PARTIAL, _STRIDED_SHARD = range(4)
-_MAX_HOLDINGS = 4096
+_MAX_SPECS = 4096
 
 
-class Holding:
+class ShardSpec:
     """A layout as this rank sees it. `box` is None on a rank outside the mesh.
 
     A placeholder stands for a tensor of another mesh whose shape this rank was never told. Its sizes are -1.
@@ -33,12 +33,12 @@ class Holding:
         self.is_placeholder = min(layout.shape, default=0) < 0
         codes = encode(layout.placements)
         self.local_shape = None if self.box is None else self.box.shape
-        self.spec = native.load().Spec(
+        self.native = native.load().Spec(
             layout.shape, mesh.shape, mesh.ranks, mesh.names, codes, self.local_shape
         )
         # The next two give None where `wrap` and `unwrap` would have work to do.
-        self.try_wrap = self.spec.wrap
-        self.try_unwrap = self.spec.unwrap
+        self.try_wrap = self.native.wrap
+        self.try_unwrap = self.native.unwrap
 
     @functools.cached_property
     def identity(self) -> int | None:
@@ -46,8 +46,8 @@ class Holding:
         return self.layout.identity_held_by(world.rank())
 
     @functools.cached_property
-    def of_gradient(self) -> "Holding":
-        return holding(self.layout.reduced)
+    def of_gradient(self) -> "ShardSpec":
+        return spec_for(self.layout.reduced)
 
     def wrap(self, local: paddle.Tensor) -> paddle.Tensor:
         """A DistTensor that aliases `local`; a strided one is copied, as stock operators misread it."""
@@ -55,7 +55,7 @@ class Holding:
         if wrapped is not None:
             return wrapped
         if self.box is None:
-            return self.hollow(memory.dtype_of(local), devices.device_of(local))
+            return self.unallocated(memory.dtype_of(local), devices.device_of(local))
         self.check_piece(local)
         return self.try_wrap(memory.copy_of(local))
 
@@ -83,19 +83,19 @@ class Holding:
             "dtensor_from_local does with uneven pieces; make it with this package's."
         )
 
-    def hollow(self, dtype: np.dtype, device: Device | None = None) -> paddle.Tensor:
+    def unallocated(self, dtype: np.dtype, device: Device | None = None) -> paddle.Tensor:
         """A DistTensor with no data."""
-        return self.spec.hollow(convert.DTYPE_CODES[dtype], device or devices.current())
+        return self.native.hollow(convert.DTYPE_CODES[dtype], device or devices.current())
 
     def allocate(self, dtype: np.dtype, device: Device | None = None) -> paddle.Tensor:
         """A DistTensor whose shard is allocated and not set."""
         if self.box is None:
-            return self.hollow(dtype, device)
+            return self.unallocated(dtype, device)
         return self.try_wrap(memory.allocate(self.box.shape, dtype, device or devices.current()))
 
 
-holding: "functools._lru_cache_wrapper[Holding]" = functools.lru_cache(maxsize=_MAX_HOLDINGS)(Holding)
-_holdings_by_key: dict[bytes, Holding] = {}
+spec_for: "functools._lru_cache_wrapper[ShardSpec]" = functools.lru_cache(maxsize=_MAX_SPECS)(ShardSpec)
+_specs_by_key: dict[bytes, ShardSpec] = {}
 
 
 def placeholder_layout(mesh: Mesh, placements: Placements) -> Layout:
@@ -105,12 +105,12 @@ def placeholder_layout(mesh: Mesh, placements: Placements) -> Layout:
     return Layout((-1,) * len(known.shape), mesh, known.placements, known.rule)
 
 
-def holding_or_none(value: Any) -> Holding | None:
+def spec_or_none(value: Any) -> ShardSpec | None:
     """The holding of a DistTensor; None for anything else."""
     key = native.load().layout_key(value)
     if key is None:
         return None
-    found = _holdings_by_key.get(key)
+    found = _specs_by_key.get(key)
     if found is None:
         shape, mesh_shape, ranks, names, codes = native.load().describe(value)
         mesh, placements = convert.mesh_of(mesh_shape, ranks, names), decode(codes)
@@ -118,14 +118,14 @@ def holding_or_none(value: Any) -> Holding | None:
             layout = placeholder_layout(mesh, placements)
         else:
             layout = Layout.of(shape, mesh, placements, version.SPLIT_RULE)
-        if len(_holdings_by_key) >= _MAX_HOLDINGS:
-            _holdings_by_key.clear()
-        found = _holdings_by_key[key] = holding(layout)
+        if len(_specs_by_key) >= _MAX_SPECS:
+            _specs_by_key.clear()
+        found = _specs_by_key[key] = spec_for(layout)
     return found
 
 
-def holding_of(tensor: Any) -> Holding:
-    found = holding_or_none(tensor)
+def spec_of(tensor: Any) -> ShardSpec:
+    found = spec_or_none(tensor)
     if found is None:
         raise ArgumentTypeError(
             f"expected a DistTensor, but got {describe(tensor)}. Make one with shard_tensor or dtensor_from_local."
@@ -134,15 +134,15 @@ def holding_of(tensor: Any) -> Holding:
 
 
 def layout_of(tensor: Any) -> Layout:
-    return holding_of(tensor).layout
+    return spec_of(tensor).layout
 
 
 def local_of(tensor: Any) -> paddle.Tensor:
-    return holding_of(tensor).unwrap(tensor)
+    return spec_of(tensor).unwrap(tensor)
 
 
 def wrap(local: paddle.Tensor, layout: Layout) -> paddle.Tensor:
-    return holding(layout).wrap(local)
+    return spec_for(layout).wrap(local)
 
 
 def is_dist(value: Any) -> bool:
@@ -171,14 +171,14 @@ def writable_local(tensor: paddle.Tensor) -> paddle.Tensor | None:
 
     A lazy tensor gets its memory now and loses its initializer. A backward that saved the old values raises.
     """
-    held = holding_or_none(tensor)
+    spec = spec_or_none(tensor)
     cancel_initializer(tensor)
-    if held is not None and held.box is None:
+    if spec is not None and spec.box is None:
         return None
     if not memory.has_data(tensor):
-        shape = held.box.shape if held and held.box else memory.shape_of(tensor)
+        shape = spec.box.shape if spec and spec.box else memory.shape_of(tensor)
         native.load().set_local(tensor, memory.allocate_like(tensor, shape))
-    local = held.unwrap(tensor) if held else memory.detached(tensor)
+    local = spec.unwrap(tensor) if spec else memory.detached(tensor)
     memory.mark_written(tensor)
     return local
 
@@ -203,8 +203,8 @@ def _already_initialized(*_: Any) -> None:
 
 def check_has_data(tensor: paddle.Tensor, function: str = "") -> None:
     """Refuse a tensor that should have data on this rank and has none."""
-    held = holding_or_none(tensor)
-    if not memory.has_data(tensor) and (held is None or held.box is not None):
+    spec = spec_or_none(tensor)
+    if not memory.has_data(tensor) and (spec is None or spec.box is not None):
         raise ArgumentError(
             f"{function + ': ' if function else ''}the tensor {tensor.name!r} has no data. If it was made under "
             "LazyGuard, fill it first with materialize, set_value or checkpoint.load."
@@ -249,8 +249,8 @@ def _decode(code: Sequence[int]) -> Placement:
 
 
 def _forget_rank() -> None:
-    holding.cache_clear()
-    _holdings_by_key.clear()
+    spec_for.cache_clear()
+    _specs_by_key.clear()
 
 
 os.register_at_fork(after_in_child=_forget_rank)

@@ -29,7 +29,7 @@ def _or_eagerly(eager: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
                 isinstance(args[0] if args else kwargs.get(first), paddle.Tensor)
                 and not modes.is_converting()
             ):
-                with modes.concrete():
+                with modes.dygraph():
                     return eager(*args, **kwargs)
             modes.require_distributed_pir()
             return traced(
@@ -57,7 +57,7 @@ def dtensor_from_local(
         is_sharded = any(isinstance(placement, Shard) for placement in placed)
         (shape,) = crossing.joined_shapes(mesh, pieces, "the shape exchange of a local value", ask=is_sharded)
     values.require_dense(local_tensor)
-    layout = values.layout_from(convert.as_shape(shape), mesh, placed)
+    layout = values.static_layout(convert.as_shape(shape), mesh, placed)
     values.check_piece(layout, local_tensor.shape)
     return crossing.from_piece(
         local_tensor,
@@ -71,7 +71,7 @@ def dtensor_from_local(
 
 @_or_eagerly(boundary.dtensor_to_local)
 def dtensor_to_local(dist_tensor: Value, mesh: Any = None, placements: Sequence[Any] | None = None) -> Value:
-    layout = values.layout_of(dist_tensor)
+    layout = values.distributed_layout(dist_tensor)
     if mesh is not None and not convert.as_mesh(mesh).same_grid(layout.mesh):
         raise LayoutError(
             f"the value is on {layout.mesh}, not on {convert.as_mesh(mesh)}. Move it with reshard first."
@@ -94,8 +94,8 @@ def dtensor_to_local(dist_tensor: Value, mesh: Any = None, placements: Sequence[
 
 @_or_eagerly(boundary.full_tensor)
 def full_tensor(dist_tensor: Value) -> Value:
-    layout = values.layout_of(dist_tensor)
-    whole = values.layout_from(layout.shape, layout.mesh, ())
+    layout = values.distributed_layout(dist_tensor)
+    whole = values.static_layout(layout.shape, layout.mesh, ())
     return crossing.moved(dist_tensor, layout, whole, "full_tensor", as_piece=True)
 
 
@@ -105,8 +105,8 @@ def reshard(dist_tensor: Value, mesh: Any, placements: Sequence[Any]) -> Value:
 
 
 def reshard_to(value: Value, mesh: Mesh, placements: Placements, function: str) -> Value:
-    source = values.layout_of(value)
-    target = values.layout_from(source.shape, mesh, placements)
+    source = values.distributed_layout(value)
+    target = values.static_layout(source.shape, mesh, placements)
     if source.mesh.same_grid(mesh):
         return crossing.moved(value, source, target, function)
     moves.require_movable(source, target)

@@ -11,20 +11,20 @@ from ..errors import UnsupportedError
 from ..layout import Mesh, Shape
 from ..mapping import collectives as kinds
 from ..mapping import scope
-from ..mapping.axis_group import NO_TENSOR, Axis, Line
+from ..mapping.axis_group import NO_TENSOR, Axis, AxisGroup
 from ..mapping.scope import Scope
 from ..runtime import world
 from . import modes, moves, steps, values
-from .steps import Made, Step
+from .steps import Step, StepResult
 from .values import Value
 
 
 class TracedScope(Scope):
     """A rank outside the mesh traces the function as the first rank would, to learn what it returns."""
 
-    __slots__ = ("block", "is_rehearsal")
+    __slots__ = ("block", "is_outside_mesh")
     block: Any  # the one that the token lives in
-    is_rehearsal: bool
+    is_outside_mesh: bool
 
     def met_dist_tensor(self, error: Exception) -> bool:
         """In a program, making the dense operand distributed may be what failed."""
@@ -32,24 +32,24 @@ class TracedScope(Scope):
         return any(map(values.layout_or_none, pieces)) or "dist attri" in str(error)
 
 
-class TracedLine(Line):
+class TracedAxisGroup(AxisGroup):
     @classmethod
-    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> Line:
+    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> AxisGroup:
         running = scope.current.get()
         if x is not NO_TENSOR:
             modes.require_distributed_pir()
             if running is not None and values.layout_or_none(x):
                 raise scope.closed_over_error("the input")
             values.require_dense(x)
-        return super().along(axis, None if _is_rehearsal(running) else mesh, varies=varies)
+        return super().along(axis, None if _is_outside_mesh(running) else mesh, varies=varies)
 
     @property
     def _is_alone(self) -> bool:
-        return len(self.ranks) == 1 or world.is_single_process() or _is_rehearsal(self.running)
+        return len(self.ranks) == 1 or world.is_single_process() or _is_outside_mesh(self.running)
 
     @property
     def _mesh(self) -> Mesh | None:
-        return None if self.running is None or _is_rehearsal(self.running) else self.running.mesh
+        return None if self.running is None or _is_outside_mesh(self.running) else self.running.mesh
 
     def share(
         self, x: Value, settings: Sequence[int], sizes: Sequence[int]
@@ -69,7 +69,7 @@ class TracedLine(Line):
                 "tensors", self.ranks, None, purpose=f"{call} of {values.dtype_of(x)} {list(x.shape)}"
             )
 
-    def run(self, x: Value, step: kinds.Step) -> Value:
+    def run(self, x: Value, step: kinds.Collective) -> Value:
         running = self.running
         if running is not None and running.is_manual and values.needs_gradient(x):
             raise scope.manual_mode_error()
@@ -93,7 +93,7 @@ class TracedLine(Line):
             running.token = token
         return result
 
-    def _forward(self, collective: kinds.Step) -> Step:
+    def _forward(self, collective: kinds.Collective) -> Step:
         name, mesh = _NAMES[type(collective)], self._mesh
         is_extreme = getattr(collective, "op", "") in ("max", "min")
         peers = () if self._is_alone else self.ranks
@@ -101,7 +101,7 @@ class TracedLine(Line):
         def transposed(gradient: paddle.Tensor, x: paddle.Tensor) -> paddle.Tensor:
             return collective.transpose(x, collective.forward(x) if is_extreme else x)(gradient)
 
-        def backward(x: Value, gradient: Value, token: Value) -> Made:
+        def backward(x: Value, gradient: Value, token: Value) -> StepResult:
             gradient, token = moves.dense_gradient(gradient, token, name)
             step = Step(name, transposed, peers=peers, purpose=f"the backward of {name}")
             saved = x if is_extreme or isinstance(collective, kinds.Permute) else None
@@ -109,7 +109,7 @@ class TracedLine(Line):
 
         return Step(name, lambda x, _: collective.forward(x), backward, peers, name)
 
-    def _shape_after(self, step: kinds.Step, shape: Shape) -> Shape:
+    def _shape_after(self, step: kinds.Collective, shape: Shape) -> Shape:
         result = list(shape)
         if isinstance(step, kinds.AllGather):
             result[step.dim] = sum(step.sizes)
@@ -137,5 +137,5 @@ _NAMES: dict[type, str] = {
 }
 
 
-def _is_rehearsal(running: Scope | None) -> bool:
-    return isinstance(running, TracedScope) and running.is_rehearsal
+def _is_outside_mesh(running: Scope | None) -> bool:
+    return isinstance(running, TracedScope) and running.is_outside_mesh

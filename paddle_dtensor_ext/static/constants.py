@@ -38,7 +38,7 @@ def from_formula(
 def from_tensor(tensor: paddle.Tensor, function: str) -> Value:
     """A constant of the program with the value of a DistTensor, whose shard it keeps."""
     held, local = tensors.layout_of(tensor), tensors.local_of(tensor)
-    layout = values.layout_from(held.shape, held.mesh, held.placements)
+    layout = values.static_layout(held.shape, held.mesh, held.placements)
     return _append(
         lambda: memory.copy_of(local), layout, memory.dtype_of(tensor), layout.mesh, function, False
     )

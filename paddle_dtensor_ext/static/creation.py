@@ -11,7 +11,7 @@ from ..api.creation import Target, split_target
 from ..eager import sharding
 from ..eager.from_fn import shard_result_of
 from ..errors import ArgumentTypeError
-from ..fill.factories import Recipe, recipe_for
+from ..fill.factories import FactoryCall, read_factory_call
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, tensors
 from . import constants, crossing, legacy, modes, parameters, steps, values
@@ -37,7 +37,7 @@ def shard_tensor(
         if values.is_value(data):
             result = _shard_value(data, mesh, placed, dtype)
         else:
-            with modes.concrete(), paddle.no_grad():
+            with modes.dygraph(), paddle.no_grad():
                 constant = sharding.shard_tensor(data, mesh, placed, dtype, place)
             result = constants.from_tensor(constant, "shard_tensor")
     if stop_gradient is not None:
@@ -49,7 +49,7 @@ def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -
     steps.hook_into_paddle()
     if not value.is_dist():
         values.require_dense(value)
-    layout = values.layout_from(value.shape, mesh, placements)
+    layout = values.static_layout(value.shape, mesh, placements)
     dtype = values.dtype_of(value) if dtype is None else convert.as_dtype(dtype)
     # Under to_static the parameters and feeds are dygraph's, whose layouts are not the program's to change.
     owns_leaves = not modes.is_converting()
@@ -60,7 +60,7 @@ def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -
     elif values.layout_or_none(values.replicated_if_parameter(value, mesh)):
         value = reshard_to(value, mesh, placements, "shard_tensor")
     else:
-        value = crossing.moved(value, values.layout_from(value.shape, mesh, ()), layout, "shard_tensor")
+        value = crossing.moved(value, values.static_layout(value.shape, mesh, ()), layout, "shard_tensor")
     return value if dtype == values.dtype_of(value) else _cast(value, layout, dtype.name)
 
 
@@ -75,7 +75,7 @@ def _cast(value: Value, layout: Layout, dtype: str) -> Value:
 
 def dtensor_from_callback(*args: Any, **kwargs: Any) -> Value:
     modes.require_distributed_pir()
-    with modes.concrete():
+    with modes.dygraph():
         constant = eager_creation.dtensor_from_callback(*args, **kwargs)
     return constants.from_tensor(constant, "dtensor_from_callback")
 
@@ -89,41 +89,41 @@ def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
         variable = legacy.as_variable(fn(*args, **kwargs))
         return legacy.annotate(variable, target.mesh, _layout(target, variable.shape).placements)
     modes.require_distributed_pir()
-    recipe = _recipe(fn, args, kwargs)
-    if recipe is None:
+    call = _factory_call(fn, args, kwargs)
+    if call is None:
         return _shard_result(values.captured(modes.converted(fn)(*args, **kwargs)), target)
-    layout = _layout(target, recipe.shape)
-    result = constants.from_formula(recipe.formula, layout, recipe.dtype, "dtensor_from_fn", recipe.seed)
-    result.stop_gradient = not recipe.requires_grad
+    layout = _layout(target, call.shape)
+    result = constants.from_formula(call.formula, layout, call.dtype, "dtensor_from_fn", call.seed)
+    result.stop_gradient = not call.requires_grad
     return result
 
 
 def _layout(target: Target, shape: Sequence[int]) -> Layout:
     if target.dist_attr is not None:
         target.dist_attr.require_ndim(shape)
-    return values.layout_from(shape, target.mesh, target.placements)
+    return values.static_layout(shape, target.mesh, target.placements)
 
 
-def _recipe(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Recipe | None:
+def _factory_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> FactoryCall | None:
     """None if the result depends on a value of the program, other than on the known shape of one."""
     if isinstance(fn, functools.partial):
-        return _recipe(fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
+        return _factory_call(fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
 
     def model(item: Any) -> Any:
         return values.stand_in(item) if values.is_value(item) and -1 not in item.shape else item
 
-    with modes.concrete():
+    with modes.dygraph():
         if getattr(fn, "__name__", "").endswith("_like"):
             args = [*map(model, args[:1]), *args[1:]]
             kwargs = {key: model(item) if key in ("x", "input") else item for key, item in kwargs.items()}
         if any(map(values.is_value, paddle.utils.flatten([list(args), kwargs]))):
             return None
-        return recipe_for(fn, args, kwargs)
+        return read_factory_call(fn, args, kwargs)
 
 
 def _shard_result(whole: Any, target: Target) -> Value:
     if not values.is_value(whole):
-        with modes.concrete():
+        with modes.dygraph():
             constant = shard_result_of(lambda: whole, target.mesh, target.layout)
         return constants.from_tensor(constant, "dtensor_from_fn")
     layout = _layout(target, whole.shape)
@@ -134,5 +134,5 @@ def _shard_result(whole: Any, target: Target) -> Value:
     def agreed(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
         return tensors.local_of(shard_result_of(lambda: local, target.mesh, target.layout))
 
-    source = values.layout_from(whole.shape, layout.mesh, ())
+    source = values.static_layout(whole.shape, layout.mesh, ())
     return crossing.moved(whole, source, layout, "dtensor_from_fn", run=agreed)

@@ -11,7 +11,7 @@ from ..layout.pieces import even_shape
 from ..layout.placement import without_partials
 from ..runtime import memory, world
 from . import modes, moves, steps, values
-from .steps import Made, Step
+from .steps import Step, StepResult
 from .values import Value
 
 
@@ -30,7 +30,7 @@ def moved(
     """
     step = Step(function, run) if run else moves.step_between(source, target, values.dtype_of(x), function)
 
-    def backward(x: Value, gradient: Value, token: Value) -> Made:
+    def backward(x: Value, gradient: Value, token: Value) -> StepResult:
         averaged_over(source.mesh, source.placements, function)
         return moves.gradient_piece(gradient, source.reduced, token, function, as_piece=not x.is_dist())
 
@@ -48,14 +48,14 @@ def to_piece(
     *,
     check: bool,
     after: Value | None = None,
-) -> Made:
+) -> StepResult:
     """This rank's piece of `x`, which is that piece already if it is dense.
 
     `label()` says how the local gradients are placed. It is asked when the backward is built.
     """
     layout = values.layout_or_none(x)
 
-    def backward(x: Value, gradient: Value, token: Value) -> Made:
+    def backward(x: Value, gradient: Value, token: Value) -> StepResult:
         rule = GradientRule.of(mesh, placements, label())
         factor = averaged_over(mesh, rule.own_partials, function)
 
@@ -99,7 +99,7 @@ def from_piece(
             check_replicas(layout.mesh, [Piece(name, piece, layout.placements)], function, remedy)
         return piece
 
-    def backward(x: Value, gradient: Value, token: Value) -> Made:
+    def backward(x: Value, gradient: Value, token: Value) -> StepResult:
         count = shares() * averaged_over(layout.mesh, layout.placements, function)
         made = moves.gradient_piece(gradient, layout.reduced, token, function)
         if count == 1:
@@ -123,7 +123,7 @@ def joined_shapes(
 
     def stand_ins() -> list[Piece]:
         found.extend(pieces())
-        with modes.concrete():
+        with modes.dygraph():
             return [piece._replace(local=values.stand_in(piece.local)) for piece in found]
 
     if ask and world.rank() in mesh:

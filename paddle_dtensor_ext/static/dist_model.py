@@ -46,8 +46,8 @@ def has_moved(tensor: paddle.Tensor) -> bool:
     """Whether a layer's tensor has given its memory to a DistModel."""
     if memory.has_data(tensor) or lazy.init_function_of(tensor) is not None:
         return False
-    held, variable = tensors.holding_or_none(tensor), paddle.static.global_scope().find_var(tensor.name)
-    is_own = held is None or held.box is not None
+    spec, variable = tensors.spec_or_none(tensor), paddle.static.global_scope().find_var(tensor.name)
+    is_own = spec is None or spec.box is not None
     return is_own and variable is not None
 
 
@@ -77,9 +77,9 @@ def state_of(model: Any) -> State:
     by_name = {} if program is None else _persistent_tensors(program)
     parameters, keys_by_name = {}, {}  # type: ignore[var-annotated]
     for key, own in layer_of(model).state_dict().items():
-        held = tensors.holding_or_none(own)
+        spec = tensors.spec_or_none(own)
         # What the program does not use stays with the layer, and another mesh's tensor has no data in either.
-        if own.name in by_name or program is None or memory.has_data(own) or (held and held.box is None):
+        if own.name in by_name or program is None or memory.has_data(own) or (spec and spec.box is None):
             parameters[key] = by_name.setdefault(own.name, own)
             keys_by_name.setdefault(own.name, []).append(key)
     state: dict[str, dict[str, paddle.Tensor]] = {}

@@ -19,7 +19,7 @@ def as_variable(data: Any, dtype: Any = None) -> Any:
 
 def annotate(variable: Any, mesh: Mesh, placements: Placements) -> Any:
     """The same Variable, whose `dist_attr` now has these placements."""
-    layout = values.layout_from(variable.shape, mesh, placements)
+    layout = values.static_layout(variable.shape, mesh, placements)
     if layout.partials:
         raise UnsupportedError(
             f"a legacy static program has no {next(iter(layout.partials.values()))}. "

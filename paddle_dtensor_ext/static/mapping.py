@@ -14,7 +14,7 @@ from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placements, Shard
 from ..layout.placement import normalize, without_partials
 from ..mapping import graph, scope, trees
 from ..mapping.options import Options
-from ..mapping.plans import Input, Output, Plan, varying_axes
+from ..mapping.plans import CallPlan, Input, Output, varying_axes
 from ..mapping.scope import closed_over_error
 from ..runtime import convert, world
 from . import crossing, modes, steps, values
@@ -52,31 +52,31 @@ def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: d
             "an argument is a concrete tensor, but a program is being built. Make it a value of the program with "
             "shard_tensor, or call paddle.disable_static() first."
         )
-    plan = Plan(func, options, positional, keywords, _holdings(leaves))
+    plan = CallPlan(func, options, positional, keywords, _specs(leaves))
     if plan.mesh is None:
         return scope.run_dense(modes.converted(func), *trees.rebuild((args, kwargs), iter(leaves)))
     return _Call(plan, plan.mesh, options).trace(func, args, kwargs, leaves)
 
 
-def _holdings(leaves: Sequence[Any]) -> list[Any]:
+def _specs(leaves: Sequence[Any]) -> list[Any]:
     return [layout and _Held(layout) for layout in map(values.layout_or_none, leaves)]
 
 
 class _Call:
-    def __init__(self, plan: Plan, mesh: Mesh, options: Options) -> None:
+    def __init__(self, plan: CallPlan, mesh: Mesh, options: Options) -> None:
         self.plan, self.mesh, self.options = plan, mesh, options
         acting = mesh if plan.is_member else replace(mesh, ranks=(world.rank(), *mesh.ranks[1:]))
         self.scope = TracedScope(acting, options.is_manual, options.check, plan.varying_axes)
-        self.scope.is_rehearsal, self.scope.block = not plan.is_member, values.current_block()
+        self.scope.is_outside_mesh, self.scope.block = not plan.is_member, values.current_block()
         self.forward_uses_stock = False
         # How many ops the block had when this call's backward began to be built.
         self.backward_start: int | None = None
 
     def trace(self, func: Callable[..., Any], args: Any, kwargs: Any, leaves: list[Any]) -> Any:
         leaves = [self._arrange(leaf, each) for leaf, each in zip(leaves, self.plan.inputs, strict=True)]
-        holdings = _holdings(leaves)
+        specs = _specs(leaves)
         pieces = [self._enter(leaf, each) for leaf, each in zip(leaves, self.plan.inputs, strict=True)]
-        self.scope.inputs, entered = (pieces, holdings), self.scope.token
+        self.scope.inputs, entered = (pieces, specs), self.scope.token
         self.scope.token = entered if self.plan.is_member else None
         with values.recording_ops() as traced:
             result = self.scope.run(modes.converted(func), *trees.rebuild((args, kwargs), iter(pieces)))
@@ -85,7 +85,7 @@ class _Call:
         outputs = self.plan.outputs(trees.flatten(result, results))
         results = list(map(values.captured, results))
         self._check_outputs(outputs, results, [*pieces, entered], traced)
-        layouts = self._layouts(outputs, results, holdings)
+        layouts = self._layouts(outputs, results, specs)
         if not self.plan.is_member:
             results = self._forget(traced, results, layouts, entered)
         for index, layout in layouts.items():
@@ -169,7 +169,7 @@ class _Call:
                 )
 
     def _layouts(
-        self, outputs: Sequence[Output], results: Sequence[Any], holdings: Sequence[Any]
+        self, outputs: Sequence[Output], results: Sequence[Any], specs: Sequence[Any]
     ) -> dict[int, Layout]:
         placed = {
             index: Piece(output.name, value, output.placements)
@@ -183,7 +183,7 @@ class _Call:
         if (
             ask
             and not self.plan.is_member
-            and any(held and values.uneven_axes(held.layout) for held in holdings)
+            and any(spec and values.uneven_axes(spec.layout) for spec in specs)
         ):
             raise UnsupportedError(
                 f"rank {world.rank()} is outside {self.mesh}, so it cannot learn the shapes that uneven inputs "
@@ -201,7 +201,7 @@ class _Call:
         layouts = {}
         for index, (name, value, placements) in placed.items():
             with faults_in(name):
-                layouts[index] = values.layout_from(shapes[index], self.mesh, placements)
+                layouts[index] = values.static_layout(shapes[index], self.mesh, placements)
                 values.check_piece(layouts[index], value.shape)
         return layouts
 
@@ -216,7 +216,7 @@ class _Call:
         self.scope.token = token
         stubs: list[Any] = [None] * len(results)
         for index in layouts:
-            step = steps.Step("local_map", backward=lambda x, gradient, token: steps.Made(token, token))
+            step = steps.Step("local_map", backward=lambda x, gradient, token: steps.StepResult(token, token))
             value = results[index]
             stubs[index] = steps.append(
                 step, None, tuple(value.shape), self.mesh, dtype=values.dtype_of(value), after=token

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 from paddle.base import core, framework
-from paddle.base.dygraph import base as dygraph
+from paddle.base.dygraph import base as dygraph_base
 from paddle.jit.sot.utils import paddle_api_config
 
 from ..errors import UnsupportedError
@@ -44,7 +44,7 @@ def is_legacy() -> bool:
 
 def is_converting() -> bool:
     """Whether dygraph code is being turned into a program, by either `to_static`."""
-    return bool(dygraph.in_to_static_mode())
+    return bool(dygraph_base.in_to_static_mode())
 
 
 def require_distributed_pir() -> None:
@@ -85,19 +85,19 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def concrete() -> Iterator[None]:
+def dygraph() -> Iterator[None]:
     """Dygraph mode. Unlike Paddle's own guard, it leaves the current programs and the name counters alone."""
     if paddle.in_dynamic_mode():
         yield
         return
-    tracer = dygraph.Tracer()
+    tracer = dygraph_base.Tracer()
     with framework._dygraph_guard(tracer):
         tracer._expected_place = place()
         yield
 
 
 @contextlib.contextmanager
-def building() -> Iterator[None]:
+def static() -> Iterator[None]:
     """Static mode."""
     with framework._dygraph_guard(None):
         yield

@@ -10,7 +10,7 @@ from ..layout import Layout, Mesh
 from ..layout.pieces import even_shape, joined_shape
 from ..runtime import convert, memory, tensors, world
 from . import steps, values
-from .steps import Made, Step
+from .steps import Step, StepResult
 from .values import Value
 
 
@@ -46,7 +46,7 @@ def require_movable(source: Layout, target: Layout) -> None:
 
 def append(
     step: Step, x: Value, source: Layout, target: Layout, *, as_piece: bool, after: Value | None = None
-) -> Made:
+) -> StepResult:
     """Add a step that gives `x` in `target`: as a distributed value, or as this rank's dense piece."""
     ranks, rank = ranks_of(source.mesh, target.mesh), world.rank()
     result = values.local_shape(target) if as_piece else target
@@ -60,22 +60,22 @@ def append(
 
 def gradient_piece(
     gradient: Value, wanted: Layout, token: Value, function: str, *, as_piece: bool = True
-) -> Made:
+) -> StepResult:
     """The gradient of a distributed value in the layout `wanted`, in whatever form it arrived."""
     found = values.layout_or_none(gradient)
-    arrived = values.layout_from(
+    arrived = values.static_layout(
         wanted.shape, *((found.mesh, found.placements) if found else (wanted.mesh, ()))
     )
     step = step_between(arrived, wanted, values.dtype_of(gradient), function)
     return append(step, gradient, arrived, wanted, as_piece=as_piece, after=token)
 
 
-def dense_gradient(gradient: Value, token: Value, function: str) -> Made:
+def dense_gradient(gradient: Value, token: Value, function: str) -> StepResult:
     """The gradient of a dense value. It is distributed if that value went on to meet a distributed one."""
     found = values.layout_or_none(gradient)
     if found is None:
-        return Made(gradient, token)
-    return gradient_piece(gradient, values.layout_from(found.shape, found.mesh, ()), token, function)
+        return StepResult(gradient, token)
+    return gradient_piece(gradient, values.static_layout(found.shape, found.mesh, ()), token, function)
 
 
 def sized(layout: Layout, local: paddle.Tensor) -> Layout:
@@ -92,5 +92,5 @@ def sized(layout: Layout, local: paddle.Tensor) -> Layout:
         found = joined_shape(pieces, mesh, placements, layout.rule)
     shape = tuple(run if built < 0 else built for built, run in zip(layout.shape, found, strict=True))
     known = convert.layout_from(shape, mesh, placements)
-    tensors.holding(known).check_piece(local)
+    tensors.spec_for(known).check_piece(local)
     return known

@@ -43,7 +43,7 @@ def run(
     ([5], [0, 1, 2])
     """
     try:
-        with modes.building():
+        with modes.static():
             modes.require_distributed_pir()
             program = paddle.static.default_main_program() if program is None else program
             fetches = [fetch_list] if values.is_value(fetch_list) else list(fetch_list or ())
@@ -110,7 +110,7 @@ class _Lowered:
             raise ArgumentError(
                 f"feed lacks or wrongly has {wrong}. Give a value for each of {sorted(self._required)}."
             )
-        with modes.concrete():
+        with modes.dygraph():
             pieces = {
                 name: _fed_piece(name, feed[name], port) for name, port in self._feeds.items() if name in feed
             }
@@ -120,7 +120,7 @@ class _Lowered:
                 self._program, fed, self._fetched, scope=scope, return_numpy=False
             )
         found = {value.id: output for value, output in zip(self._fetched, outputs, strict=True)}
-        with modes.concrete():
+        with modes.dygraph():
             return [
                 _result(port, found[self._fetches[index].id] if index in self._fetches else None)
                 for index, port in enumerate(self._results)
@@ -159,17 +159,17 @@ def _fed_piece(name: str, value: Any, port: _Port) -> paddle.Tensor:
             f"the feed {name!r} is {dtype} of shape {list(shape)}, but the program takes {port.dtype} of the "
             f"global shape {list(port.shape)}. Pass the whole value, or your piece through dtensor_from_local."
         )
-    held = tensors.holding_or_none(value)
-    mesh = port.layout.mesh if port.layout else held.layout.mesh if held else Mesh.of([1], [rank])
+    spec = tensors.spec_or_none(value)
+    mesh = port.layout.mesh if port.layout else spec.layout.mesh if spec else Mesh.of([1], [rank])
     layout = convert.layout_from(shape, mesh, port.layout.placements if port.layout else ())
-    if held is not None and not (held.layout.mesh.same_grid(mesh) and rank in mesh):
+    if spec is not None and not (spec.layout.mesh.same_grid(mesh) and rank in mesh):
         raise LayoutError(
-            f"the feed {name!r} is on {held.layout.mesh}, not on this rank's. Reshard it first."
+            f"the feed {name!r} is on {spec.layout.mesh}, not on this rank's. Reshard it first."
         )
     piece = memory.allocate(layout.box(rank).shape, dtype, devices.current())
     if not isinstance(value, np.ndarray):
         tensors.check_has_data(value)
-        local, source = (held.unwrap(value), held.layout) if held else (value, layout.replicated)
+        local, source = (spec.unwrap(value), spec.layout) if spec else (value, layout.replicated)
         return transfer(local, source, layout, dtype, out=piece)
     if (identity := layout.identity_held_by(rank)) is not None:
         return memory.fill(piece, identity)
@@ -182,7 +182,7 @@ def _result(port: _Port, fetched: Any) -> paddle.Tensor | None:
     if fetched is None:
         if layout is not None and values.is_dynamic(layout):
             layout = tensors.placeholder_layout(layout.mesh, layout.placements)
-        return layout and tensors.holding(layout).hollow(port.dtype)
+        return layout and tensors.spec_for(layout).unallocated(port.dtype)
     local = values.tensor_over(fetched, port.dtype)
     if devices.device_of(local) != devices.current():
         local = local._copy_to(modes.place(), True)

@@ -34,7 +34,7 @@ IN_PROGRAM_ORDER = "FLAGS_new_executor_sequential_run"
 Run = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]
 
 
-class Made(NamedTuple):
+class StepResult(NamedTuple):
     value: Value
     token: Value
 
@@ -50,7 +50,7 @@ class Step:
 
     function: str
     run: Run | None = None
-    backward: Callable[[Value, Value, Value], Made] | None = None
+    backward: Callable[[Value, Value, Value], StepResult] | None = None
     peers: Sequence[int] = ()
     purpose: str = ""
     is_random: bool = False
@@ -72,7 +72,7 @@ def append(
     dtype: np.dtype | None = None,
     after: Value | None = None,
     saved: Value | None = None,
-) -> Made:
+) -> StepResult:
     """Add `step` for the ranks of `mesh`. Its result is distributed if `result` is a layout, and else dense."""
     hook_into_paddle()
     number = next(_numbers)
@@ -91,13 +91,13 @@ def append(
     if mesh is not None:
         if world.rank() not in mesh:
             # Paddle removes another rank's ops by their mesh, which the sum of dense tokens would lack.
-            values.set_layout(token, values.layout_from([1], mesh, ()))
+            values.set_layout(token, values.static_layout([1], mesh, ()))
         values.place_on(op, mesh)
     is_tracked = any(operand is not None and values.needs_gradient(operand) for operand in (x, after))
     out.stop_gradient = token.stop_gradient = not is_tracked
     # Paddle crashes on reading an op's attributes if this one is set for only some of its results.
     out.persistable = token.persistable = False
-    return Made(out, token)
+    return StepResult(out, token)
 
 
 @contextlib.contextmanager
@@ -128,7 +128,7 @@ def _run(number: int, x: paddle.Tensor, saved: paddle.Tensor) -> paddle.Tensor:
         if len(step.peers) > 1:
             control.exchange("programs", sorted(step.peers), None, purpose=step.purpose)
             step.peers = ()
-        with modes.concrete():
+        with modes.dygraph():
             result = x if step.run is None else step.run(x, saved)
             # The executor overwrites values that it thinks are dead, and cannot see an alias.
             return memory.copy_of(result) if memory.shares_memory(result, x) else memory.contiguous(result)

@@ -118,8 +118,8 @@ def _train(stock: Any, self: Any) -> None:
     steps.hook_into_paddle()
     layer = dist_model.layer_of(self)
     armed = [p for p in layer.parameters() if lazy.init_function_of(p)]
-    meshes = {held.layout.mesh for p in layer.parameters() if (held := tensors.holding_or_none(p))}
-    lazy.settle(((p, meshes) for p in armed), "DistModel.train")
+    meshes = {spec.layout.mesh for p in layer.parameters() if (spec := tensors.spec_or_none(p))}
+    lazy.agree_on(((p, meshes) for p in armed), "DistModel.train")
     if any(lazy.is_lazy(p) and lazy.init_function_of(p) for p in layer.parameters()):
         materialize(layer)
     stock(self)

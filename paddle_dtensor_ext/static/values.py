@@ -38,7 +38,7 @@ def dtype_of(value: Value) -> np.dtype:
     return convert.as_dtype(value.dtype)
 
 
-def layout_from(shape: Sequence[int], mesh: Mesh, placements: Placements) -> Layout:
+def static_layout(shape: Sequence[int], mesh: Mesh, placements: Placements) -> Layout:
     known = convert.layout_from(tuple(max(size, 0) for size in shape), mesh, placements)
     if any(len(axes) > 1 for axes in known.dim_axes):
         raise UnsupportedError(
@@ -80,7 +80,7 @@ def layout_in(attr: Any, shape: Sequence[int]) -> Layout:
     for axis, stated in enumerate(getattr(attr, "placements_attr", None) or ()):
         if stated.is_shard() and placements[axis] == REPLICATE:
             placements[axis] = Shard(stated.get_dim())
-    return layout_from(shape, mesh, tuple(placements))
+    return static_layout(shape, mesh, tuple(placements))
 
 
 def layout_or_none(item: Any) -> Layout | None:
@@ -89,7 +89,7 @@ def layout_or_none(item: Any) -> Layout | None:
     return None
 
 
-def layout_of(item: Any) -> Layout:
+def distributed_layout(item: Any) -> Layout:
     layout = layout_or_none(item)
     if layout is None:
         raise ArgumentTypeError(
@@ -142,7 +142,7 @@ def evened(value: Value) -> Value:
     if layout is None or not (axes := uneven_axes(layout)):
         return value
     placements = tuple(REPLICATE if axis in axes else p for axis, p in enumerate(layout.placements))
-    return resharded_by_paddle(value, layout_from(layout.shape, layout.mesh, placements))
+    return resharded_by_paddle(value, static_layout(layout.shape, layout.mesh, placements))
 
 
 def place_on(op: Operation, mesh: Mesh) -> None:
@@ -166,7 +166,7 @@ def distribute_leaf(value: Value, layout: Layout) -> None:
 def replicated_if_parameter(value: Value, mesh: Mesh) -> Value:
     """Treat a dense parameter as Paddle's ops do on meeting a mesh. A DistModel takes no dense ones."""
     if is_dense(value) and made_by(value, "builtin.parameter"):
-        distribute_leaf(value, layout_from(value.shape, mesh, ()))
+        distribute_leaf(value, static_layout(value.shape, mesh, ()))
     return value
 
 
@@ -215,7 +215,7 @@ def used_from_outside(ops: Sequence[Operation], given: Sequence[Value]) -> Itera
 def stand_in(value: Value) -> paddle.Tensor:
     """A tensor with the shape and dtype of `value`, and no data. A dynamic dim has size 1."""
     layout = convert.layout_from(tuple(map(abs, value.shape)), Mesh.of([1], [world.rank()]), ())
-    return memory.detached(tensors.holding(layout).hollow(dtype_of(value)))
+    return memory.detached(tensors.spec_for(layout).unallocated(dtype_of(value)))
 
 
 def tensor_over(storage: Any, dtype: np.dtype) -> paddle.Tensor:

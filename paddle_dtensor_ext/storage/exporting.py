@@ -57,7 +57,7 @@ class Output(NamedTuple):
 
 
 # Each file's content, in order.
-Plan = dict[Path, Sequence[bytes | Output]]
+ExportPlan = dict[Path, Sequence[bytes | Output]]
 
 
 def export(
@@ -83,7 +83,7 @@ def plan_export(
     format: str,
     dtype: Any,
     max_shard_bytes: int | None = None,
-) -> Plan:
+) -> ExportPlan:
     """Check everything that can be checked without reading, and lay out the files."""
     if format not in FORMATS:
         raise ArgumentError(f"export: format is {format!r}. Use one of {list(FORMATS)}.")
@@ -169,7 +169,7 @@ def _safetensors_parts(outputs: Mapping[str, Output]) -> list[bytes | Output]:
     return [header, *(outputs[key] for key in offsets)]
 
 
-def _hub_folder(folder: Path, outputs: dict[str, Output], max_shard_bytes: int) -> Plan:
+def _hub_folder(folder: Path, outputs: dict[str, Output], max_shard_bytes: int) -> ExportPlan:
     shards: list[dict[str, Output]] = []
     filled = 0
     for key, output in outputs.items():
@@ -185,11 +185,11 @@ def _hub_folder(folder: Path, outputs: dict[str, Output], max_shard_bytes: int) 
         "metadata": {"total_size": sum(output.nbytes for output in outputs.values())},
         "weight_map": {key: name for name, shard in files.items() for key in shard},
     }
-    plan: Plan = {folder / name: _safetensors_parts(shard) for name, shard in files.items()}
+    plan: ExportPlan = {folder / name: _safetensors_parts(shard) for name, shard in files.items()}
     return {**plan, folder / INDEX_NAME: [json.dumps(index, indent=2).encode() + b"\n"]}
 
 
-def replaced_files(plan: Plan) -> list[Path]:
+def replaced_files(plan: ExportPlan) -> list[Path]:
     """The files that carrying out `plan` overwrites or removes: a hub folder has one model, so one index."""
     last = list(plan)[-1]
     paths = list(plan)
@@ -205,7 +205,7 @@ def _is_model_shard(name: str) -> bool:
     return (match := SHARD_NAME.fullmatch(name)) is not None and match[1] == "model"
 
 
-def write_files(plan: Plan) -> None:
+def write_files(plan: ExportPlan) -> None:
     """Nothing is replaced until every file is complete and synced under a temporary name."""
     old = replaced_files(plan)
     if odd := [path for path in old if os.path.exists(path) and not os.path.isfile(path)]:

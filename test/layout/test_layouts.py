@@ -83,7 +83,7 @@ def test_a_mesh_line_is_numpys_slice_of_the_grid(mesh, data):
     for coordinates, rank in np.ndenumerate(grid):
         assert (mesh.coordinates(rank), mesh.rank_at(coordinates)) == (coordinates, rank)
         line = grid.transpose(others + axes)[tuple(coordinates[axis] for axis in others)]
-        assert mesh.line(rank, axes) == tuple(np.ravel(line))
+        assert mesh.ranks_along(rank, axes) == tuple(np.ravel(line))
 
 
 @pytest.mark.parametrize("rule", SplitRule)

@@ -13,7 +13,7 @@ from support import MIB, R, S, local, mesh_of, peak_memory, placements_of
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.eager import from_fn as whole_route
-from paddle_dtensor_ext.fill.factories import recipe_for
+from paddle_dtensor_ext.fill.factories import read_factory_call
 from paddle_dtensor_ext.runtime import memory, tensors
 
 NUMBERS = ["float32", "float64", "int32", "int64"]
@@ -24,7 +24,7 @@ cpu_rounding = pytest.mark.skipif(paddle.get_device() != "cpu", reason="Paddle's
 
 def joined(fn, *args, dim=0, ranks=3, **kwargs):
     """The shards of every position in a mesh, each made after the same seed, put together."""
-    assert recipe_for(fn, args, kwargs) is not None, "this would be built whole"
+    assert read_factory_call(fn, args, kwargs) is not None, "this would be built whole"
     shards = []
     for position in range(ranks):
         paddle.seed(5)

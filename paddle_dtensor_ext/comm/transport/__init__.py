@@ -7,13 +7,13 @@ from . import communicator
 from .base import Transport
 from .gloo import GlooTransport
 from .nccl import NcclTransport
-from .off_device import VisitingTransport
+from .off_device import OffDeviceTransport
 
 __all__ = ["Transport", "transport_for"]
 
 _GLOO = GlooTransport()
 _NCCL = NcclTransport(through_host=_GLOO)
-_VISITING = VisitingTransport(_NCCL)
+_OFF_DEVICE = OffDeviceTransport(_NCCL)
 
 
 def transport_for(tensor: paddle.Tensor) -> Transport:
@@ -21,4 +21,4 @@ def transport_for(tensor: paddle.Tensor) -> Transport:
     device = devices.current()
     if not communicator.reaches(device):
         return _GLOO
-    return _NCCL if devices.device_of(tensor) == device else _VISITING
+    return _NCCL if devices.device_of(tensor) == device else _OFF_DEVICE

@@ -19,7 +19,7 @@ from ...layout import Box, Move, SplitRule
 from ...runtime import devices, memory, world
 from .base import Ranks, Transport
 from .groups import failures_explained
-from .links import Link, gloo_group, in_pair_order, kept_in_step
+from .links import Link, gloo_group, in_pair_order, kept_in_sync
 
 # Small enough to stay in the cache between packing and sending.
 _CHUNK_BYTES = 1 << 20
@@ -56,7 +56,7 @@ class GlooTransport(Transport):
         if rank in incoming:
             memory.copy_box(target, incoming[rank], source, outgoing[rank])
         lanes = collections.deque(_Lane(source, target) for _ in range(_LANES if peers else 0))
-        with kept_in_step(peers):
+        with kept_in_sync(peers):
             for peer in peers:
                 link = Link(peer)
                 for sent, received in itertools.zip_longest(
@@ -102,7 +102,7 @@ class GlooTransport(Transport):
         sender, arrivals, dtype = _endpoint(local), _endpoint(result), memory.dtype_of(local)
         links = [Link(peer) for peer in in_pair_order(ranks)]
         chunks = [_chunks(local, own), *(_chunks(local, pieces[link.peer]) for link in links)]
-        with kept_in_step([link.peer for link in links]):
+        with kept_in_sync([link.peer for link in links]):
             # One chunk of every piece per round, so that the wide accumulator stays small.
             for kept, *outgoing in itertools.zip_longest(*chunks):
                 total = sender.values(kept).astype(_accumulator_dtype(dtype, op)) if kept else None

@@ -51,7 +51,7 @@ class Link:
 
 
 @contextlib.contextmanager
-def kept_in_step(peers: Sequence[int]) -> Iterator[None]:
+def kept_in_sync(peers: Sequence[int]) -> Iterator[None]:
     """Around an exchange. After one that was cut short, the next would take its leftovers for values."""
     if broken := sorted(_unfinished.intersection(peers)):
         raise CommunicationError(

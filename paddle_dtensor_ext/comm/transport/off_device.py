@@ -9,7 +9,7 @@ from ...runtime import devices, memory
 from .base import Transport
 
 
-class VisitingTransport(Transport):
+class OffDeviceTransport(Transport):
     """Collectives run on a copy on the current device, and their results go back to the input's place."""
 
     def __init__(self, inner: Transport) -> None:
@@ -22,19 +22,19 @@ class VisitingTransport(Transport):
         return self._inner.share_integers(*args, **kwargs)
 
     def all_reduce(self, *args: Any, **kwargs: Any) -> paddle.Tensor:
-        return _visit(self._inner.all_reduce, *args, **kwargs)
+        return _on_current_device(self._inner.all_reduce, *args, **kwargs)
 
     def reduce_scatter(self, *args: Any, **kwargs: Any) -> paddle.Tensor:
-        return _visit(self._inner.reduce_scatter, *args, **kwargs)
+        return _on_current_device(self._inner.reduce_scatter, *args, **kwargs)
 
     def all_gather(self, *args: Any, **kwargs: Any) -> paddle.Tensor:
-        return _visit(self._inner.all_gather, *args, **kwargs)
+        return _on_current_device(self._inner.all_gather, *args, **kwargs)
 
     def all_to_all(self, *args: Any, **kwargs: Any) -> paddle.Tensor:
-        return _visit(self._inner.all_to_all, *args, **kwargs)
+        return _on_current_device(self._inner.all_to_all, *args, **kwargs)
 
 
-def _visit(
+def _on_current_device(
     collective: Callable[..., paddle.Tensor], local: paddle.Tensor, *args: Any, **kwargs: Any
 ) -> paddle.Tensor:
     result = collective(memory.on_device(local, devices.current()), *args, **kwargs)

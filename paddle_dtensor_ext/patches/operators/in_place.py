@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from ...comm.transfer import moved
+from ...comm.transfer import redistribute
 from ...eager import handle, resharding
 from ...eager.gradients import needs_gradient
 from ...errors import GradientError
@@ -71,7 +71,7 @@ def _while_replicated(x: paddle.Tensor, axes: Collection[int], operate: Any) -> 
 
     The layout is then restored, since Paddle adds later gradients to a `.grad` whatever its label.
     """
-    if not axes or tensors.holding_of(x).box is None:
+    if not axes or tensors.spec_of(x).box is None:
         return operate()
     layout = tensors.layout_of(x)
     _move_in_place(x, layout.replacing(list(axes), REPLICATE))
@@ -83,7 +83,7 @@ def _while_replicated(x: paddle.Tensor, axes: Collection[int], operate: Any) -> 
 
 def _move_in_place(x: paddle.Tensor, layout: Layout) -> None:
     """The value stays, so the graph need not know."""
-    _alias(x, moved(x, tensors.layout_of(x), layout, memory.dtype_of(x)))
+    _alias(x, redistribute(x, tensors.layout_of(x), layout, memory.dtype_of(x)))
 
 
 def _alias(x: paddle.Tensor, source: paddle.Tensor) -> None:

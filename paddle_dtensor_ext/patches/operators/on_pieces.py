@@ -54,7 +54,7 @@ def _pointwise(stock: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         return stock(*args, **kwargs)
     piece = boundary.dtensor_to_local(operands.replicated_on(x, layout.partials))
-    return boundary.wrap_piece(stock(piece, *rest, **options), tensors.holding(layout.reduced))
+    return boundary.wrap_piece(stock(piece, *rest, **options), tensors.spec_for(layout.reduced))
 
 
 def _matmul(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +113,7 @@ def _product(multiply: Callable[..., Any], x: Any, y: Any, transpose_x: Any, tra
     kept: list[_Index] = [*sorted(i for i in sizes if isinstance(i, int)), *(i for i in "mn" if i in sizes)]
     placements = _placements({index: dim for dim, index in enumerate(kept)}, split, Partial())
     layout = convert.layout_from(tuple(sizes[index] for index in kept), mesh, placements)
-    return boundary.wrap_piece(piece, tensors.holding(layout))
+    return boundary.wrap_piece(piece, tensors.spec_for(layout))
 
 
 def _new_leaf(piece: paddle.Tensor) -> paddle.Tensor:

@@ -12,7 +12,7 @@ from ...eager.gradients import needs_gradient
 from ...layout import REPLICATE, Layout
 from ...runtime import tensors
 from ...runtime.patcher import Adapter, Patcher
-from ..arguments import held_by_us
+from ..arguments import supported_spec
 
 
 def wrap_operators(patcher: Patcher, names: str, adapter: Adapter) -> None:
@@ -43,7 +43,7 @@ def _is_bound_directly(function: Any) -> bool:
 
 def layout_of(value: Any) -> Layout | None:
     """None for anything but a DistTensor of a known shape. Programs are mended by their passes."""
-    held = held_by_us(value)
+    held = supported_spec(value)
     return held.layout if held and not held.is_placeholder and paddle.in_dynamic_mode() else None
 
 

@@ -113,7 +113,7 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
     """Paddle's last pass, with exact local shapes before it and with what a CPU needs after it."""
     block = program.global_block()
     _refuse_repeated_draws(block.ops)
-    with modes.building(), paddle.static.program_guard(program):
+    with modes.static(), paddle.static.program_guard(program):
         for op in list(values.ops_in(block.ops)):
             _fit_local_shapes(op)
         stock_pass(program)
@@ -150,7 +150,9 @@ def _fit_local_shapes(op: Operation) -> None:
 def _layout_if_sharded(value: Value) -> Layout | None:
     is_dist = value.initialized() and value.is_dist_dense_tensor_type()
     return (
-        values.layout_of(value) if is_dist and max(value.dist_attr().dims_mapping, default=-1) >= 0 else None
+        values.distributed_layout(value)
+        if is_dist and max(value.dist_attr().dims_mapping, default=-1) >= 0
+        else None
     )
 
 

@@ -30,7 +30,7 @@ DATA_NAME = re.compile(r"[0-9]+_([0-9]+)\.(distcp|safetensors)")
 _LEGACY_DTYPES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
     """The elements `run` of the row-major order of `box`."""
 
     box: Box
@@ -105,7 +105,7 @@ def _declared_dtype(entry: object) -> np.dtype | None:
     return dtypes.BY_NAME.get(_LEGACY_DTYPES.get(name, name))
 
 
-def _global_shape(entries: list[Any], pieces: list[_Piece]) -> Shape:
+def _global_shape(entries: list[Any], pieces: list[_Chunk]) -> Shape:
     declared = {_sizes(entry, "global_shape") for entry in entries}
     if len(declared) > 1 or len({len(piece.box.stop) for piece in pieces}) > 1:
         raise CheckpointError("the pieces disagree on the tensor's shape")
@@ -117,7 +117,7 @@ def _global_shape(entries: list[Any], pieces: list[_Piece]) -> Shape:
     return shape
 
 
-def _disjoint_parts(pieces: list[_Piece]) -> Iterator[tuple[Box, _Piece, int]]:
+def _disjoint_parts(pieces: list[_Chunk]) -> Iterator[tuple[Box, _Chunk, int]]:
     """Boxes of the tensor, each with its piece and its first element there. Runs in one box may overlap."""
     covered: dict[Box, int] = {}
     for piece in sorted(pieces):
@@ -155,7 +155,7 @@ class _DataFiles:
             self._witness = min(self._keys_in)
             self.open(self._witness)
 
-    def locate(self, key: str, entry: object) -> _Piece:
+    def locate(self, key: str, entry: object) -> _Chunk:
         offset, shape, run = (
             _sizes(entry, name) for name in ("global_offset", "local_shape", "flattened_range")
         )
@@ -169,7 +169,7 @@ class _DataFiles:
         run = (0, box.size) if run is None else run
         if len(run) != 2 or not run[0] <= run[1] <= box.size:
             raise CheckpointError(f"the flattened range {list(run)} does not fit the piece {box}")
-        piece = _Piece(box, (run[0], run[1]), flattened, name)
+        piece = _Chunk(box, (run[0], run[1]), flattened, name)
         if name == self._witness and run[0] < run[1]:
             self.stored(key, piece)
         return piece
@@ -184,7 +184,7 @@ class _DataFiles:
             self._opened[name] = data
         return self._opened[name]
 
-    def stored(self, key: str, piece: _Piece) -> StoredTensor:
+    def stored(self, key: str, piece: _Chunk) -> StoredTensor:
         tensor = self.open(piece.file).get(key)
         if tensor is None:
             raise self._mismatch(piece.file, f"it lacks {brief(key)}")
@@ -195,7 +195,7 @@ class _DataFiles:
         return tensor
 
     def part(
-        self, key: str, dtype: np.dtype, parts: list[tuple[Box, _Piece, int]], number: int
+        self, key: str, dtype: np.dtype, parts: list[tuple[Box, _Chunk, int]], number: int
     ) -> StoredTensor:
         box, piece, start = parts[number]
         tensor = self.stored(key, piece)

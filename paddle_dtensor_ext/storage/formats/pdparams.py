@@ -87,7 +87,7 @@ class _Flattener:
 
     def add(self, steps: tuple[Any, ...], value: Any) -> None:
         key, depth = flat_key(steps), len(steps)
-        self._visit(depth)
+        self._on_current_device(depth)
         if len(key) > MAX_KEY_LENGTH:
             raise CheckpointError(f"the key {brief(key)} is longer than the limit of {MAX_KEY_LENGTH:,}")
         if isinstance(value, dict) and value:
@@ -123,7 +123,7 @@ class _Flattener:
         table[key] = value
 
     def _plain(self, value: Any, depth: int) -> Any:
-        self._visit(depth)
+        self._on_current_device(depth)
         if isinstance(value, list | tuple):
             return type(value)(self._plain(item, depth + 1) for item in value)
         if isinstance(value, dict):
@@ -132,7 +132,7 @@ class _Flattener:
             raise _NotPlain
         return value.value if isinstance(value, Payload) else value
 
-    def _visit(self, depth: int) -> None:
+    def _on_current_device(self, depth: int) -> None:
         self._visits_left -= 1
         if depth > MAX_NESTING:
             raise CheckpointError(f"it is nested deeper than the limit of {MAX_NESTING}")

@@ -68,13 +68,13 @@ def _assemble(key: str, attribute: Any, local: Callable[[str, int], StoredTensor
     """No global shape is stored: the pieces' real sizes give it, whatever rule split them."""
     mesh, mapping = _parse(attribute)
     axes = [axis for axis in mapping if axis >= 0]
-    ranks = mesh.line(mesh.ranks[0], axes)
+    ranks = mesh.ranks_along(mesh.ranks[0], axes)
     pieces = [local(key, rank) for rank in ranks]
     if any(piece.ndim != len(mapping) or piece.dtype != pieces[0].dtype for piece in pieces):
         raise CheckpointError(f"the pieces differ in dtype, or do not fit the dims_mapping {mapping}")
     edges = []
     for dim, axis in enumerate(mapping):
-        line = mesh.line(mesh.ranks[0], [axis] if axis >= 0 else [])
+        line = mesh.ranks_along(mesh.ranks[0], [axis] if axis >= 0 else [])
         edges.append(list(itertools.accumulate((local(key, rank).shape[dim] for rank in line), initial=0)))
     boxes = []
     for rank, piece in zip(ranks, pieces, strict=True):

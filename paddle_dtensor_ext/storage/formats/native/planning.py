@@ -20,7 +20,7 @@ MIN_SLAB_BYTES = 8 << 20
 _MAX_BLOCKS = 1 << 20
 
 
-class Piece(NamedTuple):
+class WriteItem(NamedTuple):
     """A box of the global tensor `key`."""
 
     key: str
@@ -66,11 +66,11 @@ class SavePlan:
                 shared[choice] = _grid(*choice)
             self.grids[key] = shared[choice]
 
-    def pieces_of(self, rank: int) -> list[Piece]:
+    def pieces_of(self, rank: int) -> list[WriteItem]:
         grids = {grid for grid in set(self.grids.values()) if rank in grid.files}
         boxes = {grid: grid.box(grid.files.index(rank)) for grid in grids}
         return [
-            Piece(key, self._tensors[key][0], boxes[self.grids[key]])
+            WriteItem(key, self._tensors[key][0], boxes[self.grids[key]])
             for key in self.order
             if self.grids[key] in boxes
         ]

@@ -15,7 +15,7 @@ from ...hashing import BlockHasher
 from ...tensors.file_tensor import as_bytes
 from ..safetensors import PIECE_MARKER, encode_header
 from .manifest import VERSION
-from .planning import Piece, Receipt, number_type
+from .planning import Receipt, WriteItem, number_type
 
 _WRITE_BYTES = 1 << 20
 # Pieces under this size are gathered, to save system calls.
@@ -83,7 +83,7 @@ class SyncedFile:
 
 
 def write_pieces(
-    path: Path, pieces: Sequence[Piece], runs: Iterable[np.ndarray], block_bytes: int
+    path: Path, pieces: Sequence[WriteItem], runs: Iterable[np.ndarray], block_bytes: int
 ) -> Receipt:
     """Write and sync a data file. `runs` gives the pieces' elements in order; no run spans two pieces."""
     entries = {f"{_printable(piece.key)}{piece.box}": _entry(piece) for piece in pieces}
@@ -110,7 +110,7 @@ def _printable(key: str) -> str:
     return key if key.isascii() else key.encode("utf-8", "backslashreplace").decode()
 
 
-def _entry(piece: Piece) -> _Entry:
+def _entry(piece: WriteItem) -> _Entry:
     if piece.dtype.kind == "c":
         return _Entry((*piece.box.shape, 2), number_type(piece.dtype))
     return _Entry(piece.box.shape, piece.dtype)
