@@ -8,10 +8,10 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.static import modes
+from paddle_dtensor_ext.static import programs
 
 needs_pir = pytest.mark.skipif(
-    not modes.HAS_DISTRIBUTED_PIR, reason="this Paddle has no distributed PIR programs"
+    not programs.HAS_DISTRIBUTED_PIR, reason="this Paddle has no distributed PIR programs"
 )
 
 

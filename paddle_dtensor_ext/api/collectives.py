@@ -10,8 +10,8 @@ from ..layout import Box
 from ..mapping import collectives, scope
 from ..mapping.axis_group import Axis, AxisGroup
 from ..runtime import convert, tensors, version
+from ..runtime.modes import in_each_mode, in_programs
 from ..static import values
-from .entry import in_each_mode, in_programs
 
 _REDUCTIONS = ("sum", "avg", "max", "min")
 

@@ -11,8 +11,8 @@ from ..fill import kernels
 from ..fill.factories import FactoryCall, read_factory_call
 from ..layout import Layout, Mesh, Placements, Shape
 from ..runtime import convert, tensors
+from ..runtime.modes import public
 from .dist_attr import DistAttr, as_dist_attr, is_dist_attr
-from .entry import public
 
 
 @public

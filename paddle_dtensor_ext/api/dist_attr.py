@@ -11,7 +11,7 @@ from ..eager.boundary import from_piece
 from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError
 from ..layout import REPLICATE, Mesh, Partial, Placement, Placements, Shard
 from ..runtime import convert, devices, memory, tensors
-from .entry import in_any_mode
+from ..runtime.modes import in_any_mode
 
 _REQUIRED_KEYS = ("process_shape", "process_group", "dims_mapping")
 

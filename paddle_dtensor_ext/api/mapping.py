@@ -6,8 +6,8 @@ from typing import Any
 
 from ..mapping.call import call
 from ..mapping.options import Options
-from ..static.modes import UNCONVERTED, leave_unconverted, swap_simulator
-from .entry import in_each_mode
+from ..runtime.modes import in_each_mode
+from ..static.programs import UNCONVERTED, leave_unconverted, swap_simulator
 
 __all__ = ["local_map", "mapped"]
 

@@ -14,7 +14,7 @@ import paddle
 from ..errors import ArgumentError, ArgumentTypeError
 from ..layout import Layout
 from ..runtime import convert, memory, tensors
-from .entry import in_any_mode
+from ..runtime.modes import in_any_mode
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_LISTED_RANKS = 8, 8, 6
 # Mesh axes, each with an index along it.

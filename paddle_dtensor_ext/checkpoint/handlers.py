@@ -5,8 +5,8 @@ import random
 import numpy as np
 import paddle
 
+from ..fill import generators
 from ..params import optimizers
-from ..runtime import generators
 from . import dist_models, objects
 from .entries import Handler
 from .layers import collect_layer

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..api.entry import in_any_mode
 from ..comm import control
 from ..errors import CheckpointError, DTensorError
+from ..runtime.modes import in_any_mode
 from . import async_save, coordinator
 from .entries import Entries
 from .handlers import HANDLERS

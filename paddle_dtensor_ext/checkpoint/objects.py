@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentTypeError, CheckpointError
+from ..fill import generators
 from ..params import saved_state
-from ..runtime import generators
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
 from .entries import Assign, Entries, Path, is_plain

@@ -8,8 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..api.entry import in_any_mode
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..runtime.modes import in_any_mode
 from ..storage.formats.native import folder, series
 from ..storage.formats.native.manifest import MANIFEST_NAME
 from . import async_save, coordinator

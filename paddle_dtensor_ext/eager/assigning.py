@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..api.entry import in_any_mode
 from ..comm.agreement import Piece, check_replicas
 from ..comm.transfer import share_meta, transfer
 from ..errors import ArgumentTypeError, LayoutError
 from ..layout import Box, Layout
 from ..params import masters
 from ..runtime import convert, memory, tensors, world
+from ..runtime.modes import in_any_mode
 
 
 @in_any_mode

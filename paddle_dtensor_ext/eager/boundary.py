@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..api.entry import public
 from ..comm.agreement import Piece, check_replicas, global_shapes
 from ..errors import ArgumentTypeError, LayoutError
 from ..layout import Layout, Mesh, Placements, Shard
@@ -15,6 +14,7 @@ from ..layout.placement import normalize
 from ..mapping import scope
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
+from ..runtime.modes import public
 from ..runtime.tensors import ShardSpec
 from .gradients import (
     GradientRule,

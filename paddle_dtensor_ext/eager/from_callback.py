@@ -5,11 +5,11 @@ from typing import Any
 
 import paddle
 
-from ..api.entry import public
 from ..comm import control
 from ..comm.agreement import Piece, check_replicas
 from ..errors import ArgumentTypeError, LayoutError
 from ..runtime import convert, devices, memory, tensors, world
+from ..runtime.modes import public
 from .assigning import as_whole, dtype_of_whole
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import paddle
 
-from ..api.entry import in_any_mode
 from ..runtime import native, tensors
+from ..runtime.modes import in_any_mode
 
 
 @in_any_mode

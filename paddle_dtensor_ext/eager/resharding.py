@@ -6,11 +6,11 @@ from typing import Any
 
 import paddle
 
-from ..api.entry import public
 from ..comm.transfer import TensorMeta, redistribute, share_meta, transfer
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
+from ..runtime.modes import public
 from .gradients import (
     LocalMeta,
     accumulate_in_one_layout,

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..api.entry import public
-from ..fill.initializing import initialize
+from ..fill.lazy_parameters import initialize
 from ..layout import Layout, Mesh, Placements
 from ..params import lazy, parameters, stale_optimizers
 from ..runtime import convert, devices, memory, tensors
 from ..runtime.autograd import Node, is_in_paddle_grad
 from ..runtime.devices import Device
+from ..runtime.modes import public
 from .assigning import as_whole, dtype_of_whole, fill_from_whole
 from .boundary import full_tensor
 from .gradients import LocalMeta, needs_gradient

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ..api.entry import in_programs
 from ..comm import stock_calls
 from ..eager.boundary import wrap_piece
 from ..eager.gradients import GradientRule, is_differentiable, needs_gradient
@@ -15,6 +14,7 @@ from ..errors import DTensorError, GradientError, name_in
 from ..layout import Mesh
 from ..layout.placement import normalize, without_partials
 from ..runtime import convert, memory, native, tensors
+from ..runtime.modes import in_programs
 from ..runtime.tensors import ShardSpec
 from . import graph, scope, trees
 from .cached_calls import CachedCall, can_cache

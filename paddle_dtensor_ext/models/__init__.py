@@ -1,6 +1,6 @@
 """Whole models and their optimizers, shard by shard."""
 
 from .materializing import materialize
-from .planning import shard_parameters
+from .sharding import shard_parameters
 
 __all__ = ["materialize", "shard_parameters"]

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import paddle
 
-from ..api.entry import in_any_mode
 from ..comm.agreement import Piece, check_replicas
 from ..eager.assigning import set_value
 from ..errors import ArgumentError, ArgumentTypeError, DTensorError
-from ..fill import initializers, initializing, kernels
+from ..fill import initializers, kernels, lazy_parameters
 from ..fill.initializers import Initial
 from ..layout import REPLICATE
 from ..params import lazy, masters, optimizers, parameters
 from ..runtime import devices, memory, tensors
-from .planning import require_dygraph
+from ..runtime.modes import in_any_mode
+from .sharding import require_dygraph
 from .state import create_state
 
 _Target = TypeVar("_Target")
@@ -77,13 +77,15 @@ def _fill_layer(layer: paddle.nn.Layer, init: Init | None) -> None:
     # Without `init` every rule is known, and so checked, before anything changes.
     initials = {name: _own_initial(name, p) for name, p in waiting.items() if init is None}
     # One key each, filled or not: loading some parameters must not change the values of the others.
-    keys = kernels.draw_keys([initializing.layout_or_own(p).mesh for _, p in named.values()], "materialize")
+    keys = kernels.draw_keys(
+        [lazy_parameters.layout_or_own(p).mesh for _, p in named.values()], "materialize"
+    )
     for (name, parameter), key in zip(named.values(), keys, strict=True):
         if name in waiting:
             initial = initials[name] if init is None else _users_initial(name, parameter, init)
             if initial is not None:
                 with _naming(name):
-                    initializing.fill(parameter, initial, key)
+                    lazy_parameters.fill(parameter, initial, key)
 
 
 def _own_initial(name: str, parameter: paddle.Tensor) -> Initial:
@@ -93,7 +95,7 @@ def _own_initial(name: str, parameter: paddle.Tensor) -> Initial:
             f"{name!r} has neither data nor an initializer. Load it first, or fill it with init=."
         )
     with _naming(name):
-        return initializing.initial_of(parameter, function)
+        return lazy_parameters.initial_of(parameter, function)
 
 
 def _users_initial(name: str, parameter: paddle.Tensor, init: Init) -> Initial | None:
@@ -103,14 +105,14 @@ def _users_initial(name: str, parameter: paddle.Tensor, init: Init) -> Initial |
         return _own_initial(name, parameter) if lazy.is_lazy(parameter) else None
     with _naming(name):
         if initializers.is_initializer(chosen):
-            return initializing.initial_of(parameter, chosen)
+            return lazy_parameters.initial_of(parameter, chosen)
         _take_value(parameter, chosen)
     return None
 
 
 def _take_value(parameter: paddle.Tensor, value: Any) -> None:
     """A value that is refused leaves the parameter lazy."""
-    spec = tensors.spec_for(initializing.layout_or_own(parameter))
+    spec = tensors.spec_for(lazy_parameters.layout_or_own(parameter))
     layout = spec.layout
     checked = spec.unallocated(memory.dtype_of(parameter), devices.device_of(parameter))
     set_value(checked, value)

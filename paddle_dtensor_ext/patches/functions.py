@@ -12,12 +12,12 @@ from paddle.distributed.auto_parallel import api
 
 from .. import eager
 from ..api import mapping
-from ..api.entry import in_any_mode
 from ..eager import boundary, resharding, sharding
 from ..errors import UnsupportedError
 from ..layout import Shard
 from ..params import stale_optimizers
 from ..runtime import convert, memory, tensors, world
+from ..runtime.modes import in_any_mode
 from ..runtime.patcher import Patcher
 from .arguments import can_place, supported_spec, trimmed
 

@@ -10,7 +10,7 @@ from paddle.base.framework import EagerParamBase
 
 from .. import dtypes
 from ..eager import assigning, boundary, handle, resharding
-from ..fill import initializing
+from ..fill import lazy_parameters
 from ..layout import REPLICATE, Partial, Placement, Shard
 from ..params import lazy, parameters, stale_optimizers
 from ..runtime import convert, memory, tensors, version
@@ -98,7 +98,7 @@ def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.T
     }
     vars(result).update(copy.deepcopy(settings, memo))
     if lazy.is_lazy(self):
-        lazy.defer(result, initializing.initialize)
+        lazy.defer(result, lazy_parameters.initialize)
     return result
 
 

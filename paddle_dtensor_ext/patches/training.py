@@ -11,7 +11,7 @@ from paddle.distributed.auto_parallel import api
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 from paddle.optimizer import Optimizer
 
-from ..fill import initializing
+from ..fill import lazy_parameters
 from ..models.state import create_state
 from ..params import lazy, optimizers
 from ..runtime import version
@@ -33,7 +33,7 @@ def apply(patcher: Patcher) -> None:
 
 def _initialize(stock: Any, self: paddle.Tensor) -> None:
     if supported_spec(self) and self._init_func is not None:
-        initializing.initialize(self)
+        lazy_parameters.initialize(self)
     else:
         stock(self)
 

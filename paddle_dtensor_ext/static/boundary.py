@@ -13,7 +13,7 @@ from ..errors import LayoutError
 from ..layout import Mesh, Placements, Shard
 from ..layout.placement import normalize
 from ..runtime import convert, world
-from . import crossing, modes, moves, values
+from . import crossing, moves, programs, values
 from .values import Value
 
 
@@ -27,11 +27,11 @@ def _or_eagerly(eager: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
         def choose(*args: Any, **kwargs: Any) -> Any:
             if (
                 isinstance(args[0] if args else kwargs.get(first), paddle.Tensor)
-                and not modes.is_converting()
+                and not programs.is_converting()
             ):
-                with modes.dygraph():
+                with programs.dygraph():
                     return eager(*args, **kwargs)
-            modes.require_distributed_pir()
+            programs.require_distributed_pir()
             return traced(
                 *map(values.captured, args[:1]),
                 *args[1:],

@@ -14,7 +14,7 @@ from ..mapping import scope
 from ..mapping.axis_group import NO_TENSOR, Axis, AxisGroup
 from ..mapping.scope import Scope
 from ..runtime import world
-from . import modes, moves, steps, values
+from . import moves, programs, steps, values
 from .steps import Step, StepResult
 from .values import Value
 
@@ -37,7 +37,7 @@ class TracedAxisGroup(AxisGroup):
     def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> AxisGroup:
         running = scope.current.get()
         if x is not NO_TENSOR:
-            modes.require_distributed_pir()
+            programs.require_distributed_pir()
             if running is not None and values.layout_or_none(x):
                 raise scope.closed_over_error("the input")
             values.require_dense(x)

@@ -14,7 +14,7 @@ from ..errors import ArgumentTypeError
 from ..fill.factories import FactoryCall, read_factory_call
 from ..layout import Layout, Mesh, Placements
 from ..runtime import convert, tensors
-from . import constants, crossing, legacy, modes, parameters, steps, values
+from . import constants, crossing, legacy, parameters, programs, steps, values
 from .boundary import reshard_to
 from .values import Value
 
@@ -28,16 +28,16 @@ def shard_tensor(
     stop_gradient: bool | None = None,
 ) -> Value:
     mesh, placed = convert.as_mesh(mesh), convert.as_placements(placements)
-    if modes.is_legacy():
-        modes.refuse_plain_to_static()
+    if programs.is_legacy():
+        programs.refuse_plain_to_static()
         result = legacy.annotate(legacy.as_variable(data, dtype), mesh, placed)
     else:
-        modes.require_distributed_pir()
+        programs.require_distributed_pir()
         data = values.captured(data)
         if values.is_value(data):
             result = _shard_value(data, mesh, placed, dtype)
         else:
-            with modes.dygraph(), paddle.no_grad():
+            with programs.dygraph(), paddle.no_grad():
                 constant = sharding.shard_tensor(data, mesh, placed, dtype, place)
             result = constants.from_tensor(constant, "shard_tensor")
     if stop_gradient is not None:
@@ -52,7 +52,7 @@ def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -
     layout = values.static_layout(value.shape, mesh, placements)
     dtype = values.dtype_of(value) if dtype is None else convert.as_dtype(dtype)
     # Under to_static the parameters and feeds are dygraph's, whose layouts are not the program's to change.
-    owns_leaves = not modes.is_converting()
+    owns_leaves = not programs.is_converting()
     if owns_leaves and values.made_by(value, "builtin.parameter") and not value.is_dist():
         value = parameters.shard(value, layout)
     elif owns_leaves and values.made_by(value, "pd_op.data") and value.use_empty() and not value.is_dist():
@@ -74,8 +74,8 @@ def _cast(value: Value, layout: Layout, dtype: str) -> Value:
 
 
 def dtensor_from_callback(*args: Any, **kwargs: Any) -> Value:
-    modes.require_distributed_pir()
-    with modes.dygraph():
+    programs.require_distributed_pir()
+    with programs.dygraph():
         constant = eager_creation.dtensor_from_callback(*args, **kwargs)
     return constants.from_tensor(constant, "dtensor_from_callback")
 
@@ -84,14 +84,14 @@ def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
     if not callable(fn):
         raise ArgumentTypeError(f"fn is {tensors.describe(fn)}. Pass a factory itself, such as paddle.zeros.")
     target, args, kwargs = split_target(args, kwargs)
-    if modes.is_legacy():
-        modes.refuse_plain_to_static()
+    if programs.is_legacy():
+        programs.refuse_plain_to_static()
         variable = legacy.as_variable(fn(*args, **kwargs))
         return legacy.annotate(variable, target.mesh, _layout(target, variable.shape).placements)
-    modes.require_distributed_pir()
+    programs.require_distributed_pir()
     call = _factory_call(fn, args, kwargs)
     if call is None:
-        return _shard_result(values.captured(modes.converted(fn)(*args, **kwargs)), target)
+        return _shard_result(values.captured(programs.converted(fn)(*args, **kwargs)), target)
     layout = _layout(target, call.shape)
     result = constants.from_formula(call.formula, layout, call.dtype, "dtensor_from_fn", call.seed)
     result.stop_gradient = not call.requires_grad
@@ -112,7 +112,7 @@ def _factory_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     def model(item: Any) -> Any:
         return values.stand_in(item) if values.is_value(item) and -1 not in item.shape else item
 
-    with modes.dygraph():
+    with programs.dygraph():
         if getattr(fn, "__name__", "").endswith("_like"):
             args = [*map(model, args[:1]), *args[1:]]
             kwargs = {key: model(item) if key in ("x", "input") else item for key, item in kwargs.items()}
@@ -123,7 +123,7 @@ def _factory_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
 
 def _shard_result(whole: Any, target: Target) -> Value:
     if not values.is_value(whole):
-        with modes.dygraph():
+        with programs.dygraph():
             constant = shard_result_of(lambda: whole, target.mesh, target.layout)
         return constants.from_tensor(constant, "dtensor_from_fn")
     layout = _layout(target, whole.shape)

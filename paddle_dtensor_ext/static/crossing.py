@@ -10,7 +10,7 @@ from ..layout import Layout, Mesh, Placements, Shape
 from ..layout.pieces import even_shape
 from ..layout.placement import without_partials
 from ..runtime import memory, world
-from . import modes, moves, steps, values
+from . import moves, programs, steps, values
 from .steps import Step, StepResult
 from .values import Value
 
@@ -123,7 +123,7 @@ def joined_shapes(
 
     def stand_ins() -> list[Piece]:
         found.extend(pieces())
-        with modes.dygraph():
+        with programs.dygraph():
             return [piece._replace(local=values.stand_in(piece.local)) for piece in found]
 
     if ask and world.rank() in mesh:

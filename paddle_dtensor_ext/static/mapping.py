@@ -17,7 +17,7 @@ from ..mapping.options import Options
 from ..mapping.plans import CallPlan, Input, Output, varying_axes
 from ..mapping.scope import closed_over_error
 from ..runtime import convert, world
-from . import crossing, modes, steps, values
+from . import crossing, programs, steps, values
 from .boundary import reshard_to
 from .collectives import TracedScope
 from .lowering import stock_collectives
@@ -42,7 +42,7 @@ class _Held(NamedTuple):
 
 def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: dict[str, Any]) -> Any:
     # With dense arguments too: paddle.jit.to_static and legacy programs make a DistTensor look dense.
-    modes.require_distributed_pir()
+    programs.require_distributed_pir()
     leaves: list[Any] = []
     positional, keywords = trees.flatten(args, leaves), trees.flatten(kwargs, leaves)
     assert positional is not None and keywords is not None
@@ -54,7 +54,7 @@ def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: d
         )
     plan = CallPlan(func, options, positional, keywords, _specs(leaves))
     if plan.mesh is None:
-        return scope.run_dense(modes.converted(func), *trees.rebuild((args, kwargs), iter(leaves)))
+        return scope.run_dense(programs.converted(func), *trees.rebuild((args, kwargs), iter(leaves)))
     return _Call(plan, plan.mesh, options).trace(func, args, kwargs, leaves)
 
 
@@ -79,7 +79,7 @@ class _Call:
         self.scope.inputs, entered = (pieces, specs), self.scope.token
         self.scope.token = entered if self.plan.is_member else None
         with values.recording_ops() as traced:
-            result = self.scope.run(modes.converted(func), *trees.rebuild((args, kwargs), iter(pieces)))
+            result = self.scope.run(programs.converted(func), *trees.rebuild((args, kwargs), iter(pieces)))
         self.forward_uses_stock = any(map(stock_collectives.communicates, values.ops_in(traced)))
         results: list[Any] = []
         outputs = self.plan.outputs(trees.flatten(result, results))

@@ -14,7 +14,7 @@ from ..comm.transfer import transfer
 from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, name_in
 from ..layout import Layout, Mesh, Shape
 from ..runtime import convert, devices, memory, tensors, world
-from . import modes, moves, steps, values
+from . import moves, programs, steps, values
 from .values import Value
 
 _MAX_LOWERED = 16
@@ -43,8 +43,8 @@ def run(
     ([5], [0, 1, 2])
     """
     try:
-        with modes.static():
-            modes.require_distributed_pir()
+        with programs.static():
+            programs.require_distributed_pir()
             program = paddle.static.default_main_program() if program is None else program
             fetches = [fetch_list] if values.is_value(fetch_list) else list(fetch_list or ())
             return _lowered(program, fetches).run({} if feed is None else feed, executor, scope)
@@ -79,7 +79,7 @@ class _Lowered:
         self._fetches: dict[int, Value] = {}
         self._feeds: dict[str, _Port] = {}
         self._required: set[str] = set()
-        self._executor = paddle.static.Executor(modes.place())
+        self._executor = paddle.static.Executor(programs.place())
         # The passes replace values, so each fetch is followed as the operand of a step that does nothing.
         holders = {steps.Step("static.run", lambda x, _: x): index for index in range(len(fetches))}
         with paddle.static.program_guard(self._program):
@@ -110,7 +110,7 @@ class _Lowered:
             raise ArgumentError(
                 f"feed lacks or wrongly has {wrong}. Give a value for each of {sorted(self._required)}."
             )
-        with modes.dygraph():
+        with programs.dygraph():
             pieces = {
                 name: _fed_piece(name, feed[name], port) for name, port in self._feeds.items() if name in feed
             }
@@ -120,7 +120,7 @@ class _Lowered:
                 self._program, fed, self._fetched, scope=scope, return_numpy=False
             )
         found = {value.id: output for value, output in zip(self._fetched, outputs, strict=True)}
-        with modes.dygraph():
+        with programs.dygraph():
             return [
                 _result(port, found[self._fetches[index].id] if index in self._fetches else None)
                 for index, port in enumerate(self._results)
@@ -185,7 +185,7 @@ def _result(port: _Port, fetched: Any) -> paddle.Tensor | None:
         return layout and tensors.spec_for(layout).unallocated(port.dtype)
     local = values.tensor_over(fetched, port.dtype)
     if devices.device_of(local) != devices.current():
-        local = local._copy_to(modes.place(), True)
+        local = local._copy_to(programs.place(), True)
     return local if layout is None else tensors.wrap(local, moves.sized(layout, local))
 
 

@@ -26,7 +26,7 @@ from ..comm import control
 from ..errors import ArgumentError, DTensorError, GradientError, name_in
 from ..layout import Layout, Mesh, Shape
 from ..runtime import convert, memory, native, world
-from . import modes, values
+from . import programs, values
 from .values import Operation, Value
 
 _OP = "dtx_step"
@@ -113,7 +113,7 @@ def step_of(op: Operation) -> Step | None:
 
 
 def _new_token(mesh: Mesh | None) -> Value:
-    token = paddle._C_ops.full([1], 0.0, core.DataType.FLOAT32, modes.place())
+    token = paddle._C_ops.full([1], 0.0, core.DataType.FLOAT32, programs.place())
     token.stop_gradient = True
     if mesh is not None:
         values.place_on(token.get_defining_op(), mesh)
@@ -128,7 +128,7 @@ def _run(number: int, x: paddle.Tensor, saved: paddle.Tensor) -> paddle.Tensor:
         if len(step.peers) > 1:
             control.exchange("programs", sorted(step.peers), None, purpose=step.purpose)
             step.peers = ()
-        with modes.dygraph():
+        with programs.dygraph():
             result = x if step.run is None else step.run(x, saved)
             # The executor overwrites values that it thinks are dead, and cannot see an alias.
             return memory.copy_of(result) if memory.shares_memory(result, x) else memory.contiguous(result)

@@ -10,7 +10,6 @@ import paddle
 from paddle.base.libpaddle import pir
 from paddle.distributed.auto_parallel import api
 
-from ..api.entry import in_any_mode
 from ..eager.assigning import as_whole, set_value
 from ..eager.boundary import full_tensor
 from ..eager.sharding import shard_tensor
@@ -18,8 +17,9 @@ from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..models import materialize
 from ..params import lazy, optimizers
 from ..runtime import convert, memory, tensors, world
+from ..runtime.modes import in_any_mode
 from ..runtime.patcher import Patcher
-from . import dist_model, modes, steps
+from . import dist_model, programs, steps
 from .lowering import operands, passes
 
 # Where a DistModel keeps its optimizer's dygraph state until the program exists.
@@ -27,11 +27,11 @@ _CARRIED = "_state_from_dygraph"
 
 
 def apply(patcher: Patcher) -> None:
-    if not modes.HAS_DISTRIBUTED_PIR:
+    if not programs.HAS_DISTRIBUTED_PIR:
         return
     from paddle.distributed.auto_parallel.static import engine, helper, pir_pass, process_group
 
-    functions, ours = passes.reshard_functions(), passes.ReshardBySteps(lambda: not modes.is_on_host())
+    functions, ours = passes.reshard_functions(), passes.ReshardBySteps(lambda: not programs.is_on_host())
     functions.insert(0, ours)
     patcher.on_undo(functions.remove, ours)
     patcher.wrap(pir, "apply_dist2dense_pass", lambda stock, program: passes.make_dense(program, stock))
@@ -50,7 +50,7 @@ def apply(patcher: Patcher) -> None:
 
 def _needs_no_groups() -> bool:
     """On CPUs every collective of a PIR program becomes a step."""
-    return modes.is_on_host() and bool(paddle.framework.use_pir_api())
+    return programs.is_on_host() and bool(paddle.framework.use_pir_api())
 
 
 def _instantiate(stock: Any, self: Any) -> None:

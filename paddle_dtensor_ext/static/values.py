@@ -15,7 +15,7 @@ from paddle.base.libpaddle import pir
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
 from ..runtime import convert, devices, memory, tensors, world
-from . import modes
+from . import programs
 
 Value = Any
 Operation = Any
@@ -24,12 +24,12 @@ OUR_LEAF = "dtx_leaf"
 
 
 def is_value(item: Any) -> bool:
-    return modes.HAS_DISTRIBUTED_PIR and isinstance(item, pir.Value)
+    return programs.HAS_DISTRIBUTED_PIR and isinstance(item, pir.Value)
 
 
 def captured(item: Any) -> Any:
     """Under `to_static`, a concrete tensor as the parameter that stands for it. Anything else as it is."""
-    if isinstance(item, paddle.Tensor) and modes.is_converting():
+    if isinstance(item, paddle.Tensor) and programs.is_converting():
         return paddle.pir.core._convert_into_value(item)
     return item
 

@@ -11,7 +11,7 @@ from paddle.base.libpaddle import pir
 from ...errors import UnsupportedError
 from ...layout import Layout, Mesh
 from ...runtime import convert, memory, world
-from .. import modes, moves, steps, values
+from .. import moves, programs, steps, values
 from ..values import Operation, Value
 from . import operands, stock_collectives
 
@@ -113,7 +113,7 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
     """Paddle's last pass, with exact local shapes before it and with what a CPU needs after it."""
     block = program.global_block()
     _refuse_repeated_draws(block.ops)
-    with modes.static(), paddle.static.program_guard(program):
+    with programs.static(), paddle.static.program_guard(program):
         for op in list(values.ops_in(block.ops)):
             _fit_local_shapes(op)
         stock_pass(program)
@@ -121,7 +121,7 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
             step = steps.step_of(op)
             if step is not None and step.run is None:
                 _drop(op)
-            elif op.has_attr("ring_id") and modes.is_on_host():
+            elif op.has_attr("ring_id") and programs.is_on_host():
                 stock_collectives.replace(op)
         _match_lists_to_items(list(values.ops_in(block.ops)))
 

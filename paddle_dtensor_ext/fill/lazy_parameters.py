@@ -4,13 +4,13 @@ import numpy as np
 import paddle
 import xxhash
 
-from ..api.entry import in_any_mode
 from ..comm import control
 from ..comm.transfer import transfer
 from ..eager.assigning import fill_from_whole
 from ..layout import Box, Layout, Mesh
 from ..params import lazy, masters
 from ..runtime import convert, devices, memory, tensors, world
+from ..runtime.modes import in_any_mode
 from . import formulas, initializers, kernels
 from .initializers import Initial
 

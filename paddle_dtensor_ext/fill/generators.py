@@ -5,7 +5,7 @@ from typing import Any
 from paddle.base import core
 
 from ..errors import UnsupportedError
-from . import version
+from ..runtime import version
 
 _CPU = -1
 

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import paddle
 
 from ..errors import DTensorError, name_in
-from ..static import modes
+from ..static import programs
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -18,7 +18,7 @@ def in_any_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """For functions on concrete tensors, which work the same while static mode is on."""
 
     def on_concrete_tensors(*args: Any, **kwargs: Any) -> _R:
-        with modes.dygraph():
+        with programs.dygraph():
             return function(*args, **kwargs)
 
     return _entry(function, on_concrete_tensors)
@@ -36,13 +36,13 @@ def in_each_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 def in_programs(name: str) -> Any:
     # On first use, since that package builds on the dygraph functions.
-    return getattr(importlib.import_module("..static.programs", __package__), name)
+    return getattr(importlib.import_module("..static.entry_points", __package__), name)
 
 
 def _entry(function: Callable[_P, _R], in_static_mode: Callable[..., _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        simulator = modes.swap_simulator(None)
+        simulator = programs.swap_simulator(None)
         try:
             return (function if paddle.in_dynamic_mode() else in_static_mode)(*args, **kwargs)
         except DTensorError as error:
@@ -50,7 +50,7 @@ def _entry(function: Callable[_P, _R], in_static_mode: Callable[..., _R]) -> Cal
             raise
         finally:
             if simulator is not None:
-                modes.swap_simulator(simulator)
+                programs.swap_simulator(simulator)
 
-    modes.leave_unconverted(entry)
+    programs.leave_unconverted(entry)
     return entry

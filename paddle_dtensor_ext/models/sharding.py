@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import paddle
 
-from ..api.entry import in_any_mode
 from ..eager.sharding import sharded_value
 from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, UnsupportedError
-from ..fill.initializing import initialize
+from ..fill.lazy_parameters import initialize
 from ..layout import Layout, Mesh
 from ..params import lazy, optimizers, parameters
 from ..params.masters import shard_for
 from ..params.parameters import Slot
 from ..runtime import convert, tensors
+from ..runtime.modes import in_any_mode
 from . import optimizer_state
 
 _Layer = TypeVar("_Layer")
