@@ -3,71 +3,59 @@
 The public names are resolved on first use, so that the checkpoint commands run without Paddle.
 """
 
+# ruff: noqa: F403, F405
 from typing import TYPE_CHECKING, Any
 
-from .errors import CheckpointError, CommunicationError, DTensorError
-from .lazy_names import import_for
-
-_HOMES = {
-    "build_distributed_state_dict": "api.dist_attr",
-    "build_distributed_tensor": "api.dist_attr",
-    "dtensor_from_callback": "eager",
-    "dtensor_from_fn": "api.creation",
-    "dtensor_from_local": "eager.boundary",
-    "dtensor_to_local": "eager.boundary",
-    "full_tensor": "eager.boundary",
-    "get_tensor": "eager.handle",
-    "install": "patches",
-    "local_map": "api.mapping",
-    "materialize": "models",
-    "reshard": "eager.resharding",
-    "set_value": "eager.assigning",
-    "shard_parameters": "models",
-    "shard_tensor": "eager.sharding",
-    "uninstall": "patches",
-    "visualize": "api.visualization",
-}
-_MODULES = {
-    "checkpoint": "checkpoint",
-    "collectives": "collectives",
-    "static": "static",
-    "testing": "testing",
-}
-
-__all__ = ["CheckpointError", "CommunicationError", "DTensorError"]
-__all__ += [*_HOMES, *_MODULES]
+from .errors import CheckpointError, CommunicationError, DTensorError, needing_paddle
 
 if TYPE_CHECKING:
-    from . import checkpoint as checkpoint
-    from . import collectives as collectives
-    from . import static as static
-    from . import testing as testing
-    from .api.dist_attr import build_distributed_state_dict as build_distributed_state_dict
-    from .api.dist_attr import build_distributed_tensor as build_distributed_tensor
-    from .api.mapping import local_map as local_map
-    from .api.visualization import visualize as visualize
-    from .eager import dtensor_from_callback as dtensor_from_callback
-    from .eager import dtensor_from_fn as dtensor_from_fn
-    from .eager.assigning import set_value as set_value
-    from .eager.boundary import dtensor_from_local as dtensor_from_local
-    from .eager.boundary import dtensor_to_local as dtensor_to_local
-    from .eager.boundary import full_tensor as full_tensor
-    from .eager.handle import get_tensor as get_tensor
-    from .eager.resharding import reshard as reshard
-    from .eager.sharding import shard_tensor as shard_tensor
-    from .models import materialize as materialize
-    from .models import shard_parameters as shard_parameters
-    from .patches import install as install
-    from .patches import uninstall as uninstall
+    from . import checkpoint, collectives, static, testing
+    from .api import *
+    from .patches import install, uninstall
+
+__all__ = [
+    "CheckpointError",
+    "CommunicationError",
+    "DTensorError",
+    "build_distributed_state_dict",
+    "build_distributed_tensor",
+    "checkpoint",
+    "collectives",
+    "dtensor_from_callback",
+    "dtensor_from_fn",
+    "dtensor_from_local",
+    "dtensor_to_local",
+    "full_tensor",
+    "get_tensor",
+    "install",
+    "local_map",
+    "materialize",
+    "reshard",
+    "set_value",
+    "shard_parameters",
+    "shard_tensor",
+    "static",
+    "testing",
+    "uninstall",
+    "visualize",
+]
 
 
 def __getattr__(name: str) -> Any:
-    home = _HOMES.get(name) or _MODULES.get(name)
-    if home is None:
+    # Importing a submodule binds its name here. `from . import` would ask this function again.
+    if name == "checkpoint":
+        import paddle_dtensor_ext.checkpoint
+    elif name == "testing":
+        import paddle_dtensor_ext.testing
+    elif name in __all__:
+        with needing_paddle(name):
+            import paddle_dtensor_ext.collectives
+            import paddle_dtensor_ext.patches
+        for home in (paddle_dtensor_ext.api, paddle_dtensor_ext.patches):
+            globals().update((public, getattr(home, public)) for public in home.__all__)
+    else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = import_for(name, home, __name__)
-    value = globals()[name] = getattr(module, name) if name in _HOMES else module
-    return value
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

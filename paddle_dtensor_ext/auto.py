@@ -1,5 +1,5 @@
 """Importing this module calls `install()`."""
 
-from . import install
+from .patches import install
 
 install()

@@ -22,6 +22,10 @@ def is_narrow_float(dtype: np.dtype) -> bool:
     return dtype in _NARROW_FLOATS
 
 
+def is_differentiable(dtype: np.dtype) -> bool:
+    return dtype.kind == "c" or is_float(dtype)
+
+
 def is_float(dtype: np.dtype) -> bool:
     """Whether the type is a real floating-point one; NumPy's `kind` misses those of ml_dtypes."""
     return dtype.kind == "f" or dtype in _NARROW_FLOATS

@@ -1,5 +1,8 @@
 """Every error that the package raises."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class DTensorError(Exception):
     """Base of every error that the package raises. The message gives the function, the cause and the remedy.
@@ -65,6 +68,29 @@ def name_in(error: DTensorError, function: str) -> None:
         vars(error)["named"] = True
         if not str(error).startswith(function):
             error.args = (f"{function}: {error}",)
+
+
+@contextlib.contextmanager
+def about(subject: str, preposition: str = "in") -> Iterator[None]:
+    """Say which of several tensors an error is about, if there is a `subject`."""
+    try:
+        yield
+    except DTensorError as error:
+        raise (type(error)(f"{preposition} {subject}, {error}") if subject else error) from None
+
+
+@contextlib.contextmanager
+def needing_paddle(name: str) -> Iterator[None]:
+    """Around the import of what the public `name` needs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "paddle":
+            raise
+        raise SetupError(
+            f"{name} needs PaddlePaddle, which is not installed. Install paddlepaddle for CPUs or "
+            "paddlepaddle-gpu for GPUs; this package's [cpu] and [gpu] extras do that."
+        ) from error
 
 
 def kind_of(value: object) -> str:

@@ -8,10 +8,10 @@ import paddle.distributed as dist
 import pytest
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.static import programs
+from paddle_dtensor_ext.runtime import version
 
 needs_pir = pytest.mark.skipif(
-    not programs.HAS_DISTRIBUTED_PIR, reason="this Paddle has no distributed PIR programs"
+    not version.HAS_DISTRIBUTED_PIR, reason="this Paddle has no distributed PIR programs"
 )
 
 

@@ -31,14 +31,14 @@ if (($#)); then
   CUDACXX=$nvcc CUDAARCHS=$architecture PADDLE_DTENSOR_CACHE=$build PYTHONPATH=$root "$1" - <<'PYTHON'
 import sys
 
-from paddle_dtensor_ext.fill import kernels
+from paddle_dtensor_ext.fill import keys
 from paddle_dtensor_ext.runtime import build, version
 
 if not version.CUDA:
     sys.exit(f"{version.describe()} is not a CUDA build. Pass a Python that has paddlepaddle-gpu.")
 if b".nv_fatbin" not in build.ensure_built().read_bytes():
     sys.exit("The native module was built without its CUDA kernels.")
-kernels.draw_key()
+keys.draw_key()
 print(f"Compiled and loaded the native module with its CUDA kernels, for {version.describe()}.")
 PYTHON
 fi

@@ -1,4 +1,4 @@
-"""The public collectives: each checks its arguments, then runs one of the steps in `steps`."""
+"""The public collectives: each checks its arguments, then runs one of `mapping.collectives`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +8,17 @@ import paddle
 from ..errors import ArgumentError, UnsupportedError
 from ..layout import Box
 from ..mapping import collectives, scope
-from ..mapping.axis_group import Axis, AxisGroup
+from ..mapping.axis_group import NO_TENSOR, Axis, AxisGroup
 from ..runtime import convert, tensors, version
-from ..runtime.modes import in_each_mode, in_programs
+from ..runtime.modes import entry_point
 from ..static import values
+from ..static.collectives import TracedAxisGroup
+from .dispatch import by_mode
 
 _REDUCTIONS = ("sum", "avg", "max", "min")
 
 
-@in_each_mode
+@entry_point
 def all_reduce(x: paddle.Tensor, axis: Axis, op: str = "sum", *, mesh: Any = None) -> paddle.Tensor:
     """The sum, avg, max or min of `x` over the ranks of `axis`, as a new tensor on each.
 
@@ -27,13 +29,13 @@ def all_reduce(x: paddle.Tensor, axis: Axis, op: str = "sum", *, mesh: Any = Non
     >>> dtx.full_tensor(total(dtx.shard_tensor([1, 2], mesh, [dist.Shard(0)]))).item()
     3
     """
-    group = _group_kind().along(axis, mesh, x)
+    group = _group(axis, mesh, x)
     _require_reduction(op)
     group.check_alike(x, f"all_reduce({op})")
     return group.run(x, collectives.AllReduce(group.ranks, op))
 
 
-@in_each_mode
+@entry_point
 def all_gather(x: paddle.Tensor, axis: Axis, *, dim: int = 0, mesh: Any = None) -> paddle.Tensor:
     """The ranks' tensors joined along `dim`, as a new tensor on each. Their sizes there may differ.
 
@@ -41,13 +43,13 @@ def all_gather(x: paddle.Tensor, axis: Axis, *, dim: int = 0, mesh: Any = None) 
     >>> dtx.collectives.all_gather(paddle.arange(2), "x", mesh=mesh).tolist()
     [0, 1]
     """
-    group = _group_kind().along(axis, mesh, x)
+    group = _group(axis, mesh, x)
     dim = _as_dim(dim, x)
     sizes = group.sizes_to_join(group.share_shapes(x, [dim]), dim)
     return group.run(x, collectives.AllGather(group.ranks, dim, sizes))
 
 
-@in_each_mode
+@entry_point
 def reduce_scatter(
     x: paddle.Tensor, axis: Axis, *, dim: int = 0, op: str = "sum", mesh: Any = None
 ) -> paddle.Tensor:
@@ -57,7 +59,7 @@ def reduce_scatter(
     >>> dtx.collectives.reduce_scatter(paddle.arange(2), "x", mesh=mesh).tolist()
     [0, 1]
     """
-    group = _group_kind().along(axis, mesh, x)
+    group = _group(axis, mesh, x)
     dim = _as_dim(dim, x)
     _require_reduction(op)
     group.check_alike(x, f"reduce_scatter({op}, dim {dim})")
@@ -65,7 +67,7 @@ def reduce_scatter(
     return group.run(x, collectives.ReduceScatter(group.ranks, op, dim, sizes))
 
 
-@in_each_mode
+@entry_point
 def all_to_all(
     x: paddle.Tensor,
     axis: Axis,
@@ -83,7 +85,7 @@ def all_to_all(
     >>> dtx.collectives.all_to_all(paddle.arange(3), "x", send_sizes=[3], mesh=mesh).tolist()
     [0, 1, 2]
     """
-    group = _group_kind().along(axis, mesh, x)
+    group = _group(axis, mesh, x)
     split_dim, concat_dim = _as_dim(split_dim, x), _as_dim(concat_dim, x)
     count, length = len(group.ranks), x.shape[split_dim]
     sizes = (
@@ -110,7 +112,7 @@ def all_to_all(
     return group.run(x, collectives.AllToAll(group.ranks, split_dim, sizes, concat_dim, receive_sizes))
 
 
-@in_each_mode
+@entry_point
 def permute(
     x: paddle.Tensor, axis: Axis, pairs: Sequence[tuple[int, int]], *, mesh: Any = None
 ) -> paddle.Tensor:
@@ -122,7 +124,7 @@ def permute(
     >>> dtx.collectives.permute(paddle.ones([2]), "x", [], mesh=mesh).tolist()
     [0.0, 0.0]
     """
-    group = _group_kind().along(axis, mesh, x)
+    group = _group(axis, mesh, x)
     count, pairs = len(group.ranks), [convert.as_shape(pair) for pair in pairs]  # type: ignore[misc]
     is_valid = all(len(pair) == 2 and min(pair) >= 0 and max(pair) < count for pair in pairs)
     if not is_valid or any(len({pair[end] for pair in pairs}) != len(pairs) for end in (0, 1)):
@@ -137,27 +139,27 @@ def permute(
     return group.run(x, collectives.Permute(group.ranks, source, destination, shape))
 
 
-@in_each_mode
+@entry_point
 def axis_index(axis: Axis, *, mesh: Any = None) -> int:
     """This rank's position along `axis`. Use it, not `get_rank()`: it tells local_map that the ranks differ.
 
     >>> dtx.collectives.axis_index("x", mesh=dist.ProcessMesh([1, 0], dim_names=["x"]))
     1
     """
-    return _group_kind().along(axis, mesh).index
+    return _group(axis, mesh).index
 
 
-@in_each_mode
+@entry_point
 def axis_size(axis: Axis, *, mesh: Any = None) -> int:
     """The number of ranks along `axis`.
 
     >>> dtx.collectives.axis_size(["x", "y"], mesh=dist.ProcessMesh([[0, 1], [2, 3]], dim_names=["x", "y"]))
     4
     """
-    return len(_group_kind().along(axis, mesh, varies=False).ranks)
+    return len(_group(axis, mesh, varies=False).ranks)
 
 
-@in_each_mode
+@entry_point
 def local_box(local_input: paddle.Tensor) -> tuple[slice, ...]:
     """The slices of the global tensor that this argument of the running mapped function holds.
 
@@ -168,18 +170,19 @@ def local_box(local_input: paddle.Tensor) -> tuple[slice, ...]:
     running = scope.current.get()
     is_dense = tensors.is_dense(local_input) or values.is_dense(local_input)
     if running is not None and running.mesh is None and is_dense:
-        return values.slices_of(Box.whole(local_input.shape))
+        return tuple(slice(0, None if size < 0 else size) for size in local_input.shape)
     for piece, spec in zip(*running.inputs, strict=True) if running and running.inputs else ():
         if piece is local_input and spec is not None:
-            return values.slices_of(spec.box)
+            return values.slices_of(spec.layout)
     raise ArgumentError(
         "only a mapped function's own arguments have boxes, and only those passed as DistTensors. "
         "Call it inside the function, on the argument as it arrived."
     )
 
 
-def _group_kind() -> type[AxisGroup]:
-    return AxisGroup if paddle.in_dynamic_mode() else in_programs("TracedAxisGroup")
+def _group(axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> AxisGroup:
+    mesh = None if mesh is None else convert.as_mesh(mesh)
+    return by_mode(AxisGroup, TracedAxisGroup).along(axis, mesh, x, varies=varies)
 
 
 def _require_reduction(op: str) -> None:

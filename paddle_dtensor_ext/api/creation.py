@@ -1,21 +1,48 @@
-"""dtensor_from_fn: a factory's result as a DistTensor."""
+"""Creating DistTensors shard by shard."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import paddle
 
-from ..eager.from_fn import shard_result_of
+from ..eager import from_callback, from_fn, sharding
 from ..errors import ArgumentTypeError
-from ..fill import kernels
-from ..fill.factories import FactoryCall, read_factory_call
-from ..layout import Layout, Mesh, Placements, Shape
-from ..runtime import convert, tensors
-from ..runtime.modes import public
-from .dist_attr import DistAttr, as_dist_attr, is_dist_attr
+from ..layout import Sharding
+from ..runtime import convert, devices, tensors
+from ..runtime.modes import entry_point
+from ..static import creation as static
+from .dispatch import by_mode
+from .dist_attr import as_sharding, is_dist_attr
 
 
-@public
+@entry_point
+def shard_tensor(
+    data: Any,
+    mesh: Any,
+    placements: Sequence[Any],
+    dtype: Any = None,
+    place: Any = None,
+    stop_gradient: bool | None = None,
+) -> paddle.Tensor:
+    """A DistTensor whose global value is `data`. It copies this rank's box only, and communicates nothing.
+
+    A parameter gives a new parameter named `<name>.dist`, and a lazy one stays lazy. Any other tensor that
+    needs a gradient gets it, whole. A DistTensor is resharded, which does communicate.
+
+    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+    >>> rows = dtx.shard_tensor(np.arange(6).reshape(3, 2), mesh, [dist.Shard(0)])
+    >>> dtx.dtensor_to_local(rows).tolist()
+    [[0, 1], [2, 3]]
+    """
+    mesh, placed = convert.as_mesh(mesh), convert.as_placements(placements)
+    dtype = None if dtype is None else convert.as_dtype(dtype)
+    device = None if place is None else devices.as_device(place)
+    return by_mode(sharding.shard_tensor, static.shard_tensor)(
+        data, mesh, placed, dtype, device, stop_gradient
+    )
+
+
+@entry_point
 def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> paddle.Tensor:
     """`fn(*args, **kwargs)` as a DistTensor. First give `mesh` and `placements`, or else a `dist_attr`.
 
@@ -30,55 +57,44 @@ def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> paddle
     """
     if not callable(fn):
         raise ArgumentTypeError(f"fn is {tensors.describe(fn)}. Pass a factory itself, such as paddle.zeros.")
-    target, args, kwargs = split_target(args, kwargs)
-    factory = read_factory_call(fn, args, kwargs)
-    if factory is None:
-        return shard_result_of(lambda: fn(*args, **kwargs), target.mesh, target.layout)
-    return _make(factory, target.layout(factory.shape))
-
-
-class Target(NamedTuple):
-    """Where a tensor of a shape that is not known yet will go."""
-
-    mesh: Mesh
-    placements: Placements
-    dist_attr: DistAttr | None = None
-
-    def layout(self, shape: Shape) -> Layout:
-        if self.dist_attr is not None:
-            self.dist_attr.require_ndim(shape)
-        return convert.layout_from(shape, self.mesh, self.placements)
-
-
-def split_target(
-    args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Target, tuple[Any, ...], dict[str, Any]]:
-    """The target that the arguments start with or name, and the rest of them, which are the factory's."""
-    rest, named = list(args), dict(kwargs)
+    rest = list(args)
 
     def take(name: str) -> Any:
-        if name in named:
-            return named.pop(name)
+        if name in kwargs:
+            return kwargs.pop(name)
         if rest:
             return rest.pop(0)
         raise ArgumentTypeError(f"`{name}` is missing. After fn, pass a mesh and placements, or a dist_attr.")
 
-    if "dist_attr" in named or (rest and "mesh" not in named and is_dist_attr(rest[0])):
-        attr = as_dist_attr(take("dist_attr"))
-        target = Target(attr.mesh, attr.placements, attr)
+    if "dist_attr" in kwargs or (rest and "mesh" not in kwargs and is_dist_attr(rest[0])):
+        target = as_sharding(take("dist_attr"))
     else:
-        target = Target(convert.as_mesh(take("mesh")), convert.as_placements(take("placements")))
-    return target, tuple(rest), named
+        target = Sharding(convert.as_mesh(take("mesh")), convert.as_placements(take("placements")))
+    return by_mode(from_fn.from_fn, static.from_fn)(fn, target, rest, kwargs)
 
 
-def _make(factory: FactoryCall, layout: Layout) -> paddle.Tensor:
-    spec, formula, key = tensors.spec_for(layout), factory.formula, 0
-    result = spec.allocate(factory.dtype, factory.device)
-    if formula is not None and formula.is_random:
-        # The ranks meet anyway, so one that asks for something else is found out.
-        call = f"dtensor_from_fn({formula}, {factory.dtype}, {list(layout.shape)}, {list(layout.placements)})"
-        (key,) = kernels.agree([factory.seed or kernels.draw_key()], layout.mesh, call)
-    if formula is not None and spec.box is not None:
-        kernels.fill(spec.unwrap(result), layout, formula, key)
-    result.stop_gradient = not factory.requires_grad
-    return result
+@entry_point
+def dtensor_from_callback(
+    callback: Callable[[tuple[slice, ...]], Any],
+    shape: Sequence[int],
+    mesh: Any,
+    placements: Sequence[Any],
+    *,
+    dtype: Any = None,
+) -> paddle.Tensor:
+    """A DistTensor whose shard is a copy of `callback(slices)`: that box of the value, as an array or a tensor.
+
+    Without `dtype` the mesh's ranks compare their dtypes, and one rank's error is raised on all. With it, each
+    checks its own and nothing is communicated. A rank outside the mesh does not call `callback`.
+
+    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
+    >>> stored = np.arange(8).reshape(2, 4)
+    >>> columns = dtx.dtensor_from_callback(lambda slices: stored[slices], [2, 4], mesh, [dist.Shard(1)])
+    >>> dtx.dtensor_to_local(columns).tolist()
+    [[0, 1], [4, 5]]
+    """
+    if not callable(callback):
+        raise ArgumentTypeError(f"the callback is {tensors.describe(callback)}. Pass a function of slices.")
+    layout = convert.as_layout(shape, mesh, placements)
+    dtype = None if dtype is None else convert.as_dtype(dtype)
+    return by_mode(from_callback.from_callback, static.from_callback)(callback, layout, dtype)

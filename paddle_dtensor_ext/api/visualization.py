@@ -14,7 +14,7 @@ import paddle
 from ..errors import ArgumentError, ArgumentTypeError
 from ..layout import Layout
 from ..runtime import convert, memory, tensors
-from ..runtime.modes import in_any_mode
+from ..runtime.modes import eager_entry_point
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_LISTED_RANKS = 8, 8, 6
 # Mesh axes, each with an index along it.
@@ -32,7 +32,7 @@ class _Picture(NamedTuple):
     notes: list[str]
 
 
-@in_any_mode
+@eager_entry_point
 def visualize(
     tensor: Any,
     mesh: Any = None,
@@ -75,6 +75,8 @@ def visualize(
 
 def _subject(tensor: Any, mesh: Any, placements: Any, dtype: Any) -> tuple[Layout, np.dtype | None]:
     shape, element_type = tensor, None
+    mesh = None if mesh is None else convert.as_mesh(mesh)
+    placements = None if placements is None else convert.as_placements(placements)
     if isinstance(tensor, paddle.Tensor):
         shape, element_type = tensor.shape, memory.dtype_of(tensor)
         if spec := tensors.spec_or_none(tensor):
@@ -90,7 +92,7 @@ def _subject(tensor: Any, mesh: Any, placements: Any, dtype: Any) -> tuple[Layou
             f"got {tensors.describe(tensor)}, which has no layout. Pass a DistTensor, or a mesh and "
             "placements as well."
         )
-    layout = convert.as_layout(shape, mesh, placements)
+    layout = convert.layout_from(convert.as_shape(shape), mesh, placements)
     return layout, element_type if dtype is None else convert.as_dtype(dtype)
 
 

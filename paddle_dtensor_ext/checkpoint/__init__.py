@@ -5,7 +5,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ..lazy_names import import_for
+from ..errors import needing_paddle
 from ..storage import concat, export
 from ..storage import open_checkpoint as open
 from .rank_local import per_rank
@@ -16,14 +16,13 @@ if TYPE_CHECKING:
 
 __all__ = ["concat", "export", "latest", "load", "open", "per_rank", "save"]
 
-_HOMES = {"latest": "saving", "load": "loading", "save": "saving"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = import_for(f"checkpoint.{name}", _HOMES[name], __name__)
-    return getattr(module, name)
+    with needing_paddle(f"checkpoint.{name}"):
+        from . import loading, saving
+    return getattr(loading if name == "load" else saving, name)
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,7 @@
 """What the ranks of a save hold, told to each other and merged. Claims that contradict each other are refused."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,11 @@ import xxhash
 
 from .. import dtypes
 from ..comm import control
+from ..comm.agreement import digest
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
 from ..runtime import convert, memory, tensors, world
 from ..storage.formats.native import values
-from ..storage.formats.native.writing import row_major_bytes
 from .entries import Entries, Value
 
 # JSON, since it travels: "layouts" is a list, and "tensors" and "values" map keys to what is claimed of them.
@@ -50,10 +50,10 @@ def describe(entries: Entries) -> tuple[Inventory, Inventory]:
             claim["shape"] = list(tensor.shape)
             # Nothing says that dense tensors are replicas, so their values are compared.
             if key not in entries.own and "same_as" not in claim and not world.is_single_process():
-                claim["hash"] = _hash_of(tensor)
+                claim["hash"] = digest(tensor)
         (own if key in entries.own else shared)["tensors"][key] = claim
     shared["layouts"] = [
-        [layout.shape, layout.mesh.shape, layout.mesh.ranks, tensors.encode(layout.placements)]
+        [layout.shape, layout.mesh.shape, layout.mesh.ranks, convert.encode(layout.placements)]
         for layout in layout_numbers
     ]
     shared["values"] = {
@@ -85,14 +85,6 @@ def dtype_of(key: str, tensor: Any) -> np.dtype:
     if not (tensors.is_dist(tensor) or tensors.is_dense(tensor)):
         raise ArgumentTypeError(f"{key!r} is {tensors.describe(tensor)}. Convert it with to_dense() first.")
     return memory.dtype_of(tensor)
-
-
-def runs_of(tensor: Any, box: Any = None) -> Iterator[np.ndarray]:
-    """The values of a box of an array or of a local tensor, in row-major order."""
-    if isinstance(tensor, np.ndarray):
-        yield np.asarray(tensor)[... if box is None else box.view_index]
-    else:
-        yield from (run for _, run in memory.read(tensor, box))
 
 
 def fingerprint(inventory: Inventory) -> str:
@@ -160,7 +152,7 @@ def tensors_of(merged: Inventory) -> dict[str, tuple[np.dtype, Layout]]:
 
 def _layout(described: Sequence[Any]) -> Layout:
     shape, mesh_shape, ranks, codes = described
-    return convert.layout_from(tuple(shape), Mesh.of(mesh_shape, ranks), tensors.decode(codes))
+    return convert.layout_from(tuple(shape), Mesh.of(mesh_shape, ranks), convert.decode(codes))
 
 
 def _conflict(found: list[tuple[Any, list[int]]], layouts: list[Any]) -> str | None:
@@ -210,11 +202,3 @@ def _needs_layout(layout: Layout) -> bool:
         return False
     world.require_running(layout.mesh.ranks)
     return True
-
-
-def _hash_of(tensor: Any) -> str:
-    state = xxhash.xxh3_64()
-    for run in runs_of(tensor):
-        for chunk in row_major_bytes(run):
-            state.update(chunk)
-    return state.hexdigest()

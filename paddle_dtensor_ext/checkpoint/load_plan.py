@@ -9,9 +9,11 @@ import numpy as np
 
 from .. import dtypes
 from ..errors import CheckpointError
+from ..fill import shards
 from ..layout import Box, Shape
 from ..params import masters, optimizers
 from ..runtime import memory, tensors, world
+from ..runtime.tensors import ShardSpec
 from ..storage import StoredTensor, can_cast, near_keys
 from ..storage.files import DataFile
 from ..storage.progress import progress
@@ -27,11 +29,7 @@ _COMPARED_BYTES = 4 << 20
 class _Read(NamedTuple):
     target: Any
     stored: StoredTensor
-    # None on a rank outside the mesh.
-    box: Box | None
-    # What this rank holds instead of the value, on a Partial axis.
-    identity: int | None
-    local_shape: Shape
+    spec: ShardSpec | None  # None for a dense tensor or an array
     dtype: np.dtype
 
 
@@ -73,20 +71,11 @@ class LoadPlan:
                 if not self._rank:
                     advance(out.nbytes)
 
-            def read_part(stored: StoredTensor, box: Box, part: Box, out: np.ndarray) -> None:
-                read_box(stored, part.placed_in(box), out)
-
-            for target, stored, box, identity, shape, dtype in self._reads:
-                if box is None:
-                    tensors.writable_local(target)
-                elif identity is not None:
-                    memory.fill(tensors.writable_local(target), identity)
-                elif isinstance(target, np.ndarray):
-                    stored.read_into(box, target, verify)
-                elif 0 not in shape and (out := tensors.writable_array(target, shape, dtype)) is not None:
-                    read_box(stored, box, out)
+            for target, stored, spec, _ in self._reads:
+                if isinstance(target, np.ndarray):
+                    stored.read_into(Box.whole(target.shape), target, verify)
                 else:
-                    memory.write(tensors.writable_local(target), functools.partial(read_part, stored, box))
+                    shards.overwrite(target, spec, functools.partial(read_box, stored))
 
     def finish(self) -> None:
         """What follows once every rank has read its tensors. Setters and master weights may communicate."""
@@ -132,7 +121,7 @@ class LoadPlan:
             self.missing += names
             return
         self.used.update(found)
-        identity = local_shape = None
+        spec = None
         if isinstance(target, np.ndarray):
             shape, dtype, box = target.shape, target.dtype, Box.whole(target.shape)
             if not target.flags.writeable:
@@ -141,9 +130,9 @@ class LoadPlan:
             shape, dtype = spec.layout.shape, memory.dtype_of(target)
             if spec.box is None:
                 if spec.is_placeholder or all(self._fits(key, shape, dtype) for key in found):
-                    self._reads.append(_Read(target, self.source.tensors[found[0]], None, None, (), dtype))
+                    self._reads.append(_Read(target, self.source.tensors[found[0]], spec, dtype))
                 return
-            box, identity, local_shape = spec.box, spec.identity, spec.local_shape
+            box = spec.box
         elif tensors.is_dense(target):
             shape, dtype = memory.shape_of(target), memory.dtype_of(target)
             box = Box.whole(shape)
@@ -160,12 +149,11 @@ class LoadPlan:
                     f"{found[0]!r} and {other!r} are one tensor in the state, but are stored with different "
                     "values. Untie them, or leave one out of the source."
                 )
-        local_shape = local_shape or shape
-        if identity is None:
-            size = math.prod(local_shape)
+        if spec is None or spec.identity is None:
+            size = math.prod((spec and spec.local_shape) or shape)
             self._files.update(stored.files_unchecked(box) if size else ())
             self._nbytes += size * dtype.itemsize
-        self._reads.append(_Read(target, stored, box, identity, local_shape, dtype))
+        self._reads.append(_Read(target, stored, spec, dtype))
 
     def _fits(self, key: str, shape: Shape, dtype: np.dtype) -> bool:
         stored = self.source.tensors.get(key)

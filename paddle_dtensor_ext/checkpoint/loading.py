@@ -12,7 +12,7 @@ import xxhash
 
 from ..comm import control
 from ..errors import CheckpointError, DTensorError
-from ..runtime.modes import in_any_mode
+from ..runtime.modes import eager_entry_point
 from . import async_save, coordinator
 from .entries import Entries
 from .handlers import HANDLERS
@@ -27,7 +27,7 @@ class LoadResult(NamedTuple):
     unused: list[str]
 
 
-@in_any_mode
+@eager_entry_point
 def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -> LoadResult:
     """Fill `state` in place from `source`, a path or a mapping of stored tensors. Returns `.missing`, `.unused`.
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ..errors import UnsupportedError
-from ..models.state import create_state
+from ..models.optimizer_state import create_state
 from ..params import optimizers, saved_state
 from ..storage import flat_key
 from . import coordinator

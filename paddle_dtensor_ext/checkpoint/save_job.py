@@ -117,13 +117,13 @@ class SaveJob:
             tensor, piece = self._tensors.get(key), pieces.get(key)
             spec = tensors.spec_or_none(tensor)
             if spec is None:
-                yield from inventory.runs_of(tensor, piece.box) if piece else ()
+                yield from memory.runs_of(tensor, piece.box) if piece else ()
             elif spec.box is not None:
                 wanted = piece and piece.box.relative_to(spec.box)
                 if spec.layout.partials:
                     yield from _reduced_runs(spec.unwrap(tensor), spec, wanted)
                 elif wanted:
-                    yield from inventory.runs_of(tensor, wanted)
+                    yield from memory.runs_of(tensor, wanted)
 
     def _write(self) -> Any:
         receipt = None
@@ -189,4 +189,4 @@ def _reduced_runs(local: Any, spec: tensors.ShardSpec, wanted: Box | None) -> It
     for part in Box.whole(memory.shape_of(local)).chunks(_REDUCED_BYTES // memory.dtype_of(local).itemsize):
         value = reduce_over(memory.copy_of(local, part), spec.layout.mesh, reductions)
         if wanted and (shared := part.overlap(wanted)):
-            yield from inventory.runs_of(value, shared.relative_to(part))
+            yield from memory.runs_of(value, shared.relative_to(part))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
-from ..runtime.modes import in_any_mode
+from ..runtime.modes import eager_entry_point
 from ..storage.formats.native import folder, series
 from ..storage.formats.native.manifest import MANIFEST_NAME
 from . import async_save, coordinator
@@ -17,7 +17,7 @@ from .async_save import SaveHandle
 from .save_job import SaveJob
 
 
-@in_any_mode
+@eager_entry_point
 def save(
     state: Any, path: str | os.PathLike[str], *, blocking: bool = True, keep: int | None = None
 ) -> SaveHandle | None:
@@ -51,7 +51,7 @@ def save(
     return None
 
 
-@in_any_mode
+@eager_entry_point
 def latest(root: str | os.PathLike[str]) -> Path | None:
     """The newest complete checkpoint among `root` and its subfolders, or None when there is none.
 

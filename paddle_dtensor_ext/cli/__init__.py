@@ -1,7 +1,6 @@
 """The `paddle-dtensor` command. Only `build` and `doctor` need Paddle."""
 
 import argparse
-import importlib
 import io
 import os
 import signal
@@ -11,7 +10,7 @@ from collections.abc import Sequence
 
 from ..errors import DTensorError
 from ..storage.exporting import FORMATS
-from . import checkpoints, diffing
+from . import checkpoints, diffing, environment
 from .output import FAULT, byte_count, printable, tolerance
 
 _EXIT_CODES = (
@@ -89,10 +88,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--force", action="store_true", help="replace an existing target")
 
-    add("build", lambda: _environment("build"), "compile the native module ahead of time")
-    add("doctor", lambda: _environment("doctor"), "show the Paddle build, the compiler, and what is missing")
+    add("build", environment.build, "compile the native module ahead of time")
+    add("doctor", environment.doctor, "show the Paddle build, the compiler, and what is missing")
     return parser
-
-
-def _environment(name: str) -> int:
-    return getattr(importlib.import_module(".environment", __name__), name)()

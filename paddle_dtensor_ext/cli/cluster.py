@@ -14,9 +14,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-import paddle_dtensor_ext as dtx
-
-from .. import dtypes
+from .. import api, checkpoint, dtypes
+from ..api import collectives as ops
 from ..comm import control
 from ..comm.transport import transport_for
 from ..errors import CommunicationError, DTensorError
@@ -36,7 +35,7 @@ def check_cluster(say: Callable[[str, str], None]) -> bool:
     job, passed = _Job(), True
     places = job.share([socket.gethostname(), build.module_path().name], "the job")
     machines, modules = (set(column) for column in zip(*places, strict=True))
-    transport = transport_for(_tensor(np.zeros(1))).name
+    transport = transport_for(memory.from_array(np.zeros(1))).name
     say("job", f"{counted(job.size, 'rank')} on {counted(len(machines), 'machine')}, over {transport}")
     if len(modules) > 1:
         say("builds", f"FAILED: the ranks differ in Paddle, Python or this package: {sorted(modules)}")
@@ -81,7 +80,7 @@ class _Job:
         return control.exchange("doctor", self.ranks, value, purpose=purpose)
 
     def checks(self) -> Iterator[tuple[str, Callable[[], _Results]]]:
-        size, rank, ops = self.size, self.rank, dtx.collectives
+        size, rank = self.size, self.rank
         ring = [(source, (source + 1) % size) for source in self.ranks]
         collectives: dict[str, tuple[Callable[..., Any], Callable[[np.ndarray], np.ndarray]]] = {
             "all_reduce": (ops.all_reduce, lambda every: every.sum(0)),
@@ -102,24 +101,24 @@ class _Job:
         every = np.random.default_rng(0).integers(0, 8, (self.size, self.size, 3), np.int8)
         return [
             (
-                collective(_tensor(every[self.rank].astype(dtype)), "x", mesh=self.mesh),
+                collective(memory.from_array(every[self.rank].astype(dtype)), "x", mesh=self.mesh),
                 oracle(every).astype(dtype),
             )
             for dtype in (np.dtype(np.float32), dtypes.BFLOAT16, np.dtype(np.int64))
         ]
 
     def _reshard(self) -> _Results:
-        rows = dtx.shard_tensor(self.values, self.mesh, [dist.Shard(0)])
-        columns = dtx.reshard(rows, self.mesh, [dist.Shard(1)])
-        turned = dtx.reshard(columns, dist.ProcessMesh(self.ranks[::-1], dim_names=["x"]), [dist.Shard(0)])
-        addends = dtx.shard_tensor(self.values, self.mesh, [dist.Partial(dist.ReduceType.kRedSum)])
-        scattered = dtx.reshard(addends, self.mesh, [dist.Shard(1)])
-        return [(dtx.full_tensor(tensor), self.values) for tensor in (columns, turned, scattered)]
+        rows = api.shard_tensor(self.values, self.mesh, [dist.Shard(0)])
+        columns = api.reshard(rows, self.mesh, [dist.Shard(1)])
+        turned = api.reshard(columns, dist.ProcessMesh(self.ranks[::-1], dim_names=["x"]), [dist.Shard(0)])
+        addends = api.shard_tensor(self.values, self.mesh, [dist.Partial(dist.ReduceType.kRedSum)])
+        scattered = api.reshard(addends, self.mesh, [dist.Shard(1)])
+        return [(api.full_tensor(tensor), self.values) for tensor in (columns, turned, scattered)]
 
     def _random_bits(self) -> _Results:
         def draw(function: Callable[..., Any], mesh: Any) -> paddle.Tensor:
             paddle.seed(0)
-            return dtx.dtensor_from_fn(function, mesh, [dist.Shard(1)], list(self.values.shape))
+            return api.dtensor_from_fn(function, mesh, [dist.Shard(1)], list(self.values.shape))
 
         functions, device = (paddle.rand, paddle.randn), paddle.get_device()
         paddle.set_device("cpu")
@@ -129,25 +128,19 @@ class _Job:
             expected = [_array(draw(function, alone)) for function in functions]
         finally:
             paddle.set_device(device)
-        found = [dtx.full_tensor(draw(function, self.mesh)) for function in functions]
+        found = [api.full_tensor(draw(function, self.mesh)) for function in functions]
         return list(zip(found, expected, strict=True))
 
     def _checkpoint(self) -> _Results:
         folder = Path(self.share(f"paddle-dtensor-doctor-{secrets.token_hex(4)}", "naming a folder")[0])
-        loaded = dtx.dtensor_from_fn(paddle.zeros, self.mesh, [dist.Shard(1)], list(self.values.shape))
+        loaded = api.dtensor_from_fn(paddle.zeros, self.mesh, [dist.Shard(1)], list(self.values.shape))
         try:
-            dtx.checkpoint.save({"values": dtx.shard_tensor(self.values, self.mesh, [dist.Shard(0)])}, folder)
-            dtx.checkpoint.load({"values": loaded}, folder)
+            checkpoint.save({"values": api.shard_tensor(self.values, self.mesh, [dist.Shard(0)])}, folder)
+            checkpoint.load({"values": loaded}, folder)
         finally:
             # Save and load both end with all ranks done, also when they fail.
             shutil.rmtree(folder, ignore_errors=True)
-        return [(dtx.full_tensor(loaded), self.values)]
-
-
-def _tensor(values: np.ndarray) -> paddle.Tensor:
-    tensor = memory.allocate(values.shape, values.dtype, devices.current())
-    memory.write_array(tensor, values)
-    return tensor
+        return [(api.full_tensor(loaded), self.values)]
 
 
 def _array(tensor: paddle.Tensor) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The commands that are about this installation: `build` and `doctor`."""
 
-import importlib
 import importlib.metadata
 import os
 import platform
@@ -96,7 +95,7 @@ def _native_module() -> Iterator[tuple[str, str]]:
 
 def _paddle_problem() -> str | None:
     try:
-        importlib.import_module("paddle")
+        import paddle  # noqa: F401
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "paddle":
             return f"Paddle, which is not installed: {_INSTALL_PADDLE}"

@@ -1,18 +1,18 @@
-"""Ranks comparing notes about their pieces: global shapes, and values that should be replicas."""
+"""Ranks comparing their pieces: global shapes, and values that should be replicas."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 import xxhash
 
-from ..errors import LayoutError
+from ..errors import LayoutError, about
 from ..layout import Mesh, Placements, Replicate, Shape
 from ..layout.pieces import even_shape, joined_shape
 from ..layout.placement import normalize
-from ..runtime import memory, tensors, version, world
+from ..runtime import convert, memory, version, world
+from ..storage.tensors.file_tensor import row_major_bytes
 from . import control
 
 
@@ -24,15 +24,6 @@ class Piece(NamedTuple):
     placements: Placements
 
 
-@contextlib.contextmanager
-def faults_in(name: str) -> Iterator[None]:
-    """Say which of several tensors a LayoutError is about."""
-    try:
-        yield
-    except LayoutError as error:
-        raise LayoutError(f"in {name}, {error}" if name else str(error)) from None
-
-
 def global_shapes(
     mesh: Mesh, pieces: Callable[[], Sequence[Piece]], purpose: str, hint: str = ""
 ) -> list[Shape]:
@@ -40,7 +31,7 @@ def global_shapes(
     if world.is_single_process():
         shapes = []
         for name, local, placements in pieces():
-            with faults_in(name):
+            with about(name):
                 shapes.append(even_shape(memory.shape_of(local), mesh, placements))
         return shapes
 
@@ -48,8 +39,8 @@ def global_shapes(
         rows = []
         for name, local, placements in pieces():
             shape = memory.shape_of(local)
-            with faults_in(name):
-                codes = tensors.encode(normalize(placements, mesh, len(shape)))
+            with about(name):
+                codes = convert.encode(normalize(placements, mesh, len(shape)))
             rows.append([name, shape, memory.dtype_of(local).name, codes])
         return rows
 
@@ -60,8 +51,8 @@ def global_shapes(
         shapes = []
         for rows in zip(*found, strict=True):
             names, sizes, dtypes, codes = zip(*rows, strict=True)
-            with faults_in(names[0]):
-                placements = [list(tensors.decode(code)) for code in codes]
+            with about(names[0]):
+                placements = [list(convert.decode(code)) for code in codes]
                 _require_equal("the dtypes", dtypes, mesh, "Cast the pieces to one dtype")
                 _require_equal("the placements", placements, mesh, "Pass the same placements on every rank")
                 shapes.append(joined_shape(sizes, mesh, tuple(placements[0]), version.SPLIT_RULE))
@@ -94,15 +85,18 @@ def check_replicas(mesh: Mesh, pieces: Sequence[Piece], purpose: str, remedy: st
                             f"between rank {first} and {control.name_ranks(others)}. {remedy}"
                         )
 
-    digests = [_digest(piece.local) if axes else "" for piece, axes in zip(pieces, replica_axes, strict=True)]
+    digests = [digest(piece.local) if axes else "" for piece, axes in zip(pieces, replica_axes, strict=True)]
     control.exchange("tensors", mesh.ranks, digests, purpose=purpose, combine=compare)
 
 
-def _digest(local: paddle.Tensor) -> str:
-    digest = xxhash.xxh3_128(repr((memory.shape_of(local), memory.dtype_of(local))).encode())
-    for _, values in memory.read(local):
-        digest.update(np.ascontiguousarray(values).view(np.uint8).data)
-    return digest.hexdigest()
+def digest(values: paddle.Tensor | np.ndarray) -> str:
+    """Equal for equal shapes and bits. A DistTensor's is that of its shard."""
+    shape = values.shape if isinstance(values, np.ndarray) else memory.shape_of(values)
+    state = xxhash.xxh3_128(repr((shape, memory.dtype_of_values(values))).encode())
+    for run in memory.runs_of(values):
+        for chunk in row_major_bytes(run):
+            state.update(chunk)
+    return state.hexdigest()
 
 
 def _require_equal(what: str, values: Sequence[object], mesh: Mesh, remedy: str) -> None:

@@ -1,4 +1,4 @@
-"""Small values that ranks compare on the host: shapes, keys, hashes and faults.
+"""The control plane: small values that ranks compare on the host, such as shapes, keys, hashes and faults.
 
 They travel through the store, apart from the data collectives. So they need no device sync, a rank that
 stays away cannot garble a tensor, and the wait is bounded. The store cannot delete, so keys are reused.
@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import errors
 from ..errors import CommunicationError, DTensorError
+from ..layout import Mesh
 from ..runtime import world
 from . import store
 
@@ -29,7 +30,7 @@ def exchange(
     combine: Callable[[list[Any]], Any] | None = None,
     hint: str = "",
 ) -> Any:
-    """The JSON notes of all `ranks`, in their order; or `combine` of that list, run on one of them.
+    """The JSON values of all `ranks`, in their order; or `combine` of that list, run on one of them.
 
     Every rank of `ranks` calls this, with the same `purpose`. Channels count their rounds apart; one
     channel serves one thread. `hint` explains a rank's absence, in a warning and then in the error.
@@ -58,6 +59,11 @@ def exchange_outcome(
             raise shared from error
         raise
     return exchange(channel, ranks, value, purpose=purpose, combine=combine, hint=hint)
+
+
+def peers_in(mesh: Mesh) -> list[int]:
+    """The ranks with which this one agrees about a tensor on `mesh`, lowest first. Outside it, it is alone."""
+    return [world.rank()] if world.is_single_process() or world.rank() not in mesh else sorted(mesh.ranks)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -94,7 +100,7 @@ def _exchange(
 
 
 class _Round:
-    """The last rank to arrive reads every note and posts the answer, so the store's work is linear."""
+    """The last rank to arrive reads every value and posts the answer, so the store's work is linear."""
 
     def __init__(self, prefix: str, ranks: Sequence[int], purpose: str, hint: str) -> None:
         self._prefix, self._ranks, self._purpose, self._hint = prefix, ranks, purpose, hint

@@ -1,23 +1,29 @@
-"""Noticing calls to `paddle.distributed`, whose gradients follow another convention than local_map's.
+"""Counting calls to `paddle.distributed`, whose gradients follow another convention than local_map's."""
 
-Every Python-level collective reads `Group.process_group`. The watcher counts those reads and changes nothing.
-"""
-
-import functools
 from typing import Any
 
 from paddle.distributed.communication.group import Group
 
-stock_calls = 0
+from ..runtime import hooks
+from ..runtime.patcher import Patcher
+
+_count = 0
 
 
-@functools.cache
-def start() -> None:
+def count() -> int:
+    """It grows with each collective of Paddle's from now on."""
+    hooks.STOCK_COLLECTIVES.enable()
+    return _count
+
+
+@hooks.STOCK_COLLECTIVES.implement
+def _count_calls(patcher: Patcher) -> None:
+    """Every collective at the Python level reads this property."""
     read = Group.process_group.fget
 
     def counted(group: Group) -> Any:
-        global stock_calls
-        stock_calls += 1
+        global _count
+        _count += 1
         return read(group)
 
-    Group.process_group = property(counted)
+    patcher.set(Group, "process_group", property(counted))

@@ -37,7 +37,7 @@ def share_meta(tensor: paddle.Tensor, mesh: Mesh) -> TensorMeta:
 
     def describe() -> list[object]:
         tensors.local_of(tensor)
-        return [layout.shape, source.dtype.name, source.needs_gradient, tensors.encode(layout.placements)]
+        return [layout.shape, source.dtype.name, source.needs_gradient, convert.encode(layout.placements)]
 
     shape, dtype, needs_gradient, codes = control.exchange_outcome(
         "tensors",
@@ -46,7 +46,7 @@ def share_meta(tensor: paddle.Tensor, mesh: Mesh) -> TensorMeta:
         purpose=f"a transfer from {control.name_ranks(layout.mesh.ranks)} to {control.name_ranks(mesh.ranks)}",
         combine=lambda found: found[ranks.index(layout.mesh.ranks[0])],
     )
-    layout = convert.layout_from(tuple(shape), layout.mesh, tensors.decode(codes))
+    layout = convert.layout_from(tuple(shape), layout.mesh, convert.decode(codes))
     return TensorMeta(layout, np.dtype(dtype), needs_gradient)
 
 

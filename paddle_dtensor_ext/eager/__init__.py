@@ -1,6 +1,1 @@
-"""Creating DistTensors shard by shard."""
-
-from ..api.creation import dtensor_from_fn
-from .from_callback import dtensor_from_callback
-
-__all__ = ["dtensor_from_callback", "dtensor_from_fn"]
+"""The boundary in dygraph mode. Meshes, placements and dtypes arrive here as ours, not as Paddle's."""

@@ -8,9 +8,11 @@ import numpy as np
 import paddle
 
 from .. import dtypes
+from ..comm.agreement import Piece, check_replicas
 from ..comm.transfer import redistribute, reduce_over, transfer
 from ..errors import GradientError, LayoutError
 from ..layout import Layout, Mesh, Partial, Placements, Shard
+from ..layout.placement import without_partials
 from ..runtime import devices, memory, tensors
 from ..runtime.devices import Device
 
@@ -38,8 +40,7 @@ def needs_gradient(tensor: paddle.Tensor) -> bool:
 
 
 def is_differentiable(tensor: paddle.Tensor) -> bool:
-    dtype = memory.dtype_of(tensor)
-    return dtype.kind == "c" or dtypes.is_float(dtype)
+    return dtypes.is_differentiable(memory.dtype_of(tensor))
 
 
 def unshared(result: paddle.Tensor, gradient: paddle.Tensor | None) -> paddle.Tensor:
@@ -116,6 +117,7 @@ class GradientRule(NamedTuple):
     mesh: Mesh
     reductions: dict[int, str]
     own_partials: Placements
+    own: Placements
 
     @classmethod
     def of(cls, mesh: Mesh, own: Placements, label: Placements) -> "GradientRule":
@@ -130,9 +132,14 @@ class GradientRule(NamedTuple):
             if ours != told and isinstance(told, Partial):
                 reductions[axis] = told.op
                 own_partials[axis] = Partial() if told.is_linear else told
-        return cls(mesh, reductions, tuple(own_partials))
+        return cls(mesh, reductions, tuple(own_partials), own)
 
     def apply(self, local: paddle.Tensor, function: str) -> paddle.Tensor:
         # Each addend of a Partial tensor sees the whole gradient, or 1/n of it under avg.
         factor = averaged_over(self.mesh, self.own_partials, function)
         return memory.scaled(reduce_over(local, self.mesh, self.reductions), factor, 1)
+
+    def check(self, local: paddle.Tensor, name: str, function: str, remedy: str) -> None:
+        """Compare the replicas of what `apply` gave."""
+        piece = Piece(f"{function}: the gradient{name and ' of ' + name}", local, without_partials(self.own))
+        check_replicas(self.mesh, [piece], f"the backward of {name or 'a tensor'} in {function}", remedy)

@@ -1,16 +1,14 @@
 """The same global value in another layout."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
 from ..comm.transfer import TensorMeta, redistribute, share_meta, transfer
 from ..layout import Layout, Mesh, Placements
-from ..runtime import convert, memory, tensors, world
+from ..runtime import memory, tensors, world
 from ..runtime.autograd import Node
-from ..runtime.modes import public
 from .gradients import (
     LocalMeta,
     accumulate_in_one_layout,
@@ -20,28 +18,11 @@ from .gradients import (
 )
 
 
-@public
-def reshard(dist_tensor: paddle.Tensor, mesh: Any, placements: Sequence[Any]) -> paddle.Tensor:
-    """The same value on `mesh` with `placements`. Differentiable; it may alias if nothing moves.
-
-    Every rank of the two meshes calls it, and receives only the boxes that it lacks.
-
-    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
-    >>> whole = dtx.shard_tensor(np.arange(4), mesh, [dist.Replicate()])
-    >>> dtx.dtensor_to_local(dtx.reshard(whole, mesh, [dist.Shard(0)])).tolist()
-    [0, 1]
-    """
-    return reshard_to(dist_tensor, convert.as_mesh(mesh), convert.as_placements(placements))
-
-
-def reshard_to(
+def reshard(
     tensor: paddle.Tensor, mesh: Mesh, placements: Placements, *, copy: bool = False
 ) -> paddle.Tensor:
     source = share_meta(tensor, mesh)
-    if min(source.layout.shape, default=0) < 0:
-        target = tensors.placeholder_layout(mesh, placements)
-    else:
-        target = convert.layout_from(source.layout.shape, mesh, placements)
+    target = tensors.layout_or_placeholder(source.layout.shape, mesh, placements)
     if not source.needs_gradient:
         return _forward(tensor, source, target, copy)
     if tensor.stop_gradient:
@@ -77,7 +58,7 @@ class _Reshard(Node):
         same_mesh = source.mesh.same_grid(target.mesh)
         if same_mesh and rank in source.mesh and tensors.is_dist(gradient):
             # In one step, so that a Partial gradient is scattered, not reduced whole and then sliced.
-            return reshard_to(gradient, source.mesh, source.reduced.placements, copy=True)
+            return reshard(gradient, source.mesh, source.reduced.placements, copy=True)
         if not same_mesh:
             refuse_second_derivative("reshard between two meshes")
         # The other mesh cannot see how the gradient arrived, so it is first put in a layout that both know.

@@ -59,11 +59,7 @@ def run_whole(function: InitFunction, like: paddle.Tensor, key: int) -> paddle.T
         raise LayoutError(
             f"the initializer made shape {list(whole.shape)}, not {list(like.shape)}. Keep the parameter's shape."
         )
-    if whole.dtype == like.dtype:
-        return memory.contiguous(memory.detached(whole))
-    cast = memory.allocate_like(like, whole.shape)
-    memory.copy_into(cast, whole)
-    return cast
+    return memory.contiguous(memory.as_dtype(whole, memory.dtype_of(like)))
 
 
 @contextlib.contextmanager

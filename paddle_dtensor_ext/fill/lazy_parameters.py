@@ -2,29 +2,29 @@
 
 import numpy as np
 import paddle
-import xxhash
 
 from ..comm import control
-from ..comm.transfer import transfer
-from ..eager.assigning import fill_from_whole
-from ..layout import Box, Layout, Mesh
+from ..comm.agreement import digest
+from ..layout import Box, Mesh
 from ..params import lazy, masters
-from ..runtime import convert, devices, memory, tensors, world
-from ..runtime.modes import in_any_mode
-from . import formulas, initializers, kernels
+from ..runtime import convert, devices, memory, tensors
+from ..runtime.modes import eager_entry_point
+from . import formulas, initializers, keys, shards
 from .initializers import Initial
 
 
-@in_any_mode
+@eager_entry_point
 def initialize(parameter: paddle.Tensor) -> None:
     """`parameter.initialize()`, shard by shard. A loop of these gives the values that `materialize` gives."""
     function = lazy.init_function_of(parameter)
     if function is None:
         return
-    initial, key = initial_of(parameter, function), kernels.draw_key()
+    initial, key = initial_of(parameter, function), keys.draw_key()
     is_fixed = isinstance(initial.values, np.ndarray | formulas.Constant)
     if not is_fixed:
-        (key,) = kernels.agree([key], layout_or_own(parameter).mesh, f"initialize({list(parameter.shape)})")
+        (key,) = keys.agree(
+            [key], tensors.own_spec(parameter).layout.mesh, f"initialize({list(parameter.shape)})"
+        )
     fill(parameter, initial, key)
 
 
@@ -32,51 +32,31 @@ def initial_of(parameter: paddle.Tensor, function: lazy.InitFunction) -> Initial
     return initializers.read_initializer(function, tuple(parameter.shape), memory.dtype_of(parameter))
 
 
-def layout_or_own(parameter: paddle.Tensor) -> Layout:
-    """A dense parameter counts as this rank's alone."""
-    spec = tensors.spec_or_none(parameter)
-    return (
-        spec.layout if spec else convert.layout_from(tuple(parameter.shape), Mesh.of([1], [world.rank()]), ())
-    )
-
-
 def fill(parameter: paddle.Tensor, initial: Initial, key: int) -> None:
     """Every rank of the mesh calls this with the same key."""
-    layout, values, key = layout_or_own(parameter), initial.values, initial.seed or key
+    spec, values, key = tensors.own_spec(parameter), initial.values, initial.seed or key
     if callable(values):
-        # Outside the mesh too, since the function may draw from generators that must stay in step.
-        values = initializers.run_whole(values, parameter, key)
-    local = tensors.writable_local(parameter)
-    if local is None:
-        return
-    if isinstance(values, formulas.Formula):
-        kernels.fill(local, layout, values, key)
-    elif isinstance(values, np.ndarray) or _equal_on_all(values, layout.mesh):
-        fill_from_whole(local, layout, values)
-    else:
-        lowest = convert.layout_from(layout.shape, Mesh.of([1], [min(layout.mesh.ranks)]), ())
-        transfer(values, lowest, layout, memory.dtype_of(local), out=local)
-    _zero_row(local, layout, lazy.padding_row_of(parameter))
-    masters.sync(parameter)
+        # Outside the mesh too, since the function may draw from generators that must stay alike.
+        values = _from_lowest_rank(initializers.run_whole(values, parameter, key), spec.layout.mesh)
+    shards.overwrite(parameter, spec, values, key)
+    if spec.box is not None:
+        _zero_row(parameter, spec.box, lazy.padding_row_of(parameter))
+        masters.sync(parameter)
 
 
-def _equal_on_all(whole: paddle.Tensor, mesh: Mesh) -> bool:
-    if world.is_single_process() or len(mesh.ranks) == 1:
-        return True
-    digest = xxhash.xxh3_128()
-    for _, values in memory.read(whole):
-        digest.update(values.reshape(-1).view(np.uint8).data)
-    return control.exchange(
-        "tensors",
-        sorted(mesh.ranks),
-        digest.hexdigest(),
-        purpose="comparing an initializer's results",
-        combine=lambda found: len(set(found)) == 1,
-    )
+def _from_lowest_rank(whole: paddle.Tensor, mesh: Mesh) -> paddle.Tensor:
+    """`whole` if the ranks have the same, and else the lowest one's as a DistTensor."""
+    ranks, purpose = control.peers_in(mesh), "comparing an initializer's results"
+    if len(ranks) == 1 or control.exchange("tensors", ranks, digest(whole), purpose=purpose, combine=_alike):
+        return whole
+    return tensors.wrap(whole, convert.on_one_rank(whole.shape, ranks[0]))
 
 
-def _zero_row(local: paddle.Tensor, layout: Layout, row: int | None) -> None:
-    box = layout.box(world.rank())
+def _alike(digests: list[str]) -> bool:
+    return len(set(digests)) == 1
+
+
+def _zero_row(local: paddle.Tensor, box: Box, row: int | None) -> None:
     if row is not None and box.size and box.start[0] <= row < box.stop[0]:
         part = box.with_range(0, row, row + 1).relative_to(box)
         zeros = memory.fill(memory.allocate(part.shape, memory.dtype_of(local), devices.HOST), 0)

@@ -1,8 +1,7 @@
 """Single numbers, cast as the installed Paddle casts them. Its rounding and default dtypes vary by version."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,12 @@ import paddle
 from paddle.base import core, framework
 
 from ..errors import ArgumentError
-from ..runtime import convert, memory
+from ..runtime import convert, memory, modes
 
 
 def element_of(make: Callable[[], paddle.Tensor]) -> np.generic:
     """The one element of the tensor that `make` builds. It runs eagerly on the host, in static mode too."""
-    with _eager_on_host():
+    with modes.dygraph(), framework._dygraph_place_guard(core.CPUPlace()):
         try:
             tensor = make()
         except (TypeError, ValueError, RuntimeError, OverflowError, NotImplementedError) as error:
@@ -36,13 +35,3 @@ def linspace_is_single() -> bool:
     start = np.float32(0.1)
     found = element_of(lambda: paddle.linspace(0.1, 1, 7, "float32")[2:3])
     return bool(found == start + (np.float32(1) - start) / np.float32(6) * np.float32(2))
-
-
-@contextlib.contextmanager
-def _eager_on_host() -> Iterator[None]:
-    if paddle.in_dynamic_mode():
-        with framework._dygraph_place_guard(core.CPUPlace()):
-            yield
-    else:
-        with paddle.base.dygraph.guard(core.CPUPlace()):
-            yield

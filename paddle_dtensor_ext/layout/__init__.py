@@ -1,7 +1,7 @@
 """Which rank holds which box of a tensor. Pure Python: nothing here imports Paddle or communicates."""
 
 from .box import Box, Shape
-from .layout import Layout
+from .layout import Layout, Sharding
 from .mesh import Mesh
 from .placement import REPLICATE, Partial, Placement, Placements, Replicate, Shard
 from .split import SplitRule
@@ -19,6 +19,7 @@ __all__ = [
     "Replicate",
     "Shape",
     "Shard",
+    "Sharding",
     "SplitRule",
     "TransferPlan",
     "plan_transfer",

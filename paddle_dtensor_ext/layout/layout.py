@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..errors import LayoutError
 from .box import Box, Shape
@@ -157,3 +158,18 @@ class Layout:
 
     def __str__(self) -> str:
         return f"shape {list(self.shape)} as {list(self.placements)} on {self.mesh}"
+
+
+class Sharding(NamedTuple):
+    """A layout whose shape is not known yet. A dist_attr also fixes the number of dims."""
+
+    mesh: Mesh
+    placements: Placements
+    ndim: int | None = None
+
+    def require_ndim(self, shape: Sequence[int]) -> None:
+        if self.ndim not in (None, len(shape)):
+            raise LayoutError(
+                f"the dist_attr describes {self.ndim} dims, but the tensor has shape {list(shape)}. "
+                "Give one sharding spec per tensor dim: a mesh axis, or None (-1 in a dims_mapping)."
+            )

@@ -60,6 +60,15 @@ def splitting_axes(placements: Sequence[Placement], dim: int) -> tuple[int, ...]
     return tuple(axis for _, axis in ordered)
 
 
+def varying_axes(placements: Sequence[Placement]) -> set[int]:
+    """The mesh axes along which the ranks hold different values."""
+    return {axis for axis, placement in enumerate(placements) if not isinstance(placement, Replicate)}
+
+
+def is_sharded(placements: Sequence[Placement]) -> bool:
+    return any(isinstance(placement, Shard) for placement in placements)
+
+
 def without_partials(placements: Sequence[Placement]) -> Placements:
     return tuple(REPLICATE if isinstance(placement, Partial) else placement for placement in placements)
 

@@ -7,10 +7,9 @@ import paddle
 
 from ..comm import control
 from ..comm.transport import transport_for
-from ..eager.boundary import require_local
 from ..eager.gradients import LocalMeta, is_differentiable, needs_gradient, refuse_second_derivative
 from ..errors import ArgumentError, LayoutError
-from ..layout import Shape
+from ..layout import Mesh, Shape
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
 from . import graph, scope
@@ -23,27 +22,25 @@ NO_TENSOR: Any = object()
 
 
 class AxisGroup(NamedTuple):
-    """`shape` has the sizes of the axes that the line runs along."""
+    """`shape` has the sizes of the axes that the group spans."""
 
     ranks: tuple[int, ...]
     shape: Shape
     running: Scope | None
 
     @classmethod
-    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> "AxisGroup":
+    def along(cls, axis: Axis, mesh: Mesh | None, x: Any = NO_TENSOR, *, varies: bool = True) -> "AxisGroup":
         running, rank = scope.current.get(), world.rank()
         if x is not NO_TENSOR:
-            if running is not None and tensors.is_dist(x):
-                raise scope.closed_over_error("the input")
-            require_local(x)
-        if mesh is None and running is None:
+            cls.require_local(x, running)
+        if running is not None and running.mesh is None:
+            return cls((rank,), (1,), None)
+        chosen = running.mesh if running is not None and mesh is None else mesh
+        if chosen is None:
             raise ArgumentError(
                 "no mapped function is running, so the mesh is unknown. Call it inside local_map; "
                 "in a backward or under recompute, pass mesh=."
             )
-        if running is not None and running.mesh is None:
-            return cls((rank,), (1,), None)
-        chosen = running.mesh if running and running.mesh and mesh is None else convert.as_mesh(mesh)
         axes = chosen.axes(axis)
         if rank not in chosen:
             raise LayoutError(f"rank {rank} is not in {chosen}. Call it on that mesh's ranks only.")
@@ -53,6 +50,12 @@ class AxisGroup(NamedTuple):
             if varies:
                 running.varying_axes = running.varying_axes.union(axes)
         return cls(chosen.ranks_along(rank, axes), tuple(chosen.shape[each] for each in axes), running)
+
+    @staticmethod
+    def require_local(x: Any, running: Scope | None) -> None:
+        if running is not None and tensors.is_dist(x):
+            raise scope.closed_over_error("the input")
+        tensors.require_dense(x)
 
     @property
     def index(self) -> int:  # type: ignore[override]

@@ -53,7 +53,7 @@ class CachedCall:
         """`leaves` are the positional arguments and then those of `keywords`. `pieces` is `unwrap(leaves)`."""
         plan, args, tape, tracked_inputs = self._plan, pieces, None, []
         running = Scope(plan.mesh, self._is_manual, False, plan.varying_axes)
-        running.inputs, calls_before = (pieces, self._specs), stock_calls.stock_calls
+        running.inputs, calls_before = (pieces, self._specs), stock_calls.count()
         if keywords:
             args, keywords = (
                 pieces[: -len(keywords)],

@@ -8,16 +8,14 @@ import paddle
 
 from ..comm import stock_calls
 from ..eager.boundary import wrap_piece
-from ..eager.gradients import GradientRule, is_differentiable, needs_gradient
-from ..eager.resharding import reshard_to
-from ..errors import DTensorError, GradientError, name_in
+from ..eager.gradients import is_differentiable, needs_gradient
+from ..eager.resharding import reshard
 from ..layout import Mesh
-from ..layout.placement import normalize, without_partials
 from ..runtime import convert, memory, native, tensors
-from ..runtime.modes import in_programs
 from ..runtime.tensors import ShardSpec
 from . import graph, scope, trees
 from .cached_calls import CachedCall, can_cache
+from .gradient_rule import InputGradient
 from .graph import Tape, Tracked
 from .options import Options, shape_determinants
 from .placement_trees import Nested, PlacementTree
@@ -33,20 +31,14 @@ _NO_KEYWORDS = Branch((), ())
 def call(
     func: Callable[..., Any], identity: Hashable, options: Options, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    try:
-        if not paddle.in_dynamic_mode():
-            return in_programs("call_mapped")(func, options, args, kwargs)
-        recording = paddle.is_grad_enabled()
-        leaves = (*args, *kwargs.values()) if kwargs else args
-        key = native.load().arguments_key(leaves, recording)
-        key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
-        cached = options.cached_calls.get(key)
-        if cached is not None and cached.known.is_current and (pieces := cached.unwrap(leaves)):
-            return cached.run(func, leaves, pieces, kwargs, recording)
-        return _call(func, identity, options, args, kwargs, key)
-    except DTensorError as error:
-        name_in(error, "local_map")
-        raise
+    recording = paddle.is_grad_enabled()
+    leaves = (*args, *kwargs.values()) if kwargs else args
+    key = native.load().arguments_key(leaves, recording)
+    key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
+    cached = options.cached_calls.get(key)
+    if cached is not None and cached.known.is_current and (pieces := cached.unwrap(leaves)):
+        return cached.run(func, leaves, pieces, kwargs, recording)
+    return _call(func, identity, options, args, kwargs, key)
 
 
 def _call(
@@ -77,7 +69,7 @@ def _call(
         key += tuple(specs)  # a placeholder's true shape is known only now
 
     running = Scope(mesh, options.is_manual, options.check, plan.varying_axes)
-    tape = Tape(running, stock_calls.stock_calls) if paddle.is_grad_enabled() else None
+    tape = Tape(running, stock_calls.count()) if paddle.is_grad_enabled() else None
     try:
         pieces, tracked_inputs, determinants = _local_arguments(leaves, specs, plan, running, tape)
         if not plan.is_member:
@@ -109,7 +101,7 @@ def _call(
 
 
 def _resharded(leaf: Any, each: Input, mesh: Mesh) -> Any:
-    return reshard_to(leaf, mesh, each.placements or ()) if each.must_reshard else leaf
+    return reshard(leaf, mesh, each.placements or ()) if each.must_reshard else leaf
 
 
 def _local_arguments(
@@ -149,28 +141,15 @@ def _track(
     tensor: paddle.Tensor, spec: ShardSpec | None, each: Input, running: Scope
 ) -> tuple[paddle.Tensor, Tracked | None]:
     """The DistTensor that carries the gradient of an argument, and how that gradient is made up."""
-    mesh, placements, label = running.mesh, each.placements, each.gradient_placements
-    assert mesh is not None
-    if spec is not None:
-        placements = spec.layout.placements
-    elif placements is None and label is None:
-        if running.is_manual:
-            return tensor, None
-        raise GradientError(
-            f"{each.name} is a dense tensor that needs a gradient, and nothing says how it relates to the other "
-            "ranks'. Give it an entry in in_placements, such as [Replicate()] for a shared weight, or detach it."
-        )
-    else:
+    assert running.mesh is not None
+    gradient = InputGradient.of(each, spec.layout.placements if spec else None, tensor.ndim, running)
+    if gradient is None:
+        return tensor, None
+    if spec is None:
         # Its global shape is unknown and not needed, so it travels as if it were whole.
-        spec = tensors.spec_for(convert.layout_from(memory.shape_of(tensor), mesh, ()))
-        placements = normalize(
-            without_partials(label or ()) if placements is None else placements, mesh, tensor.ndim
-        )
+        spec = tensors.spec_for(convert.layout_from(memory.shape_of(tensor), running.mesh, ()))
         tensor = wrap_piece(tensor, spec)
-    if label is not None and spec.box is not None:
-        label = normalize(label, mesh, len(spec.layout.shape))
-        GradientRule.of(mesh, placements, label)  # a wrong label is refused now, not in the backward
-    return tensor, Tracked(each.name, spec, placements, label)
+    return tensor, Tracked(spec, gradient)
 
 
 def _placeholders(
@@ -191,10 +170,7 @@ def _placeholders(
 def _placeholder(output: Output, plan: CallPlan) -> paddle.Tensor | None:
     if output.placements is None or plan.mesh is None:
         return None
-    if output.shape is None:
-        layout = tensors.placeholder_layout(plan.mesh, output.placements)
-    else:
-        layout = convert.layout_from(output.shape, plan.mesh, output.placements)
+    layout = tensors.layout_or_placeholder(output.shape, plan.mesh, output.placements)
     return tensors.spec_for(layout).unallocated(np.dtype(np.float32))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import paddle
@@ -11,12 +11,14 @@ from .. import dtypes
 from ..comm.transport import transport_for
 from ..errors import GradientError
 from ..layout import Box, Move, Shape
-from ..runtime import devices, memory
+from ..runtime import memory
 
 Transpose = Callable[[paddle.Tensor], paddle.Tensor]
 
 
 class Collective(Protocol):
+    name: ClassVar[str]
+
     def forward(self, x: paddle.Tensor) -> paddle.Tensor: ...
 
     def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
@@ -25,6 +27,7 @@ class Collective(Protocol):
 
 @dataclass(frozen=True)
 class AllReduce:
+    name: ClassVar[str] = "all_reduce"
     ranks: Sequence[int]
     op: str
 
@@ -40,6 +43,7 @@ class AllReduce:
 
 @dataclass(frozen=True)
 class AllGather:
+    name: ClassVar[str] = "all_gather"
     ranks: Sequence[int]
     dim: int
     sizes: Sequence[int]
@@ -53,6 +57,7 @@ class AllGather:
 
 @dataclass(frozen=True)
 class ReduceScatter:
+    name: ClassVar[str] = "reduce_scatter"
     ranks: Sequence[int]
     op: str
     dim: int
@@ -72,6 +77,7 @@ class ReduceScatter:
 
 @dataclass(frozen=True)
 class AllToAll:
+    name: ClassVar[str] = "all_to_all"
     ranks: Sequence[int]
     split_dim: int
     send_sizes: Sequence[int]
@@ -93,6 +99,7 @@ class AllToAll:
 class Permute:
     """`source` and `destination` are indices into `ranks`; `shape` is the result's."""
 
+    name: ClassVar[str] = "permute"
     ranks: Sequence[int]
     source: int | None
     destination: int | None
@@ -122,20 +129,16 @@ def _to_winners(x: paddle.Tensor, extreme: paddle.Tensor, ranks: Sequence[int]) 
         raise GradientError("a max or min of complex numbers has no gradient. Reduce their absolute values.")
     # Paddle's CPU kernels lack some half types.
     wide = np.dtype(np.float32) if dtypes.is_narrow_float(dtype) else dtype
-    wins = _cast(paddle.equal(_cast(x, wide), _cast(extreme, wide)), wide) if x.size else _cast(x, wide)
+    wins = (
+        memory.as_dtype(paddle.equal(memory.as_dtype(x, wide), memory.as_dtype(extreme, wide)), wide)
+        if x.size
+        else memory.as_dtype(x, wide)
+    )
 
     def route(gradient: paddle.Tensor) -> paddle.Tensor:
         if not wins.size:
             return gradient
         winners = transport_for(wins).all_reduce(wins, ranks, "sum")
-        return _cast(_cast(gradient, wide) * wins / winners, dtype)
+        return memory.as_dtype(memory.as_dtype(gradient, wide) * wins / winners, dtype)
 
     return route
-
-
-def _cast(tensor: paddle.Tensor, dtype: np.dtype) -> paddle.Tensor:
-    if memory.dtype_of(tensor) == dtype:
-        return memory.detached(tensor)
-    result = memory.allocate(memory.shape_of(tensor), dtype, devices.device_of(tensor))
-    memory.copy_into(result, tensor)
-    return result

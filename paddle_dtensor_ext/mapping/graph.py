@@ -2,10 +2,6 @@
 
 The function's own graph starts at local leaves, and its whole backward runs inside this one node. So the outer
 graph is the same on every rank, however the local ones differ, and Paddle runs the calls' collectives in one order.
-
-Each rank's local values count as independent, and each step is transposed as it is. A replicated output thus
-hands each rank 1/n of its gradient, and the ranks' gradients for a replicated input are summed. On an axis where
-nothing varies the two cancel, and both are skipped.
 """
 
 import functools
@@ -17,32 +13,26 @@ import numpy as np
 import paddle
 
 from ..comm import stock_calls
-from ..comm.agreement import Piece, check_replicas
 from ..eager.gradients import (
-    GradientRule,
     LocalMeta,
     accumulate_in_one_layout,
-    averaged_over,
     local_gradient,
     refuse_second_derivative,
     unshared,
 )
 from ..errors import GradientError
-from ..layout import REPLICATE, Partial, Placements
-from ..layout.placement import without_partials
 from ..runtime import devices, memory
 from ..runtime.autograd import STOP_GRADIENT, Node, take_gradients, without_data
 from ..runtime.tensors import ShardSpec
+from .gradient_rule import InputGradient, input_rule, output_shares, refuse_stock_calls, remedy_for
 from .scope import Scope
 
 
 class Tracked(NamedTuple):
-    """An input that needs a gradient. `label` places its local gradients, in manual mode."""
+    """An input that needs a gradient."""
 
-    name: str
     spec: ShardSpec
-    placements: Placements
-    label: Placements | None
+    gradient: InputGradient
 
 
 class Tape:
@@ -72,7 +62,7 @@ class Tape:
     def record(self, inputs: Sequence[paddle.Tensor], results: Sequence[paddle.Tensor]) -> None:
         """Make `results` outputs of one node, whose inputs are those that entered."""
         self.results, self.token = tuple(results), self.scope.token
-        self.stock_calls = stock_calls.stock_calls - self.stock_calls
+        self.stock_calls = stock_calls.count() - self.stock_calls
         # One argument each: of a list, Paddle 2.6 gives the last tensor the first gradient, and the others none.
         _Call.record(*(inputs or [new_leaf_token()]), self)
 
@@ -90,15 +80,6 @@ def new_leaf_token() -> paddle.Tensor:
     token = new_token()
     STOP_GRADIENT.__set__(token, False)
     return token
-
-
-def refuse_stock_calls(when: str) -> None:
-    raise GradientError(
-        f"local_map: the function called paddle.distributed {when}, so its gradients cannot be derived. "
-        "Use this package's collectives instead. Or state how each input's local gradient is placed with "
-        "in_grad_placements: one entry per input, the same as in in_placements, but with Partial() on each axis "
-        "over which your code leaves that gradient unsummed."
-    )
 
 
 class _Call(Node):
@@ -125,19 +106,15 @@ class _Call(Node):
 
 
 def _run_local_backward(tape: Tape, gradients: Sequence[paddle.Tensor | None]) -> None:
-    scope, calls_before = tape.scope, stock_calls.stock_calls
-    if tape.stock_calls and not scope.is_manual:
-        refuse_stock_calls("in its forward")
+    scope, calls_before = tape.scope, stock_calls.count()
+    refuse_stock_calls(tape.stock_calls, scope, "forward")
     roots, seeds = [], []
     for (spec, output), gradient in zip(tape.outputs, gradients, strict=True):
         if gradient is None:
             continue
-        layout = spec.layout
-        shares = averaged_over(layout.mesh, layout.placements, "local_map")
-        if not scope.is_manual:
-            shares *= layout.mesh.size([axis for axis in layout.replica_axes if axis in scope.varying_axes])
+        shares = output_shares(spec.layout, scope)
         # Even a rank that has no use for the gradient takes part in resharding it.
-        local = local_gradient(gradient, layout)
+        local = local_gradient(gradient, spec.layout)
         if not output.stop_gradient:
             roots.append(output)
             seeds.append(unshared(memory.scaled(local, 1, shares), gradient))
@@ -145,8 +122,7 @@ def _run_local_backward(tape: Tape, gradients: Sequence[paddle.Tensor | None]) -
         start = _Seed.record(*roots, new_leaf_token() if tape.token is None else tape.token, _Seeds(seeds))
     # The outer backward frees this graph, by dropping the tape, unless it retains its own.
     start.backward(retain_graph=True)
-    if calls_before != stock_calls.stock_calls and not scope.is_manual:
-        refuse_stock_calls("in its backward")
+    refuse_stock_calls(stock_calls.count() - calls_before, scope, "backward")
 
 
 class _Seeds:
@@ -180,32 +156,13 @@ def _input_gradients(tape: Tape) -> tuple[paddle.Tensor, ...]:
             continue
         if gradient is None:
             gradient = LocalMeta.of(leaf).or_zeros(None)
-        local = _input_rule(each, scope.varying_axes, scope.is_manual).apply(gradient, "local_map")
+        rule = input_rule(each.gradient, each.spec.layout.mesh, scope.varying_axes, scope.is_manual)
+        local = rule.apply(gradient, "local_map")
         # A custom backward may hand one gradient to two inputs, and Paddle would overwrite it for both.
         local = memory.copy_of(local) if local.data_ptr() in addresses else local
         addresses.add(local.data_ptr())
         if scope.check:
-            _check_gradient(each, local, scope)
+            rule.check(local, each.gradient.name, "local_map", remedy_for(scope))
         accumulate_in_one_layout(tensor())
         results.append(each.spec.of_gradient.wrap(local))
     return tuple(results)
-
-
-@functools.lru_cache(maxsize=4096)
-def _input_rule(each: Tracked, varying_axes: frozenset[int], is_manual: bool) -> GradientRule:
-    if is_manual:
-        label = each.placements if each.label is None else each.label
-    else:
-        placements = enumerate(each.placements)
-        label = tuple(Partial() if p == REPLICATE and axis in varying_axes else p for axis, p in placements)
-    return GradientRule.of(each.spec.layout.mesh, each.placements, label)
-
-
-def _check_gradient(each: Tracked, local: paddle.Tensor, scope: Scope) -> None:
-    remedy = (
-        "If each rank's gradient is an addend, say Partial() for that axis in in_grad_placements."
-        if scope.is_manual
-        else "The function must be linear in a Partial input, and learn its rank only from collectives.axis_index."
-    )
-    piece = Piece(f"local_map: the gradient of {each.name}", local, without_partials(each.placements))
-    check_replicas(each.spec.layout.mesh, [piece], f"the backward of {each.name} of a local_map", remedy)

@@ -10,7 +10,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..comm.agreement import Piece, faults_in, global_shapes
+from ..comm.agreement import Piece, global_shapes
+from ..errors import about
 from ..layout import Mesh
 from ..layout.pieces import even_shape
 from ..runtime import convert, memory, native, tensors
@@ -98,7 +99,7 @@ def _find_specs(
     specs: list[ShardSpec | None] = [None] * len(outputs)
     for index, output in placed.items():
         placements = output.placements or ()
-        with faults_in(output.name):
+        with about(output.name):
             shape = (
                 shapes[index]
                 if index in shapes

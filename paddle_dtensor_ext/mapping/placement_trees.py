@@ -1,4 +1,4 @@
-"""Reading `in_placements` and its kin, and matching them to the leaves of arguments or results."""
+"""Matching `in_placements` and its kin to the leaves of arguments or results."""
 
 import inspect
 import warnings
@@ -6,16 +6,15 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ArgumentTypeError, LayoutError
+from ..errors import LayoutError
 from ..layout import Placements
-from ..runtime import convert
 from . import trees
 from .trees import Branch
 
 
 @dataclass(frozen=True)
 class Nested:
-    """Specs for the children of a list or tuple, or with `keys` of a dict."""
+    """Placements for the children of a list or tuple, or with `keys` of a dict."""
 
     keys: tuple[Hashable, ...] | None
     children: tuple["PlacementTree", ...]
@@ -27,30 +26,6 @@ class Nested:
 
 # Placements or None apply to every tensor at or below their position.
 PlacementTree = Nested | Placements | None
-
-
-def parse(stated: Any, argument: str) -> PlacementTree:
-    if stated is None:
-        return None
-    if isinstance(stated, dict):
-        return Nested(tuple(stated), tuple([parse(child, argument) for child in stated.values()]))
-    if not isinstance(stated, list | tuple):
-        raise ArgumentTypeError(
-            f"{argument} holds {stated!r} where a list belongs. Give each tensor a list with one placement per "
-            "mesh axis, as in [[Shard(0)], [Replicate()]], and anything else None."
-        )
-    if not stated or convert.is_placement(stated[0]):
-        return convert.as_placements(stated)
-    return Nested(None, tuple([parse(child, argument) for child in stated]))
-
-
-def spelling(stated: Any) -> Hashable:
-    """Equal for specs that `parse` reads alike, and several times quicker to make and to hash."""
-    if isinstance(stated, (list, tuple)):
-        return tuple(map(spelling, stated))
-    if isinstance(stated, dict):
-        return dict, tuple(stated), tuple(map(spelling, stated.values()))
-    return stated if stated is None else (type(stated).__name__, str(stated))
 
 
 def match(stated: PlacementTree, tree: Branch | None, argument: str, warn_of_order: bool) -> list[Any]:

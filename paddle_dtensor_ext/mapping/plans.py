@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..comm.agreement import faults_in
-from ..errors import ArgumentError, LayoutError
-from ..layout import Mesh, Placements, Replicate, Shape
-from ..layout.placement import normalize
+from ..errors import ArgumentError, LayoutError, about
+from ..layout import Mesh, Placements, Shape
+from ..layout.placement import normalize, varying_axes
 from ..runtime import world
 from ..runtime.tensors import ShardSpec
 from . import placement_trees, trees
@@ -88,7 +87,7 @@ class CallPlan:
         if spec.is_placeholder:
             # Its own ranks check it. Here only its mesh is known, which says whether it has to be fetched.
             return Input(name, spec, layout.placements if wanted is None else wanted, told, not on_mesh)
-        with faults_in(name):
+        with about(name):
             placements = normalize(layout.placements if wanted is None else wanted, mesh, len(layout.shape))
         must_reshard = not on_mesh or placements != layout.placements
         if must_reshard and not self.options.reshard_inputs:
@@ -128,10 +127,6 @@ class CallPlan:
             Output(name, placements, shape, bool(varying_axes(placements or ())), is_stated)
             for name, placements, shape in zip(names, placed, shapes, strict=True)
         ]
-
-
-def varying_axes(placements: Placements) -> set[int]:
-    return {axis for axis, placement in enumerate(placements) if not isinstance(placement, Replicate)}
 
 
 def _tidy(path: str) -> str:

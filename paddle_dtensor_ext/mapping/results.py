@@ -12,6 +12,7 @@ from ..runtime import native, tensors
 from ..runtime.autograd import reaches_other_leaves
 from ..runtime.tensors import ShardSpec
 from . import trees
+from .gradient_rule import unplaced_input_error
 from .graph import Tape
 from .output_shapes import OutputSpecs, fits, is_placed, shape_cache
 from .plans import CallPlan, Output
@@ -33,7 +34,7 @@ def finish(
     tree = trees.flatten(result, values)
     outputs = plan.outputs(tree)
     if options.check:
-        _check_outputs(outputs, values, running)
+        check_outputs(outputs, values, running)
         _check_claims(outputs, values, running, own_leaves)
     known, wrapped = _wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
     if tape is not None:
@@ -69,7 +70,7 @@ def _wrap_outputs(
     known = None if mode == "dynamic" else cache.known.get(signature)
     wrapped = _wrap_as_before(known, outputs, values, running) if known else None
     if known is None or wrapped is None:
-        _check_outputs(outputs, values, running)
+        check_outputs(outputs, values, running)
         known = cache.update(signature, running.mesh, outputs, values, mode)
         wrapped = _wrap_as_before(known, outputs, values, running)
         assert wrapped is not None
@@ -84,7 +85,7 @@ def _wrap_as_before(
     for index, spec in enumerate(known.specs):
         value = values[index]
         if spec is None:
-            _check_outputs([outputs[index]], [value], running)
+            check_outputs([outputs[index]], [value], running)
             if is_placed(outputs[index], value):
                 return None
             continue
@@ -95,14 +96,15 @@ def _wrap_as_before(
     return wrapped
 
 
-def _check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
+def check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
+    operands = running.operands
     for output, value in zip(outputs, values, strict=True):
-        if not tensors.is_dense(value):
-            if tensors.is_dist(value):
+        if not operands.is_dense(value):
+            if operands.is_dist(value):
                 raise closed_over_error(output.name)
-            if output.placements is not None and (output.is_stated or isinstance(value, paddle.Tensor)):
+            if output.placements is not None and (output.is_stated or hasattr(value, "stop_gradient")):
                 raise ArgumentTypeError(
-                    f"{output.name} is {tensors.describe(value)}, but out_placements gives it "
+                    f"{output.name} is {operands.describe(value)}, but out_placements gives it "
                     f"{list(output.placements)}. Return a dense tensor, or place it None."
                 )
         elif output.placements is None and not running.is_manual and needs_gradient(value):
@@ -130,7 +132,4 @@ def _check_claims(
         and not running.is_manual
         and reaches_other_leaves([value for _, value in pairs], own)
     ):
-        raise GradientError(
-            "the function uses a dense tensor that needs a gradient and is not one of its arguments, so that "
-            "tensor would get only this rank's addend. Pass it in, with an entry in in_placements, or detach it."
-        )
+        raise unplaced_input_error()

@@ -2,10 +2,11 @@
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import paddle
 
+from ..eager.gradients import needs_gradient
 from ..errors import ArgumentTypeError, DTensorError, GradientError
 from ..layout import Mesh
 from ..runtime import tensors
@@ -21,13 +22,16 @@ class Scope:
 
     __slots__ = ("check", "has_empty_inputs", "inputs", "is_manual", "mesh", "token", "varying_axes")
 
+    # The module that knows this mode's operands: `is_dense`, `is_dist` and `describe`.
+    operands: ClassVar[Any] = tensors
+
     def __init__(self, mesh: Mesh | None, is_manual: bool, check: bool, varying_axes: frozenset[int]) -> None:
         self.mesh, self.is_manual, self.check = mesh, is_manual, check
         # The axes along which the ranks may compute different things.
         self.varying_axes = varying_axes
         self.has_empty_inputs = False
         self.token: paddle.Tensor | None = None
-        # The function's arguments, and their holdings.
+        # The function's arguments, and their specs.
         self.inputs: tuple[Sequence[Any], Sequence[Any]] | None = None
 
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -44,7 +48,7 @@ class Scope:
 
     def met_dist_tensor(self, error: Exception) -> bool:
         """Paddle turns a dense operand into a DistTensor when it meets one, which gives that cause away."""
-        return self.inputs is not None and any(map(tensors.is_dist, self.inputs[0]))
+        return self.inputs is not None and any(map(self.operands.is_dist, self.inputs[0]))
 
 
 current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("local_map_scope", default=None)
@@ -57,6 +61,14 @@ def run_dense(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
         return func(*args, **kwargs)
     finally:
         current.reset(previous)
+
+
+def refuse_closed_over(tensor: Any) -> None:
+    """For a DistTensor whose piece is about to be taken: inside a call, its gradient would be only an addend."""
+    running = current.get()
+    is_derived = running is not None and running.mesh is not None and not running.is_manual
+    if is_derived and tensors.is_dist(tensor) and needs_gradient(tensor):
+        raise closed_over_error("its argument")
 
 
 def closed_over_error(what: str) -> ArgumentTypeError:

@@ -1,6 +1,1 @@
-"""Whole models and their optimizers, shard by shard."""
-
-from .materializing import materialize
-from .sharding import shard_parameters
-
-__all__ = ["materialize", "shard_parameters"]
+"""Whole models and their optimizers, shard by shard: plans, and `materialize`."""

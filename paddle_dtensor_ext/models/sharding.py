@@ -4,22 +4,17 @@ import difflib
 import fnmatch
 import gc
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import paddle
 
 from ..eager.sharding import sharded_value
-from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, UnsupportedError
+from ..errors import ArgumentError, ArgumentTypeError, LayoutError, about
 from ..fill.lazy_parameters import initialize
-from ..layout import Layout, Mesh
-from ..params import lazy, optimizers, parameters
-from ..params.masters import shard_for
+from ..layout import Layout, Mesh, Sharding
+from ..params import lazy, optimizers, parameters, updating
 from ..params.parameters import Slot
-from ..runtime import convert, tensors
-from ..runtime.modes import in_any_mode
-from . import optimizer_state
-
-_Layer = TypeVar("_Layer")
+from ..runtime import convert, hooks, tensors
 
 
 class _Match(NamedTuple):
@@ -28,25 +23,9 @@ class _Match(NamedTuple):
     layout: Layout
 
 
-@in_any_mode
-def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Layer:
-    """Shard the parameters and buffers of `layer` in place, and return it. Lazy parameters stay lazy.
-
-    `plan` maps globs of structured names to placements, or to `(mesh, placements)`. Other tensors are
-    replicated on `mesh`, unless they are distributed already. Only resharding one of those communicates.
-
-    >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
-    >>> layer = dtx.shard_parameters(paddle.nn.Linear(2, 6), mesh, {"weight": [dist.Shard(1)]})
-    >>> list(dtx.dtensor_to_local(layer.weight).shape)
-    [2, 3]
-    """
-    require_dygraph()
-    if not isinstance(layer, paddle.nn.Layer):
-        raise ArgumentTypeError(
-            f"expected a Layer, but got {tensors.describe(layer)}. For a tensor, use shard_tensor."
-        )
+def shard_layer(layer: paddle.nn.Layer, mesh: Mesh, plan: Mapping[str, Sharding]) -> None:
     slots = list(parameters.slots_of(layer))
-    layouts = _layouts(slots, convert.as_mesh(mesh), plan)
+    layouts = _layouts(slots, mesh, plan)
     moving = {
         id(s.tensor): s.tensor for s in slots if id(s.tensor) in layouts and tensors.is_parameter(s.tensor)
     }
@@ -60,7 +39,7 @@ def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Laye
     for slot in slots:
         lazy.record_padding_row(slot.layer)
     if any(lazy.is_lazy(slot.tensor) for slot in slots):
-        lazy.prepare_stage_3()  # also for those that Paddle sharded, which stay as they are
+        hooks.LAZY_STAGE_3.enable()  # also for those that Paddle sharded, which stay as they are
     for identity, parameter in moving.items():
         _shard_in_place(parameter, layouts[identity], holders.get(identity, ()))
     buffers: dict[int, paddle.Tensor] = {}
@@ -70,20 +49,12 @@ def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Laye
             if identity not in buffers:
                 buffers[identity] = _sharded_buffer(slot.tensor, layouts[identity])
             slot.put_buffer(buffers[identity])
-    return layer
 
 
-def require_dygraph() -> None:
-    if not paddle.in_dynamic_mode():
-        raise UnsupportedError("this needs dygraph mode. Prepare the model first, then call dist.to_static.")
-
-
-def _layouts(slots: Sequence[Slot], mesh: Mesh, plan: Any) -> dict[int, Layout]:
+def _layouts(slots: Sequence[Slot], mesh: Mesh, plan: Mapping[str, Sharding]) -> dict[int, Layout]:
     """The layout of each tensor that changes, by its identity."""
-    if not isinstance(plan, Mapping) or not all(isinstance(glob, str) for glob in plan):
-        raise ArgumentTypeError(f"the plan is {plan!r}. Pass a dict such as {{'*.weight': [Shard(0)]}}.")
     matches: dict[int, list[_Match]] = {}
-    for glob, entry in plan.items():
+    for glob, sharding in plan.items():
         matched = [slot for slot in slots if slot.name == glob or fnmatch.fnmatchcase(slot.name, glob)]
         if not matched:
             near = difflib.get_close_matches(glob, [slot.name for slot in slots], cutoff=0)
@@ -91,12 +62,12 @@ def _layouts(slots: Sequence[Slot], mesh: Mesh, plan: Any) -> dict[int, Layout]:
                 f"{glob!r} matches no parameter or buffer. Use the names of state_dict(); the nearest are {near}."
             )
         for slot in matched:
-            matches.setdefault(id(slot.tensor), []).append(_match(slot, glob, entry, mesh))
+            matches.setdefault(id(slot.tensor), []).append(_match(slot, glob, sharding))
     layouts: dict[int, Layout] = {}
     for slot in slots:
         found = matches.get(id(slot.tensor), [])
         if not found and not tensors.is_dist(slot.tensor):
-            layouts[id(slot.tensor)] = _match(slot, "*", [], mesh).layout
+            layouts[id(slot.tensor)] = _match(slot, "*", Sharding(mesh, ())).layout
         for match in (match for match in found if match.name == slot.name):
             _refuse_conflicts(match, found)
             # Of the stages that share a tied weight, the one that comes first in the model owns it.
@@ -104,18 +75,14 @@ def _layouts(slots: Sequence[Slot], mesh: Mesh, plan: Any) -> dict[int, Layout]:
     return layouts
 
 
-def _match(slot: Slot, glob: str, entry: Any, mesh: Mesh) -> _Match:
-    names_mesh = isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], list | tuple)
-    try:
+def _match(slot: Slot, glob: str, sharding: Sharding) -> _Match:
+    with about(f"{slot.name!r}, matched by {glob!r}", "for"):
         if not tensors.is_dist(slot.tensor) and not tensors.is_dense(slot.tensor):
             raise ArgumentTypeError("a sparse tensor cannot be distributed. Convert it with to_dense().")
         if not tensors.is_parameter(slot.tensor):
             tensors.check_has_data(slot.tensor)
-        return _Match(
-            slot.name, glob, convert.as_layout(slot.tensor.shape, *(entry if names_mesh else (mesh, entry)))
-        )
-    except DTensorError as error:
-        raise type(error)(f"for {slot.name!r}, matched by {glob!r}: {error}") from None
+        layout = convert.layout_from(tuple(slot.tensor.shape), sharding.mesh, sharding.placements)
+    return _Match(slot.name, glob, layout)
 
 
 def _refuse_conflicts(first: _Match, others: Sequence[_Match]) -> None:
@@ -163,16 +130,16 @@ def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[
     parameters.convert_gradient(parameter, lambda grad: sharded_value(grad, reduced.mesh, reduced.placements))
     for tensor in state:
         is_alike = tuple(tensor.shape) == layout.shape
-        _move(tensor, reduced if is_alike else convert.as_layout(tensor.shape, layout.mesh, []))
+        _move(tensor, reduced if is_alike else convert.layout_from(tuple(tensor.shape), layout.mesh, ()))
     parameters.name_as_distributed(parameter, old_name)
     for holder in holders:
         optimizers.rename(holder, old_name, parameter.name)
-        optimizer_state.update_shards_locally(holder, shard_for)
+        updating.update_shards_locally(holder)
     if was_lazy:
         lazy.defer(parameter, initialize)
     else:
         # Paddle's set_value leaves the initializer, by which a rank with no shard would take it for lazy.
-        lazy.cancel(parameter)
+        tensors.cancel_initializer(parameter)
 
 
 def _move(tensor: paddle.Tensor, layout: Layout) -> None:

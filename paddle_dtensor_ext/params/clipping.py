@@ -4,30 +4,30 @@ Its own clip gathers each gradient whole, and ends the process if the shards are
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
 from ..comm.transfer import reduce_over
 from ..layout import Layout
-from ..runtime import tensors, version, world
+from ..runtime import hooks, tensors, version, world
 from . import optimizers
+from .masters import shard_for
 
 # A parameter and its gradient.
 Pair = tuple[paddle.Tensor, Any]
-ShardFor = Callable[[paddle.Tensor, paddle.Tensor], Any]
 
 
-def clip_shards_locally(optimizer: Any, shard_for: ShardFor) -> None:
-    """`shard_for(parameter, gradient)` gives the part of a gradient that belongs to this rank's shard."""
+@hooks.SHARD_CLIP.implement
+def clip_shards_locally(optimizer: Any) -> None:
     clip = optimizers.inner_of(optimizer)._grad_clip
     if not version.HAS_SHARDED_NORM and type(clip) is paddle.nn.ClipGradByGlobalNorm:
-        vars(clip).setdefault("_dygraph_clip", functools.partial(_clip, clip, shard_for))
+        vars(clip).setdefault("_dygraph_clip", functools.partial(_clip, clip))
 
 
 @paddle.no_grad()
-def _clip(clip: Any, shard_for: ShardFor, pairs: Sequence[Pair]) -> list[Pair]:
+def _clip(clip: Any, pairs: Sequence[Pair]) -> list[Pair]:
     counted = [(p, g) for p, g in pairs if g is not None and getattr(p, "need_clip", True)]
     if not counted or not all(tensors.is_dist(p) and tensors.is_dist(g) for p, g in counted):
         return type(clip)._dygraph_clip(clip, pairs)
@@ -36,7 +36,7 @@ def _clip(clip: Any, shard_for: ShardFor, pairs: Sequence[Pair]) -> list[Pair]:
     if world.rank() not in mesh or not all(layout.mesh.same_grid(mesh) for layout in layouts):
         return type(clip)._dygraph_clip(clip, pairs)
 
-    shards = [shard_for(p, g) for p, g in counted]
+    shards: list[Any] = [shard_for(p, g) for p, g in counted]
     dtype = "float64" if any(shard.dtype == paddle.float64 for shard in shards) else "float32"
     total = paddle.zeros([], dtype)
     for shard, layout in zip(shards, layouts, strict=True):

@@ -1,7 +1,5 @@
 """Parameters made under LazyGuard, which have an initializer in place of data."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +8,8 @@ import paddle.distributed as dist
 
 from ..comm import control
 from ..layout import Mesh
-from ..runtime import convert, memory, tensors, world
+from ..runtime import convert, hooks, introspection, memory, tensors, world
+from ..runtime.patcher import Patcher
 from . import optimizers
 
 _PADDING_ROW = "_dtensor_padding_row"
@@ -56,7 +55,7 @@ def agree_on(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose
         seen = control.exchange("tensors", members, list(map(_has_values, among)), purpose=purpose)
         for parameter, answers in zip(among, zip(*seen, strict=True), strict=True):
             if set(answers) - {None} == {True}:
-                cancel(parameter)
+                tensors.cancel_initializer(parameter)
 
 
 def _has_values(parameter: paddle.Tensor) -> bool | None:
@@ -71,10 +70,10 @@ def init_function_of(parameter: paddle.Tensor) -> InitFunction | None:
     while True:
         if isinstance(function, Deferred):
             function = function.original
-        elif inspect.isfunction(function) and "origin_hook" in function.__code__.co_freevars:
-            function = inspect.getclosurevars(function).nonlocals["origin_hook"]  # Paddle's shard_tensor
+        elif (inner := introspection.initializer_inside(function)) is not None:
+            function = inner
         else:
-            return None if function is tensors._already_initialized else function
+            return None if function is tensors.already_initialized else function
 
 
 def defer(parameter: paddle.Tensor, fill: Callable[[paddle.Tensor], None]) -> None:
@@ -82,41 +81,24 @@ def defer(parameter: paddle.Tensor, fill: Callable[[paddle.Tensor], None]) -> No
     original = init_function_of(parameter)
     if original is not None:
         parameter._init_func = Deferred(original, fill)
-    prepare_stage_3()
+    hooks.LAZY_STAGE_3.enable()
 
 
-def prepare_stage_3() -> None:
-    """From now on, let `ShardingStage3` take parameters with no data."""
-    stage = getattr(dist, "ShardingStage3", None)
-    if stage is not None:
-        stage._shard_parameter = sparing_lazy(stage._shard_parameter)
+@hooks.LAZY_STAGE_3.implement
+def _let_stage_3_take_lazy(patcher: Patcher) -> None:
+    patcher.wrap(getattr(dist, "ShardingStage3", None), "_shard_parameter", _shard_in_stage_3)
 
 
-cancel = tensors.cancel_initializer
-
-
-def sparing_lazy(shard_parameter: Callable[[Any, paddle.Tensor], None]) -> Callable[..., None]:
-    """Stage 3's method, except that a parameter with no data is relabelled. Paddle's crashes on one."""
-    if getattr(shard_parameter, "spares_lazy", False):
-        return shard_parameter
-
-    @functools.wraps(shard_parameter)
-    def spare(stage: Any, parameter: paddle.Tensor) -> None:
-        spec = tensors.spec_or_none(parameter)
-        is_tensor = spec is not None or tensors.is_dense(parameter)
-        if (
-            not is_tensor
-            or (memory.has_data(parameter) and not is_lazy(parameter))
-            or not (spec or stage._mesh)
-        ):
-            shard_parameter(stage, parameter)
-            return
-        layout = spec.layout if spec else convert.as_layout(parameter.shape, stage._mesh, [])
-        sharded = tensors.spec_for(optimizers.sharded_further(layout, stage))
-        parameter._set_impl(sharded.unallocated(memory.dtype_of(parameter)))
-
-    vars(spare)["spares_lazy"] = True
-    return spare
+def _shard_in_stage_3(stock: Any, stage: Any, parameter: paddle.Tensor) -> None:
+    """A parameter with no data is only relabelled."""
+    spec = tensors.spec_or_none(parameter)
+    has_mesh = spec is not None or (tensors.is_dense(parameter) and stage._mesh)
+    if not has_mesh or (memory.has_data(parameter) and not is_lazy(parameter)):
+        stock(stage, parameter)
+        return
+    layout = spec.layout if spec else convert.as_layout(parameter.shape, stage._mesh, [])
+    sharded = tensors.spec_for(optimizers.sharded_further(layout, stage))
+    parameter._set_impl(sharded.unallocated(memory.dtype_of(parameter)))
 
 
 def record_padding_row(layer: paddle.nn.Layer) -> None:

@@ -3,8 +3,6 @@
 Every function takes a plain optimizer or a wrapper such as `dist.shard_optimizer`'s. None takes a step.
 """
 
-import functools
-import gc
 import weakref
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -17,7 +15,8 @@ from paddle.optimizer import Optimizer
 
 from ..errors import LayoutError
 from ..layout import Layout
-from ..runtime import convert, version
+from ..runtime import convert, hooks, introspection, version
+from ..runtime.patcher import Patcher
 
 MASTER = "master_weight"
 
@@ -69,38 +68,42 @@ def scheduler_of(optimizer: Any) -> Any:
 def holders_of(parameters: Iterable[paddle.Tensor]) -> list[Any]:
     """The live optimizers, unwrapped, that hold any of these very parameters."""
     wanted = set(map(id, parameters))
-    return [
-        each
-        for each in _live().values()
-        if not wanted.isdisjoint(map(id, parameters_of(each))) and inner_of(each) is each
-    ]
+    return [each for each in _live() if not wanted.isdisjoint(map(id, parameters_of(each)))]
 
 
 def masters_of(parameter: paddle.Tensor) -> list[paddle.Tensor]:
     """Its master weight in each live optimizer that has one."""
     masters = []
-    for optimizer in list(_live().values()):
-        master = master_of(optimizer, parameter) if inner_of(optimizer) is optimizer else None
+    for optimizer in _live():
+        master = master_of(optimizer, parameter)
         if isinstance(master, paddle.Tensor) and any(held is parameter for held in parameters_of(optimizer)):
             masters.append(master)
     return masters
 
 
-@functools.cache
-def _live() -> "weakref.WeakValueDictionary[int, Any]":
-    """Searching the heap is too slow to repeat, so later optimizers are noted as they are made."""
-    found = weakref.WeakValueDictionary(
-        {id(each): each for each in gc.get_objects() if Optimizer in type(each).__mro__}
-    )
+_optimizers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
-    def noting_new(kind: type, *args: Any, **kwargs: Any) -> Any:
-        optimizer: Any = object.__new__(kind)
-        found[id(optimizer)] = optimizer
-        return optimizer
 
-    vars(noting_new)["__wrapped__"] = Optimizer.__init__  # for inspect.signature
-    Optimizer.__new__ = staticmethod(noting_new)
-    return found
+def _live() -> list[Any]:
+    hooks.LIVE_OPTIMIZERS.enable()
+    return [each for each in _optimizers.values() if inner_of(each) is each]
+
+
+@hooks.LIVE_OPTIMIZERS.implement
+def _register_optimizers(patcher: Patcher) -> None:
+    """Not in `__init__`, which AdamW and copies skip, nor in `__new__`, which Python cannot take off again."""
+
+    def set_attribute(optimizer: Any, name: str, value: Any) -> None:
+        _optimizers[id(optimizer)] = optimizer
+        super(Optimizer, optimizer).__setattr__(name, value)
+
+    def set_state(optimizer: Any, state: dict[str, Any]) -> None:
+        _optimizers[id(optimizer)] = optimizer
+        vars(optimizer).update(state)
+
+    _optimizers.update(introspection.instances_of(Optimizer))
+    patcher.set(Optimizer, "__setattr__", set_attribute)
+    patcher.set(Optimizer, "__setstate__", set_state)
 
 
 def treats_alike(optimizer: Any, name: str, other_name: str) -> bool:
@@ -170,4 +173,4 @@ def sharded_further(layout: Layout, stage: Any) -> Layout:
         placements=convert.to_paddle_placements(layout.placements), ndim=len(layout.shape)
     )
     placements = api.get_placement_with_sharding(stand_in, stage._sharding_axis)
-    return convert.as_layout(layout.shape, layout.mesh, placements)
+    return convert.layout_from(layout.shape, layout.mesh, convert.as_placements(placements))

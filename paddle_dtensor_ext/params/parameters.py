@@ -10,6 +10,7 @@ from typing import NamedTuple
 import paddle
 from paddle.base.framework import EagerParamBase
 
+from ..runtime import tensors
 from . import lazy, stale_optimizers
 
 # Paddle's own passes parse this suffix, so every name ends in it.
@@ -45,7 +46,7 @@ def parameter_like(original: paddle.Tensor, value: paddle.Tensor, name: str | No
     parameter.optimize_attr = copy.copy(original.optimize_attr)
     parameter.stop_gradient = original.stop_gradient
     if not lazy.is_lazy(original):
-        lazy.cancel(parameter)
+        tensors.cancel_initializer(parameter)
     if original.name.endswith(_SUFFIX):
         _live.setdefault(original.name, original)  # Paddle may have named it
     name_as_distributed(parameter, name or original.name)

@@ -46,7 +46,7 @@ def restore_meshes(optimizer: Any) -> None:
     for parameter in filter(tensors.is_dist, optimizers.parameters_of(optimizer)):
         for tensor in optimizers.state_of(optimizer, parameter).values():
             if tensor.is_dist() and not tensor.process_mesh.process_ids:
-                layout = convert.as_layout(tensor.shape, tensors.layout_of(parameter).mesh, [])
+                layout = convert.layout_from(tuple(tensor.shape), tensors.layout_of(parameter).mesh, ())
                 parameters.replace_value(tensor, tensors.wrap(memory.detached(tensor), layout))
 
 

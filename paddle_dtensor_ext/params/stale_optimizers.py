@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 
 from ..errors import GradientError
+from ..runtime import hooks
 from . import optimizers
 
 _WATCH, _WATCHED_BY = "_grad_ivar", "_dtensor_replaces"
@@ -47,6 +48,7 @@ class _Watch:
         return self  # Paddle copies a parameter's attributes, then drops those it does not know
 
 
+@hooks.STALE_OPTIMIZER.implement
 def watch(original: paddle.Tensor, copy: paddle.Tensor) -> None:
     if original.stop_gradient:
         return

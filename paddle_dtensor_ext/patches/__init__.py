@@ -1,13 +1,10 @@
-"""install(): this package's behaviour behind Paddle's own names."""
+"""install(): this package's behaviour behind Paddle's own names. Each module implements a row of `hooks`."""
 
-from ..runtime import native
-from ..runtime.patcher import Patcher
-from ..static import to_static
-from . import accumulation, cpu_ranks, functions, loading, methods, operators, training
+from ..runtime import hooks, native
+from ..static import to_static  # noqa: F401
+from . import accumulation, cpu_ranks, functions, loading, methods, operators, training  # noqa: F401
 
 __all__ = ["install", "uninstall"]
-
-_installed: list[Patcher] = []
 
 
 def install() -> None:
@@ -21,17 +18,8 @@ def install() -> None:
     [0, 1]
     >>> dtx.uninstall()
     """
-    if _installed:
-        return
     native.load()
-    patcher = Patcher()
-    try:
-        for part in (functions, methods, operators, accumulation, loading, training, cpu_ranks, to_static):
-            part.apply(patcher)
-    except BaseException:
-        patcher.undo()
-        raise
-    _installed.append(patcher)
+    hooks.enable_all()
 
 
 def uninstall() -> None:
@@ -43,5 +31,4 @@ def uninstall() -> None:
     >>> dist.shard_tensor is stock
     True
     """
-    while _installed:
-        _installed.pop().undo()
+    hooks.disable_all()

@@ -1,7 +1,5 @@
 """Gradients of several backwards, which Paddle adds up in `.grad` whatever their placements."""
 
-import gc
-import weakref
 from typing import Any
 
 import paddle
@@ -9,16 +7,15 @@ from paddle.base import core
 from paddle.tensor import creation
 
 from ..eager.gradients import accumulate_in_one_layout
-from ..runtime import tensors
+from ..runtime import hooks, introspection, tensors
 from ..runtime.autograd import STOP_GRADIENT
 from ..runtime.patcher import Patcher
 
 
-def apply(patcher: Patcher) -> None:
-    # A graph does not tell its leaves, so each is noted when it comes to need a gradient.
-    waiting = weakref.WeakValueDictionary(
-        {id(each): each for each in gc.get_objects() if issubclass(type(each), paddle.Tensor)}
-    )
+@hooks.ACCUMULATION.implement
+def _apply(patcher: Patcher) -> None:
+    # A graph does not tell its leaves, so each is recorded when it comes to need a gradient.
+    waiting = introspection.instances_of(paddle.Tensor)
 
     def set_flag(tensor: paddle.Tensor, stop_gradient: bool) -> None:
         STOP_GRADIENT.__set__(tensor, stop_gradient)

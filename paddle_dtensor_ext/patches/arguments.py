@@ -5,13 +5,12 @@ from typing import Any
 from paddle.base import core
 
 from ..errors import UnsupportedError
-from ..layout import Shard
-from ..runtime import convert, tensors, version
+from ..runtime import tensors, version
 from ..runtime.tensors import ShardSpec
 
 
 def supported_spec(value: Any) -> ShardSpec | None:
-    """The holding of a DistTensor whose layout we can describe; None for anything else."""
+    """The spec of a DistTensor whose layout we can describe; None for anything else."""
     try:
         return tensors.spec_or_none(value)
     except UnsupportedError:
@@ -29,10 +28,9 @@ def trimmed(placements: Any, mesh: Any) -> Any:
 
 def can_place(placements: Any) -> bool:
     """False for valid placements that we lack. Invalid ones are ours to refuse, as Paddle may crash on them."""
-    if not isinstance(placements, list | tuple):
-        return True
-    try:
-        dims = [p.dim for p in convert.as_placements(placements) if isinstance(p, Shard)]
-    except UnsupportedError:
-        return False
-    return version.HAS_NESTED_SHARDS or len(set(dims)) == len(dims)
+    shards = (
+        [p for p in placements if isinstance(p, core.Shard)] if isinstance(placements, list | tuple) else []
+    )
+    if version.HAS_NESTED_SHARDS:
+        return all(shard.get_split_factor() == 1 for shard in shards)
+    return len({shard.get_dim() for shard in shards}) == len(shards)

@@ -4,19 +4,20 @@ import paddle
 from paddle.base import core
 
 from ..comm.transfer import transfer
-from ..runtime import devices, memory, native, tensors
+from ..runtime import devices, hooks, memory, native, tensors
 from ..runtime.patcher import Patcher
 
 
-def apply(patcher: Patcher) -> None:
+@hooks.CPU_RANKS.implement
+def _apply(patcher: Patcher) -> None:
     if not devices.current().is_host:
         return
     module = native.load()
     module.set_host_reshard(_reshard)
-    patcher.on_undo(module.set_host_reshard, None)
+    patcher.callback(module.set_host_reshard, None)
     if not core.get_all_device_type():
         module.default_to_host(True)
-        patcher.on_undo(module.default_to_host, False)
+        patcher.callback(module.default_to_host, False)
 
 
 def _reshard(source: paddle.Tensor, target: paddle.Tensor) -> paddle.Tensor:

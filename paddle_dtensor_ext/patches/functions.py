@@ -1,6 +1,5 @@
 """The functions of paddle.distributed. Each adapter takes Paddle's function, or None if it has none, first."""
 
-import functools
 import os
 from typing import Any
 
@@ -10,19 +9,20 @@ from paddle.base import core
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.auto_parallel import api
 
-from .. import eager
+from .. import api as ours
 from ..api import mapping
-from ..eager import boundary, resharding, sharding
 from ..errors import UnsupportedError
-from ..layout import Shard
+from ..layout import Shape
+from ..layout.pieces import even_shape
 from ..params import stale_optimizers
-from ..runtime import convert, memory, tensors, world
-from ..runtime.modes import in_any_mode
+from ..runtime import convert, hooks, memory, tensors, world
+from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
 from .arguments import can_place, supported_spec, trimmed
 
 
-def apply(patcher: Patcher) -> None:
+@hooks.FUNCTIONS.implement
+def _apply(patcher: Patcher) -> None:
     for adapter in (
         shard_tensor,
         reshard,
@@ -38,10 +38,10 @@ def apply(patcher: Patcher) -> None:
 
 def _coordinate(stock: Any, mesh: Any, dim: Any, process_id: int) -> int:
     """Paddle's raises with NumPy 2.4, and so does a shard_dataloader that shards."""
-    ours = convert.as_mesh(mesh)
-    if process_id not in ours or not (isinstance(dim, int) or dim in ours.names):
+    grid = convert.as_mesh(mesh)
+    if process_id not in grid or not (isinstance(dim, int) or dim in grid.names):
         return stock(mesh, dim, process_id)
-    return ours.coordinates(process_id)[dim if isinstance(dim, int) else ours.names.index(dim)]
+    return grid.coordinates(process_id)[dim if isinstance(dim, int) else grid.names.index(dim)]
 
 
 def shard_tensor(
@@ -59,7 +59,7 @@ def shard_tensor(
         return stock(data, mesh, placements, dtype, place, **given)
     if place is None and not tensors.is_parameter(data):
         place = paddle.framework._current_expected_place()  # as in Paddle, which moves a batch to the device
-    return sharding.shard_tensor(data, mesh, trimmed(placements, mesh), dtype, place, stop_gradient)
+    return ours.shard_tensor(data, mesh, trimmed(placements, mesh), dtype, place, stop_gradient)
 
 
 def reshard(stock: Any, dist_tensor: Any, mesh: Any, placements: Any) -> Any:
@@ -67,7 +67,7 @@ def reshard(stock: Any, dist_tensor: Any, mesh: Any, placements: Any) -> Any:
     is_ours = paddle.in_dynamic_mode() and os.getenv("FLAGS_enable_moe_utils") != "true"  # noqa: SIM112
     if not (is_ours and supported_spec(dist_tensor) and can_place(placements)):
         return stock(dist_tensor, mesh, placements)
-    return resharding.reshard(dist_tensor, mesh, trimmed(placements, mesh))
+    return ours.reshard(dist_tensor, mesh, trimmed(placements, mesh))
 
 
 def dtensor_from_fn(stock: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,10 +75,10 @@ def dtensor_from_fn(stock: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
     rest = leading | kwargs
     mesh, placements = rest.pop("mesh", None), rest.pop("placements", None)
     if not isinstance(mesh, core.ProcessMesh) or placements is None:
-        return eager.dtensor_from_fn(fn, *args, **kwargs)
+        return ours.dtensor_from_fn(fn, *args, **kwargs)
     if not can_place(placements):
         return stock(fn, *args, **kwargs)
-    return eager.dtensor_from_fn(fn, mesh, trimmed(placements, mesh), *args[2:], **rest)
+    return ours.dtensor_from_fn(fn, mesh, trimmed(placements, mesh), *args[2:], **rest)
 
 
 def dtensor_from_local(stock: Any, local_tensor: Any, mesh: Any, placements: Any, **options: Any) -> Any:
@@ -90,26 +90,21 @@ def dtensor_from_local(stock: Any, local_tensor: Any, mesh: Any, placements: Any
     placements = trimmed(placements, mesh)
     if tensors.is_dense(local_tensor) and world.rank() not in convert.as_mesh(mesh):
         options.setdefault("shape", _shape_if_even(local_tensor, mesh, placements))
-    return boundary.dtensor_from_local(local_tensor, mesh, placements, **options)
+    return ours.dtensor_from_local(local_tensor, mesh, placements, **options)
 
 
-def _shape_if_even(local: paddle.Tensor, mesh: Any, placements: Any) -> list[int] | None:
+def _shape_if_even(local: paddle.Tensor, mesh: Any, placements: Any) -> Shape | None:
     """Paddle's operators need a shape outside the mesh too, where nobody tells the real one."""
-    shape = list(memory.shape_of(local))
-    if min(shape, default=0) < 0:
-        return None
-    layout = convert.as_layout(shape, mesh, placements)
-    for count, placement in zip(layout.mesh.shape, layout.placements, strict=True):
-        if isinstance(placement, Shard):
-            shape[placement.dim] *= count
-    return shape
+    shape = memory.shape_of(local)
+    is_known = min(shape, default=0) >= 0
+    return even_shape(shape, convert.as_mesh(mesh), convert.as_placements(placements)) if is_known else None
 
 
 def dtensor_to_local(stock: Any, dist_tensor: Any, mesh: Any = None, placements: Any = None) -> Any:
     """This rank's piece of `dist_tensor`. `placements` are those of its gradient."""
     if stock and tensors.is_dist(dist_tensor) and not (supported_spec(dist_tensor) and can_place(placements)):
         return stock(dist_tensor, mesh, placements)
-    return boundary.dtensor_to_local(dist_tensor, mesh, trimmed(placements, mesh))
+    return ours.dtensor_to_local(dist_tensor, mesh, trimmed(placements, mesh))
 
 
 def unshard_dtensor(stock: Any, dist_tensor: Any) -> Any:
@@ -117,9 +112,9 @@ def unshard_dtensor(stock: Any, dist_tensor: Any) -> Any:
     if stock and not (paddle.in_dynamic_mode() and supported_spec(dist_tensor)):
         return stock(dist_tensor)
     if not tensors.is_parameter(dist_tensor):
-        return boundary.full_tensor(dist_tensor)
+        return ours.full_tensor(dist_tensor)
     with paddle.no_grad():
-        whole = boundary.full_tensor(dist_tensor)
+        whole = ours.full_tensor(dist_tensor)
     parameter = EagerParamBase(
         list(dist_tensor.shape), dist_tensor.dtype, **stale_optimizers.own_attributes(dist_tensor)
     )
@@ -128,7 +123,7 @@ def unshard_dtensor(stock: Any, dist_tensor: Any) -> Any:
     return parameter
 
 
-@in_any_mode
+@eager_entry_point
 def local_map(
     stock: Any,
     func: Any = None,
@@ -142,21 +137,10 @@ def local_map(
     check: bool | None = None,
 ) -> Any:
     """A function that runs `func` on this rank's pieces of its DistTensor arguments, and wraps the results."""
+    stated = (out_placements, in_placements, in_grad_placements)
     try:
-        options = mapping.Options.of(
-            out_placements,
-            in_placements,
-            process_mesh,
-            reshard_inputs,
-            in_grad_placements,
-            out_shapes,
-            check,
-            follows_paddle=True,
-        )
+        return mapping.map_with(func, stated, process_mesh, reshard_inputs, out_shapes, check, True)
     except UnsupportedError:
         if stock is None or (in_grad_placements, out_shapes, check) != (None, None, None):
             raise
         return stock(func, out_placements, in_placements, process_mesh, reshard_inputs)
-    return (
-        functools.partial(mapping.mapped, options=options) if func is None else mapping.mapped(func, options)
-    )

@@ -10,7 +10,7 @@ import paddle.distributed as dist
 
 from .. import checkpoint
 from ..comm import control
-from ..runtime import tensors, world
+from ..runtime import hooks, tensors, world
 from ..runtime.patcher import Patcher
 from .arguments import supported_spec
 
@@ -19,7 +19,8 @@ _WITHOUT_EFFECT = ("coordinator_rank", "offload", "comm_method", "worker_groups"
 _MASTER_NAMES = ("master_weights", "_fp32_master")
 
 
-def apply(patcher: Patcher) -> None:
+@hooks.LOAD_STATE_DICT.implement
+def _apply(patcher: Patcher) -> None:
     patcher.wrap_everywhere((dist,), "load_state_dict", _load_state_dict)
 
 

@@ -8,17 +8,19 @@ import paddle
 from paddle.base import core, unique_name
 from paddle.base.framework import EagerParamBase
 
-from .. import dtypes
-from ..eager import assigning, boundary, handle, resharding
+from .. import api, dtypes
+from ..eager import boundary, resharding
 from ..fill import lazy_parameters
-from ..layout import REPLICATE, Partial, Placement, Shard
+from ..layout import Partial, Placement, Shard
+from ..layout.placement import without_partials
 from ..params import lazy, parameters, stale_optimizers
-from ..runtime import convert, memory, tensors, version
+from ..runtime import convert, hooks, memory, tensors, version, world
 from ..runtime.patcher import Patcher
 from .arguments import supported_spec
 
 
-def apply(patcher: Patcher) -> None:
+@hooks.TENSOR_METHODS.implement
+def _apply(patcher: Patcher) -> None:
     patcher.wrap(paddle.Tensor, "set_value", _set_value)
     patcher.wrap(paddle.Tensor, "get_tensor", _get_tensor)
     patcher.wrap(paddle.Tensor, "__deepcopy__", _deepcopy)
@@ -32,7 +34,7 @@ def _set_value(stock: Any, self: paddle.Tensor, value: Any) -> None:
     if not supported_spec(self) or (tensors.is_dist(value) and not supported_spec(value)):
         stock(self, value)
     elif value is not self:
-        assigning.set_value(self, value)
+        api.set_value(self, value)
 
 
 def _get_tensor(stock: Any, self: paddle.Tensor) -> Any:
@@ -64,8 +66,8 @@ class _Handle:
         if type(source) is core.DistTensor:  # one of Paddle's, which does not tell whose it is
             self.__getattr__(method)(source)
         else:
-            source = handle.get_tensor(source._tensor) if type(source) is _Handle else source
-            getattr(handle.get_tensor(self._tensor), method)(source)
+            source = api.get_tensor(source._tensor) if type(source) is _Handle else source
+            getattr(api.get_tensor(self._tensor), method)(source)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -119,21 +121,19 @@ def _mean(stock: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         dropped = 0 if keepdim else sum(dim < placement.dim for dim in dims)
         return Partial() if placement.dim in dims else Shard(placement.dim - dropped, placement.order)
 
-    local = boundary.dtensor_to_local(resharding.reshard_to(x, layout.mesh, layout.placements))
+    local = boundary.to_local(resharding.reshard(x, layout.mesh, layout.placements))
     dtype = memory.dtype_of(x)
     wide = "float32" if dtypes.is_narrow_float(dtype) else "float64" if dtype.kind in "biu" else None
     total = paddle.sum(local.astype(wide) if wide else local, dims, keepdim=keepdim)
-    shape = [
+    shape = tuple(
         1 if dim in dims else size for dim, size in enumerate(layout.shape) if keepdim or dim not in dims
-    ]
-    placements = [reduced(placement) for placement in layout.placements]
-    summed = [REPLICATE if isinstance(placement, Partial) else placement for placement in placements]
-    total = boundary.dtensor_from_local(total, layout.mesh, placements, shape=shape)
-    total = boundary.dtensor_to_local(resharding.reshard(total, layout.mesh, summed))
-    mean = total / math.prod(layout.shape[dim] for dim in dims)
-    result = boundary.dtensor_from_local(
-        mean.astype(x.dtype) if wide else mean, layout.mesh, summed, shape=shape
     )
+    placements, check = tuple(map(reduced, layout.placements)), world.checks_replicas(None)
+    summed = without_partials(placements)
+    total = boundary.from_local(total, layout.mesh, placements, shape, check)
+    total = boundary.to_local(resharding.reshard(total, layout.mesh, summed))
+    mean = total / math.prod(layout.shape[dim] for dim in dims)
+    result = boundary.from_local(mean.astype(x.dtype) if wide else mean, layout.mesh, summed, shape, check)
     out = kwargs.get("out")
     return result if out is None else paddle.assign(result, out)
 

@@ -1,7 +1,6 @@
 """Our nodes in Paddle's autograd graph, and looking at that graph."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,16 +66,6 @@ def take_gradients(leaves: Sequence[paddle.Tensor]) -> list[paddle.Tensor | None
     for leaf in leaves:
         leaf.clear_gradient(False)
     return taken
-
-
-def is_in_paddle_grad() -> bool:
-    """Whether the innermost running backward is `paddle.grad`, which must leave every `.grad` alone."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals["__name__"].startswith("paddle.") and frame.f_code.co_name in ("grad", "backward"):
-            return frame.f_code.co_name == "grad"
-        frame = frame.f_back
-    return False
 
 
 def reaches_other_leaves(outputs: Sequence[paddle.Tensor], leaves: Sequence[paddle.Tensor]) -> bool:

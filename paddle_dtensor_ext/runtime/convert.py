@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import paddle.distributed as dist
 from paddle.base import core
 
 from .. import dtypes
-from ..errors import ArgumentTypeError, UnsupportedError, kind_of
+from ..errors import ArgumentTypeError, LayoutError, UnsupportedError, kind_of
 from ..layout import REPLICATE, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
 from . import version
 
@@ -30,6 +30,9 @@ _LEGACY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16"
     "fp8_e5m2": "float8_e5m2",
 }
 
+# csrc/bindings/dist_tensor.cc has the same codes.
+_REPLICATE, _SHARD, _PARTIAL, _STRIDED_SHARD = range(4)
+
 _shared_mesh = functools.lru_cache(maxsize=256)(Mesh)
 _shard = functools.cache(Shard)
 # By their text, since Paddle 2.6 has no accessor for the reduction.
@@ -38,8 +41,6 @@ _PARTIALS = {str(core.Partial(core.ReduceType(code))): Partial(op) for code, op 
 
 def as_mesh(mesh: Any) -> Mesh:
     """A copy, since the mesh that a tensor hands out dies with that tensor."""
-    if isinstance(mesh, Mesh):
-        return mesh
     if not isinstance(mesh, core.ProcessMesh):
         raise ArgumentTypeError(
             f"the mesh is {kind_of(mesh)}. Pass a paddle.distributed.ProcessMesh, "
@@ -59,26 +60,20 @@ def as_placement(placement: Any) -> Placement:
         if not version.HAS_NESTED_SHARDS:
             return _shard(placement.get_dim())
         if placement.get_split_factor() != 1:
-            raise split_factor_error()
+            raise _split_factor_error()
         return _shard(placement.get_dim(), placement.get_co_shard_order())
     if isinstance(placement, core.Partial):
         return _PARTIALS[str(placement)]
-    if isinstance(placement, Placement):
-        return placement
     raise ArgumentTypeError(
         f"{placement!r} is not a placement. Use paddle.distributed's Shard(dim), Replicate() or Partial()."
     )
 
 
-def split_factor_error() -> UnsupportedError:
+def _split_factor_error() -> UnsupportedError:
     return UnsupportedError(
         "a Shard with a split_factor gives a rank several boxes, which is not supported. "
         "Reshape so that the factor is a dim of its own, and shard the dim after it."
     )
-
-
-def is_placement(value: Any) -> bool:
-    return isinstance(value, core.Placement | Placement)
 
 
 def as_placements(placements: Any) -> Placements:
@@ -89,6 +84,29 @@ def as_placements(placements: Any) -> Placements:
     return tuple(map(as_placement, placements))
 
 
+def from_dims_mapping(mesh: Mesh, mapping: Sequence[Any], partials: Mapping[int, Any]) -> Placements:
+    """Static mode's form: the mesh axes of each tensor dim, and the ReduceType of each Partial axis."""
+    placements: list[Placement] = [
+        Partial(REDUCTIONS[int(partials[axis])]) if axis in partials else REPLICATE
+        for axis in range(len(mesh.shape))
+    ]
+    for dim, entry in enumerate(mapping):
+        axes = as_shape(entry if isinstance(entry, list | tuple) else [entry])
+        for order, axis in enumerate(axis for axis in axes if axis != -1):
+            if not 0 <= axis < len(placements) or placements[axis] != REPLICATE:
+                raise LayoutError(
+                    f"the dims_mapping {list(mapping)} names mesh axis {axis} twice, or one that {mesh} lacks. "
+                    "Use each axis at most once, and -1 for a dim that is not sharded."
+                )
+            placements[axis] = Shard(dim, order)
+    return tuple(placements)
+
+
+def to_dims_mapping(layout: Layout) -> tuple[list[int], dict[int, Any]]:
+    partials = {axis: core.ReduceType(REDUCTIONS.index(p.op)) for axis, p in layout.partials.items()}
+    return [axes[0] if axes else -1 for axes in layout.dim_axes], partials
+
+
 def as_shape(shape: Any) -> Shape:
     try:
         return tuple(map(operator.index, shape.tolist() if isinstance(shape, paddle.Tensor) else shape))
@@ -97,7 +115,7 @@ def as_shape(shape: Any) -> Shape:
 
 
 def as_layout(shape: Any, mesh: Any, placements: Any) -> Layout:
-    """The layout that the installed Paddle means by these arguments, each in its terms or in ours."""
+    """The layout that the installed Paddle means by these arguments."""
     return layout_from(as_shape(shape), as_mesh(mesh), as_placements(placements))
 
 
@@ -110,6 +128,10 @@ def layout_from(shape: Shape, mesh: Mesh, placements: Placements) -> Layout:
             "represent. Use Paddle 3.2 or newer, or a mesh with those axes merged."
         )
     return layout
+
+
+def on_one_rank(shape: Sequence[int], rank: int) -> Layout:
+    return layout_from(tuple(shape), mesh_of([1], [rank], ["d0"]), ())
 
 
 def as_dtype(dtype: Any) -> np.dtype:
@@ -166,3 +188,29 @@ def to_paddle_placements(placements: Sequence[Placement]) -> list[Any]:
         )
 
     return list(map(convert, placements))
+
+
+def encode(placements: Placements) -> list[tuple[int, int, int]]:
+    """Placements as plain integers, for the native module and for other ranks."""
+    return list(map(_encode, placements))
+
+
+def decode(codes: Sequence[Sequence[int]]) -> Placements:
+    return tuple(map(_decode, codes))
+
+
+def _encode(placement: Placement) -> tuple[int, int, int]:
+    if isinstance(placement, Shard):
+        return _SHARD, placement.dim, placement.order
+    if isinstance(placement, Partial):
+        return _PARTIAL, REDUCTIONS.index(placement.op), 0
+    return _REPLICATE, 0, 0
+
+
+def _decode(code: Sequence[int]) -> Placement:
+    kind, value, order = code
+    if kind == _STRIDED_SHARD:
+        raise _split_factor_error()
+    if kind == _SHARD:
+        return Shard(value, order)
+    return Partial(REDUCTIONS[value]) if kind == _PARTIAL else REPLICATE

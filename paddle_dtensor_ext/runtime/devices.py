@@ -29,7 +29,7 @@ class Device(NamedTuple):
 HOST = Device(_CPU)
 PINNED = Device(_PINNED)
 # While static mode is on, Paddle 3's name without the last underscore gives an undefined place.
-_current_place = getattr(framework, "_current_expected_place_", framework._current_expected_place)
+current_place = getattr(framework, "_current_expected_place_", framework._current_expected_place)
 
 
 def current() -> Device:
@@ -39,7 +39,7 @@ def current() -> Device:
 def as_device(place: Any) -> Device:
     """The device that a Paddle place or its name means; None means the current one."""
     if place is None:
-        place = _current_place()
+        place = current_place()
     if isinstance(place, core.CPUPlace):
         return HOST
     try:

@@ -32,6 +32,11 @@ def dtype_of(tensor: paddle.Tensor) -> np.dtype:
     return convert.DTYPES_BY_CODE[native.load().dtype_of(tensor)]
 
 
+def dtype_of_values(values: paddle.Tensor | np.ndarray) -> np.dtype:
+    """For an array too, whatever its byte order."""
+    return dtypes.BY_NAME[values.dtype.name] if isinstance(values, np.ndarray) else dtype_of(values)
+
+
 def shape_of(tensor: paddle.Tensor) -> Shape:
     return native.load().local_shape(tensor)
 
@@ -91,10 +96,10 @@ def host_array(tensor: paddle.Tensor) -> np.ndarray:
     )
 
 
-def array_to_overwrite(tensor: paddle.Tensor, shape: Shape, dtype: np.dtype) -> np.ndarray | None:
+def array_to_overwrite(tensor: paddle.Tensor, shape: Shape) -> np.ndarray | None:
     """`host_array` and `mark_written` in one call; None unless it is contiguous host memory of `shape`."""
     buffer = native.load().bytes_to_overwrite(tensor, shape)
-    return None if buffer is None else np.ndarray(shape, dtype, buffer)
+    return None if buffer is None else np.ndarray(shape, dtype_of(tensor), buffer)
 
 
 def run_of(tensor: paddle.Tensor, box: Box) -> paddle.Tensor | None:
@@ -125,6 +130,14 @@ def read(tensor: paddle.Tensor, box: Box | None = None) -> Iterator[tuple[Box, n
         yield from _download(tensor, box)
     elif box.size:
         yield box, host_array(tensor)[box.view_index]
+
+
+def runs_of(values: paddle.Tensor | np.ndarray, box: Box | None = None) -> Iterator[np.ndarray]:
+    """The arrays of `read`, for a NumPy array too."""
+    if isinstance(values, np.ndarray):
+        yield np.asarray(values)[... if box is None else box.view_index]
+    else:
+        yield from (run for _, run in read(values, box))
 
 
 def write_array(tensor: paddle.Tensor, array: np.ndarray) -> None:
@@ -185,11 +198,27 @@ def copy_of(tensor: paddle.Tensor, box: Box | None = None) -> paddle.Tensor:
 
 def on_device(tensor: paddle.Tensor, device: Device) -> paddle.Tensor:
     """The tensor itself if it is there, or else a copy."""
-    if devices.device_of(tensor) == device:
-        return tensor
-    copy = allocate(shape_of(tensor), dtype_of(tensor), device)
+    return tensor if devices.device_of(tensor) == device else converted(tensor, dtype_of(tensor), device)
+
+
+def as_dtype(tensor: paddle.Tensor, dtype: np.dtype) -> paddle.Tensor:
+    """A dense alias if it has that type, or else a copy."""
+    return (
+        detached(tensor) if dtype_of(tensor) == dtype else converted(tensor, dtype, devices.device_of(tensor))
+    )
+
+
+def converted(tensor: paddle.Tensor, dtype: np.dtype, device: Device) -> paddle.Tensor:
+    copy = allocate(shape_of(tensor), dtype, device)
     copy_into(copy, tensor)
     return copy
+
+
+def from_array(array: np.ndarray) -> paddle.Tensor:
+    """A copy on the current device."""
+    tensor = allocate(array.shape, dtype_of_values(array), devices.current())
+    write_array(tensor, array)
+    return tensor
 
 
 def packed(tensor: paddle.Tensor, box: Box) -> paddle.Tensor:

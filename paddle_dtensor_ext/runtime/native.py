@@ -11,12 +11,13 @@ import paddle
 from paddle.base import core
 
 from ..errors import SetupError
-from . import build, self_check, version
+from . import build, hooks, self_check, version
 
 # Of a 64-bit ELF header: the magic, and the start, entry size and length of the table that ends the file.
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH")
 
 
+@hooks.CUSTOM_OPS.implement
 @functools.cache
 def load() -> Any:
     """The native module, built first if the cache lacks it."""

@@ -11,21 +11,14 @@ from typing import Any
 Adapter = Callable[..., Any]
 
 
-class Patcher:
-    def __init__(self) -> None:
-        self._undoing = contextlib.ExitStack()
-
-    def undo(self) -> None:
-        self._undoing.close()
-
-    def on_undo(self, action: Callable[..., object], *args: Any) -> None:
-        self._undoing.callback(action, *args)
+class Patcher(contextlib.ExitStack):
+    """Closing it undoes its changes. `callback` adds the undoing of one that is no attribute."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         if name in vars(owner):
-            self.on_undo(setattr, owner, name, vars(owner)[name])
+            self.callback(setattr, owner, name, vars(owner)[name])
         else:
-            self.on_undo(delattr, owner, name)
+            self.callback(delattr, owner, name)
         setattr(owner, name, value)
 
     def wrap(self, owner: Any, name: str, adapter: Adapter) -> None:
@@ -41,7 +34,7 @@ class Patcher:
         if stock is not None:
             _rebind(name, stock, ours)
             # By a new search, since modules that are imported meanwhile get ours.
-            self.on_undo(_rebind, name, ours, stock)
+            self.callback(_rebind, name, ours, stock)
         for home in homes:
             if name not in vars(home):
                 self.set(home, name, ours)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,10 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError, kind_of
-from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
+from ..layout import Box, Layout, Mesh, Placements, Shape, Shard
 from . import convert, devices, memory, native, version, world
 from .devices import Device
 
-# csrc/bindings/dist_tensor.cc has the same codes.
-_REPLICATE, _SHARD, _PARTIAL, _STRIDED_SHARD = range(4)
 _MAX_SPECS = 4096
 
 
@@ -29,9 +26,11 @@ class ShardSpec:
         rank, mesh = world.rank(), layout.mesh
         self.layout = layout
         self.box: Box | None = layout.box(rank) if rank in mesh else None
+        # What this rank holds in place of the value, on a Partial axis.
+        self.identity = None if self.box is None else layout.identity_held_by(rank)
         self.is_empty = self.box is not None and not self.box.size
         self.is_placeholder = min(layout.shape, default=0) < 0
-        codes = encode(layout.placements)
+        codes = convert.encode(layout.placements)
         self.local_shape = None if self.box is None else self.box.shape
         self.native = native.load().Spec(
             layout.shape, mesh.shape, mesh.ranks, mesh.names, codes, self.local_shape
@@ -39,11 +38,6 @@ class ShardSpec:
         # The next two give None where `wrap` and `unwrap` would have work to do.
         self.try_wrap = self.native.wrap
         self.try_unwrap = self.native.unwrap
-
-    @functools.cached_property
-    def identity(self) -> int | None:
-        """What a rank of the mesh holds in place of the value, on a Partial axis."""
-        return self.layout.identity_held_by(world.rank())
 
     @functools.cached_property
     def of_gradient(self) -> "ShardSpec":
@@ -98,24 +92,26 @@ spec_for: "functools._lru_cache_wrapper[ShardSpec]" = functools.lru_cache(maxsiz
 _specs_by_key: dict[bytes, ShardSpec] = {}
 
 
-def placeholder_layout(mesh: Mesh, placements: Placements) -> Layout:
-    """The layout of a tensor of unknown shape, with just the dims that its placements name."""
+def layout_or_placeholder(shape: Shape | None, mesh: Mesh, placements: Placements) -> Layout:
+    """Where the shape or one of its sizes is unknown, the layout has just the dims that its placements name."""
+    if shape is not None and min(shape, default=0) >= 0:
+        return convert.layout_from(shape, mesh, placements)
     dims = [p.dim + 1 if p.dim >= 0 else -p.dim for p in placements if isinstance(p, Shard)]
     known = convert.layout_from((0,) * max(dims, default=1), mesh, placements)
     return Layout((-1,) * len(known.shape), mesh, known.placements, known.rule)
 
 
 def spec_or_none(value: Any) -> ShardSpec | None:
-    """The holding of a DistTensor; None for anything else."""
+    """The spec of a DistTensor; None for anything else."""
     key = native.load().layout_key(value)
     if key is None:
         return None
     found = _specs_by_key.get(key)
     if found is None:
         shape, mesh_shape, ranks, names, codes = native.load().describe(value)
-        mesh, placements = convert.mesh_of(mesh_shape, ranks, names), decode(codes)
+        mesh, placements = convert.mesh_of(mesh_shape, ranks, names), convert.decode(codes)
         if min(shape, default=0) < 0 and world.rank() not in mesh:
-            layout = placeholder_layout(mesh, placements)
+            layout = layout_or_placeholder(None, mesh, placements)
         else:
             layout = Layout.of(shape, mesh, placements, version.SPLIT_RULE)
         if len(_specs_by_key) >= _MAX_SPECS:
@@ -131,6 +127,11 @@ def spec_of(tensor: Any) -> ShardSpec:
             f"expected a DistTensor, but got {describe(tensor)}. Make one with shard_tensor or dtensor_from_local."
         )
     return found
+
+
+def own_spec(tensor: paddle.Tensor) -> ShardSpec:
+    """`spec_of`, where a dense tensor counts as this rank's alone."""
+    return spec_or_none(tensor) or spec_for(convert.on_one_rank(memory.shape_of(tensor), world.rank()))
 
 
 def layout_of(tensor: Any) -> Layout:
@@ -151,6 +152,13 @@ def is_dist(value: Any) -> bool:
 
 def is_dense(value: Any) -> bool:
     return native.load().is_dense(value)
+
+
+def require_dense(local: Any) -> None:
+    if not is_dense(local):
+        remedy = "Use reshard on a DistTensor" if is_dist(local) else "Convert it with paddle.to_tensor"
+        raise ArgumentTypeError(f"expected a local dense tensor, but got {describe(local)}. {remedy}.")
+    check_has_data(local)
 
 
 def is_parameter(value: Any) -> bool:
@@ -183,9 +191,11 @@ def writable_local(tensor: paddle.Tensor) -> paddle.Tensor | None:
     return local
 
 
-def writable_array(tensor: paddle.Tensor, shape: Shape, dtype: np.dtype) -> np.ndarray | None:
-    """`writable_local` as a NumPy view, in one step; None unless that is contiguous host memory of `shape`."""
-    array = memory.array_to_overwrite(tensor, shape, dtype)
+def writable_array(tensor: paddle.Tensor, spec: ShardSpec) -> np.ndarray | None:
+    """`writable_local` as a NumPy view, in one step; None unless contiguous host memory takes the box's values."""
+    if spec.local_shape is None or spec.is_empty or spec.identity is not None:
+        return None
+    array = memory.array_to_overwrite(tensor, spec.local_shape)
     if array is not None:
         cancel_initializer(tensor)
     return array
@@ -194,10 +204,10 @@ def writable_array(tensor: paddle.Tensor, shape: Shape, dtype: np.dtype) -> np.n
 def cancel_initializer(tensor: paddle.Tensor) -> None:
     """Keep a later `initialize()` from overwriting a value that was just assigned."""
     if getattr(tensor, "_init_func", None) is not None:
-        tensor._init_func = _already_initialized
+        tensor._init_func = already_initialized
 
 
-def _already_initialized(*_: Any) -> None:
+def already_initialized(*_: Any) -> None:
     """Stands in for a cancelled initializer, since Paddle's `initialize()` refuses None."""
 
 
@@ -220,32 +230,6 @@ def check_same_layout(target: paddle.Tensor, source: paddle.Tensor) -> None:
             f"{memory.dtype_of(source)} of {theirs}. Use set_value to copy into the target's layout, or "
             "_share_data_with to adopt the source's."
         )
-
-
-def encode(placements: Placements) -> list[tuple[int, int, int]]:
-    """Placements as plain integers, for the native module and for other ranks."""
-    return list(map(_encode, placements))
-
-
-def decode(codes: Sequence[Sequence[int]]) -> Placements:
-    return tuple(map(_decode, codes))
-
-
-def _encode(placement: Placement) -> tuple[int, int, int]:
-    if isinstance(placement, Shard):
-        return _SHARD, placement.dim, placement.order
-    if isinstance(placement, Partial):
-        return _PARTIAL, convert.REDUCTIONS.index(placement.op), 0
-    return _REPLICATE, 0, 0
-
-
-def _decode(code: Sequence[int]) -> Placement:
-    kind, value, order = code
-    if kind == _STRIDED_SHARD:
-        raise convert.split_factor_error()
-    if kind == _SHARD:
-        return Shard(value, order)
-    return Partial(convert.REDUCTIONS[value]) if kind == _PARTIAL else REPLICATE
 
 
 def _forget_rank() -> None:

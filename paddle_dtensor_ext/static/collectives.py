@@ -1,19 +1,20 @@
-"""The collectives in a program. Their sizes are planned when it is built, and dygraph's steps run them."""
+"""The collectives in a program. Their sizes are planned when it is built, and steps run them as dygraph mode does."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import paddle
 
 from .. import dtypes
 from ..comm import control
+from ..eager.gradients import needs_gradient
 from ..errors import UnsupportedError
 from ..layout import Mesh, Shape
 from ..mapping import collectives as kinds
 from ..mapping import scope
 from ..mapping.axis_group import NO_TENSOR, Axis, AxisGroup
 from ..mapping.scope import Scope
-from ..runtime import world
+from ..runtime import introspection, world
 from . import moves, programs, steps, values
 from .steps import Step, StepResult
 from .values import Value
@@ -23,25 +24,26 @@ class TracedScope(Scope):
     """A rank outside the mesh traces the function as the first rank would, to learn what it returns."""
 
     __slots__ = ("block", "is_outside_mesh")
+    operands: ClassVar[Any] = values
     block: Any  # the one that the token lives in
     is_outside_mesh: bool
 
     def met_dist_tensor(self, error: Exception) -> bool:
         """In a program, making the dense operand distributed may be what failed."""
-        pieces = self.inputs[0] if self.inputs else ()
-        return any(map(values.layout_or_none, pieces)) or "dist attri" in str(error)
+        return super().met_dist_tensor(error) or introspection.is_mixed_operands_error(error)
 
 
 class TracedAxisGroup(AxisGroup):
     @classmethod
-    def along(cls, axis: Axis, mesh: Any, x: Any = NO_TENSOR, *, varies: bool = True) -> AxisGroup:
-        running = scope.current.get()
-        if x is not NO_TENSOR:
-            programs.require_distributed_pir()
-            if running is not None and values.layout_or_none(x):
-                raise scope.closed_over_error("the input")
-            values.require_dense(x)
-        return super().along(axis, None if _is_outside_mesh(running) else mesh, varies=varies)
+    def along(cls, axis: Axis, mesh: Mesh | None, x: Any = NO_TENSOR, *, varies: bool = True) -> AxisGroup:
+        return super().along(axis, None if _is_outside_mesh(scope.current.get()) else mesh, x, varies=varies)
+
+    @staticmethod
+    def require_local(x: Any, running: Scope | None) -> None:
+        programs.require_distributed_pir()
+        if running is not None and values.is_dist(x):
+            raise scope.closed_over_error("the input")
+        values.require_dense(x)
 
     @property
     def _is_alone(self) -> bool:
@@ -69,23 +71,22 @@ class TracedAxisGroup(AxisGroup):
                 "tensors", self.ranks, None, purpose=f"{call} of {values.dtype_of(x)} {list(x.shape)}"
             )
 
-    def run(self, x: Value, step: kinds.Collective) -> Value:
+    def run(self, x: Value, collective: kinds.Collective) -> Value:
         running = self.running
-        if running is not None and running.is_manual and values.needs_gradient(x):
+        if running is not None and running.is_manual and needs_gradient(x):
             raise scope.manual_mode_error()
         if len(self.ranks) == 1:
-            is_unsent = isinstance(step, kinds.Permute) and step.source is None
+            is_unsent = isinstance(collective, kinds.Permute) and collective.source is None
             return paddle.zeros_like(x) if is_unsent else paddle.assign(x)
-        dtype = values.dtype_of(x)
         is_chained = (
-            running is not None and not running.is_manual and (dtype.kind == "c" or dtypes.is_float(dtype))
+            running is not None and not running.is_manual and dtypes.is_differentiable(values.dtype_of(x))
         )
         # A token cannot leave the branch or the loop that makes it.
         is_chained = is_chained and getattr(running, "block", None) is values.current_block()
         result, token = steps.append(
-            self._forward(step),
+            self._forward(collective),
             x,
-            self._shape_after(step, tuple(x.shape)),
+            self._shape_after(collective, tuple(x.shape)),
             self._mesh,
             after=running.token if running and is_chained else None,
         )
@@ -94,7 +95,7 @@ class TracedAxisGroup(AxisGroup):
         return result
 
     def _forward(self, collective: kinds.Collective) -> Step:
-        name, mesh = _NAMES[type(collective)], self._mesh
+        name, mesh = collective.name, self._mesh
         is_extreme = getattr(collective, "op", "") in ("max", "min")
         peers = () if self._is_alone else self.ranks
 
@@ -109,32 +110,23 @@ class TracedAxisGroup(AxisGroup):
 
         return Step(name, lambda x, _: collective.forward(x), backward, peers, name)
 
-    def _shape_after(self, step: kinds.Collective, shape: Shape) -> Shape:
+    def _shape_after(self, collective: kinds.Collective, shape: Shape) -> Shape:
         result = list(shape)
-        if isinstance(step, kinds.AllGather):
-            result[step.dim] = sum(step.sizes)
-        elif isinstance(step, kinds.ReduceScatter):
-            result[step.dim] = step.sizes[self.index]
-        elif isinstance(step, kinds.AllToAll):
-            result[step.split_dim] = step.send_sizes[self.index]
-            result[step.concat_dim] = sum(step.receive_sizes)
-        elif isinstance(step, kinds.Permute):
-            if -1 in shape or -1 in step.shape:
+        if isinstance(collective, kinds.AllGather):
+            result[collective.dim] = sum(collective.sizes)
+        elif isinstance(collective, kinds.ReduceScatter):
+            result[collective.dim] = collective.sizes[self.index]
+        elif isinstance(collective, kinds.AllToAll):
+            result[collective.split_dim] = collective.send_sizes[self.index]
+            result[collective.concat_dim] = sum(collective.receive_sizes)
+        elif isinstance(collective, kinds.Permute):
+            if -1 in shape or -1 in collective.shape:
                 raise UnsupportedError(
                     f"a value of shape {list(shape)} has a dynamic dim, so the rank that receives it cannot be "
                     "told its size when the program is built. Give every dim a size."
                 )
-            return step.shape
+            return collective.shape
         return tuple(result)
-
-
-_NAMES: dict[type, str] = {
-    kinds.AllReduce: "all_reduce",
-    kinds.AllGather: "all_gather",
-    kinds.ReduceScatter: "reduce_scatter",
-    kinds.AllToAll: "all_to_all",
-    kinds.Permute: "permute",
-}
 
 
 def _is_outside_mesh(running: Scope | None) -> bool:

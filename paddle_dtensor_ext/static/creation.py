@@ -4,53 +4,55 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
-from .. import eager as eager_creation
-from ..api.creation import Target, split_target
+from ..eager import from_callback as eager
 from ..eager import sharding
+from ..eager.boundary import gradient_rule
 from ..eager.from_fn import shard_result_of
-from ..errors import ArgumentTypeError
 from ..fill.factories import FactoryCall, read_factory_call
-from ..layout import Layout, Mesh, Placements
-from ..runtime import convert, tensors
-from . import constants, crossing, legacy, parameters, programs, steps, values
-from .boundary import reshard_to
+from ..layout import Layout, Mesh, Placements, Sharding
+from ..runtime import hooks, modes, tensors
+from ..runtime.devices import Device
+from . import constants, crossing, legacy, parameters, programs, values
+from .boundary import reshard
 from .values import Value
 
 
 def shard_tensor(
     data: Any,
-    mesh: Any,
-    placements: Sequence[Any],
-    dtype: Any = None,
-    place: Any = None,
+    mesh: Mesh,
+    placements: Placements,
+    dtype: np.dtype | None = None,
+    device: Device | None = None,
     stop_gradient: bool | None = None,
 ) -> Value:
-    mesh, placed = convert.as_mesh(mesh), convert.as_placements(placements)
     if programs.is_legacy():
         programs.refuse_plain_to_static()
-        result = legacy.annotate(legacy.as_variable(data, dtype), mesh, placed)
+        result = legacy.annotate(
+            legacy.as_variable(data, None if dtype is None else dtype.name), mesh, placements
+        )
     else:
         programs.require_distributed_pir()
         data = values.captured(data)
         if values.is_value(data):
-            result = _shard_value(data, mesh, placed, dtype)
+            result = _shard_value(data, mesh, placements, dtype)
         else:
-            with programs.dygraph(), paddle.no_grad():
-                constant = sharding.shard_tensor(data, mesh, placed, dtype, place)
+            with modes.dygraph(), paddle.no_grad():
+                constant = sharding.shard_tensor(data, mesh, placements, dtype, device)
             result = constants.from_tensor(constant, "shard_tensor")
     if stop_gradient is not None:
         result.stop_gradient = bool(stop_gradient)
     return result
 
 
-def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -> Value:
-    steps.hook_into_paddle()
+def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: np.dtype | None) -> Value:
+    hooks.STEPS.enable()
     if not value.is_dist():
         values.require_dense(value)
     layout = values.static_layout(value.shape, mesh, placements)
-    dtype = values.dtype_of(value) if dtype is None else convert.as_dtype(dtype)
+    dtype = values.dtype_of(value) if dtype is None else dtype
     # Under to_static the parameters and feeds are dygraph's, whose layouts are not the program's to change.
     owns_leaves = not programs.is_converting()
     if owns_leaves and values.made_by(value, "builtin.parameter") and not value.is_dist():
@@ -58,7 +60,7 @@ def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -
     elif owns_leaves and values.made_by(value, "pd_op.data") and value.use_empty() and not value.is_dist():
         values.distribute_leaf(value, layout)
     elif values.layout_or_none(values.replicated_if_parameter(value, mesh)):
-        value = reshard_to(value, mesh, placements, "shard_tensor")
+        value = reshard(value, mesh, placements, "shard_tensor")
     else:
         value = crossing.moved(value, values.static_layout(value.shape, mesh, ()), layout, "shard_tensor")
     return value if dtype == values.dtype_of(value) else _cast(value, layout, dtype.name)
@@ -66,24 +68,20 @@ def _shard_value(value: Value, mesh: Mesh, placements: Placements, dtype: Any) -
 
 def _cast(value: Value, layout: Layout, dtype: str) -> Value:
     """Piece by piece, since Paddle's cast would reduce a Partial."""
-    placements, function = layout.placements, "shard_tensor"
-    piece = crossing.to_piece(
-        value, "data", layout.mesh, placements, lambda: placements, function, check=False
-    )
-    return crossing.from_piece(piece.value.astype(dtype), "data", layout, lambda: 1, function, check=False)
+    piece = crossing.to_piece(value, "data", layout.mesh, lambda: gradient_rule(layout, None), "shard_tensor")
+    return crossing.from_piece(piece.value.astype(dtype), "data", layout, "shard_tensor")
 
 
-def dtensor_from_callback(*args: Any, **kwargs: Any) -> Value:
+def from_callback(
+    callback: Callable[[tuple[slice, ...]], Any], layout: Layout, dtype: np.dtype | None
+) -> Value:
     programs.require_distributed_pir()
-    with programs.dygraph():
-        constant = eager_creation.dtensor_from_callback(*args, **kwargs)
+    with modes.dygraph():
+        constant = eager.from_callback(callback, layout, dtype)
     return constants.from_tensor(constant, "dtensor_from_callback")
 
 
-def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
-    if not callable(fn):
-        raise ArgumentTypeError(f"fn is {tensors.describe(fn)}. Pass a factory itself, such as paddle.zeros.")
-    target, args, kwargs = split_target(args, kwargs)
+def from_fn(fn: Callable[..., Any], target: Sharding, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
     if programs.is_legacy():
         programs.refuse_plain_to_static()
         variable = legacy.as_variable(fn(*args, **kwargs))
@@ -98,9 +96,8 @@ def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
     return result
 
 
-def _layout(target: Target, shape: Sequence[int]) -> Layout:
-    if target.dist_attr is not None:
-        target.dist_attr.require_ndim(shape)
+def _layout(target: Sharding, shape: Sequence[int]) -> Layout:
+    target.require_ndim(shape)
     return values.static_layout(shape, target.mesh, target.placements)
 
 
@@ -112,7 +109,7 @@ def _factory_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     def model(item: Any) -> Any:
         return values.stand_in(item) if values.is_value(item) and -1 not in item.shape else item
 
-    with programs.dygraph():
+    with modes.dygraph():
         if getattr(fn, "__name__", "").endswith("_like"):
             args = [*map(model, args[:1]), *args[1:]]
             kwargs = {key: model(item) if key in ("x", "input") else item for key, item in kwargs.items()}
@@ -121,10 +118,10 @@ def _factory_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
         return read_factory_call(fn, args, kwargs)
 
 
-def _shard_result(whole: Any, target: Target) -> Value:
+def _shard_result(whole: Any, target: Sharding) -> Value:
     if not values.is_value(whole):
-        with programs.dygraph():
-            constant = shard_result_of(lambda: whole, target.mesh, target.layout)
+        with modes.dygraph():
+            constant = shard_result_of(lambda: whole, target)
         return constants.from_tensor(constant, "dtensor_from_fn")
     layout = _layout(target, whole.shape)
     if whole.is_dist() or values.made_by(whole, "builtin.parameter"):
@@ -132,7 +129,7 @@ def _shard_result(whole: Any, target: Target) -> Value:
 
     # A random factory differs between ranks, and the lowest rank's result is the one that counts.
     def agreed(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
-        return tensors.local_of(shard_result_of(lambda: local, target.mesh, target.layout))
+        return tensors.local_of(shard_result_of(lambda: local, target))
 
     source = values.static_layout(whole.shape, layout.mesh, ())
     return crossing.moved(whole, source, layout, "dtensor_from_fn", run=agreed)

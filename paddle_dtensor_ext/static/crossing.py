@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import paddle
 
-from ..comm.agreement import Piece, check_replicas, faults_in, global_shapes
+from ..comm.agreement import Piece, check_replicas, global_shapes
 from ..eager.gradients import GradientRule, averaged_over
-from ..layout import Layout, Mesh, Placements, Shape
+from ..errors import about
+from ..layout import Layout, Mesh, Shape
 from ..layout.pieces import even_shape
-from ..layout.placement import without_partials
-from ..runtime import memory, world
-from . import moves, programs, steps, values
+from ..runtime import memory, modes, world
+from . import moves, steps, values
 from .steps import Step, StepResult
 from .values import Value
 
@@ -42,34 +42,29 @@ def to_piece(
     x: Value,
     name: str,
     mesh: Mesh,
-    placements: Placements,
-    label: Callable[[], Placements],
+    rule_for: Callable[[], GradientRule],
     function: str,
     *,
-    check: bool,
+    remedy: str | None = None,
     after: Value | None = None,
 ) -> StepResult:
     """This rank's piece of `x`, which is that piece already if it is dense.
 
-    `label()` says how the local gradients are placed. It is asked when the backward is built.
+    `rule_for` is asked when the backward is built. With a `remedy`, the gradient's replicas are compared.
     """
     layout = values.layout_or_none(x)
 
     def backward(x: Value, gradient: Value, token: Value) -> StepResult:
-        rule = GradientRule.of(mesh, placements, label())
+        rule = rule_for()
         factor = averaged_over(mesh, rule.own_partials, function)
 
         def run(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
             local = rule.apply(local, function)
-            if check:
-                remedy = (
-                    "If each rank's gradient is an addend, say Partial() for that axis in its placements."
-                )
-                piece = Piece(f"the gradient of {name}", local, without_partials(placements))
-                check_replicas(mesh, [piece], f"the backward of {name} in {function}", remedy)
+            if remedy:
+                rule.check(local, name, function, remedy)
             return local
 
-        step = Step(function, run if rule.reductions or factor != 1 or check else None)
+        step = Step(function, run if rule.reductions or factor != 1 or remedy else None)
         if rule.reductions and not world.is_single_process():
             step.peers, step.purpose = mesh.ranks, f"summing the gradient of {name} in {function}"
         gradient, token = moves.dense_gradient(gradient, token, function)
@@ -83,16 +78,16 @@ def from_piece(
     local: Value,
     name: str,
     layout: Layout,
-    shares: Callable[[], int],
     function: str,
     *,
-    check: bool,
+    shares: Callable[[], int] | None = None,
+    check: bool = False,
     after: Value | None = None,
 ) -> Value:
     """The distributed value of which `local` is a piece. Its gradient is divided by `shares()` on the way back."""
 
     def run(piece: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
-        with faults_in(name):
+        with about(name):
             moves.sized(layout, piece) if check else values.check_piece(layout, memory.shape_of(piece))
         if check:
             remedy = "Place it Partial() or Shard, or all_reduce it first."
@@ -100,7 +95,7 @@ def from_piece(
         return piece
 
     def backward(x: Value, gradient: Value, token: Value) -> StepResult:
-        count = shares() * averaged_over(layout.mesh, layout.placements, function)
+        count = shares() if shares else averaged_over(layout.mesh, layout.placements, function)
         made = moves.gradient_piece(gradient, layout.reduced, token, function)
         if count == 1:
             return made
@@ -123,7 +118,7 @@ def joined_shapes(
 
     def stand_ins() -> list[Piece]:
         found.extend(pieces())
-        with programs.dygraph():
+        with modes.dygraph():
             return [piece._replace(local=values.stand_in(piece.local)) for piece in found]
 
     if ask and world.rank() in mesh:
@@ -131,7 +126,7 @@ def joined_shapes(
     else:
         shapes = []
         for name, local, placements in stand_ins():
-            with faults_in(name):
+            with about(name):
                 shapes.append(even_shape(memory.shape_of(local), mesh, placements))
     return [
         tuple(-1 if built < 0 else size for built, size in zip(piece.local.shape, shape, strict=True))

@@ -9,7 +9,7 @@ import paddle.distributed as dist
 from ..errors import UnsupportedError
 from ..params import lazy, optimizers
 from ..runtime import memory, tensors, version
-from . import programs, values
+from . import values
 
 
 class State(NamedTuple):
@@ -54,7 +54,7 @@ def has_moved(tensor: paddle.Tensor) -> bool:
 def obstacle(model: Any) -> str | None:
     """Why the model's state cannot be told apart by parameter, if so."""
     if not getattr(model, "_in_pir_mode", False):
-        remedy = "Set FLAGS_enable_pir_api=1" if programs.HAS_DISTRIBUTED_PIR else "Use Paddle 3.0 or newer"
+        remedy = "Set FLAGS_enable_pir_api=1" if version.HAS_DISTRIBUTED_PIR else "Use Paddle 3.0 or newer"
         return f"it is a legacy static program of Paddle {version.NAME}. {remedy}"
     engine = model._engine
     if getattr(engine, "fused_ffn_qkv", None) or getattr(

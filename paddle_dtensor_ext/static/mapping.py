@@ -1,46 +1,48 @@
-"""One call of a mapped function, traced into a program. The gradients follow `mapping.graph`."""
+"""One call of a mapped function, traced into a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import paddle
 
 from .. import dtypes
-from ..comm.agreement import Piece, faults_in
-from ..eager.gradients import GradientRule
-from ..errors import ArgumentTypeError, GradientError, UnsupportedError
-from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placements, Shard
-from ..layout.placement import normalize, without_partials
-from ..mapping import graph, scope, trees
+from ..comm.agreement import Piece
+from ..eager.gradients import GradientRule, needs_gradient
+from ..errors import ArgumentTypeError, UnsupportedError, about
+from ..layout import REPLICATE, Layout, Mesh
+from ..layout.placement import is_sharded, varying_axes
+from ..mapping import scope, trees
+from ..mapping.gradient_rule import (
+    InputGradient,
+    input_rule,
+    output_shares,
+    refuse_stock_calls,
+    remedy_for,
+    unplaced_input_error,
+)
 from ..mapping.options import Options
-from ..mapping.plans import CallPlan, Input, Output, varying_axes
+from ..mapping.plans import CallPlan, Input, Output
+from ..mapping.results import check_outputs
 from ..mapping.scope import closed_over_error
-from ..runtime import convert, world
+from ..runtime import world
 from . import crossing, programs, steps, values
-from .boundary import reshard_to
+from .boundary import reshard
 from .collectives import TracedScope
 from .lowering import stock_collectives
 from .values import Operation, Value
 
 
-class _Held(NamedTuple):
+class _Spec(NamedTuple):
     """What a plan, and `local_box`, need of a distributed value."""
 
     layout: Layout
     is_placeholder: bool = False
 
-    @property
-    def box(self) -> Box:
-        layout, mesh = self.layout, self.layout.mesh
-        known = convert.layout_from(tuple(max(size, 0) for size in layout.shape), mesh, layout.placements)
-        box = known.box(world.rank() if world.rank() in mesh else mesh.ranks[0])
-        for dim, size in enumerate(layout.shape):
-            box = box.with_range(dim, -bool(layout.dim_axes[dim]), -1) if size < 0 else box
-        return box
 
-
-def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: dict[str, Any]) -> Any:
+def trace(
+    func: Callable[..., Any], identity: Hashable, options: Options, args: Any, kwargs: dict[str, Any]
+) -> Any:
     # With dense arguments too: paddle.jit.to_static and legacy programs make a DistTensor look dense.
     programs.require_distributed_pir()
     leaves: list[Any] = []
@@ -59,7 +61,11 @@ def call_mapped(func: Callable[..., Any], options: Options, args: Any, kwargs: d
 
 
 def _specs(leaves: Sequence[Any]) -> list[Any]:
-    return [layout and _Held(layout) for layout in map(values.layout_or_none, leaves)]
+    return [layout and _Spec(layout) for layout in map(values.layout_or_none, leaves)]
+
+
+def _count_stock_calls(ops: Sequence[Operation]) -> int:
+    return sum(map(stock_collectives.communicates, values.ops_in(ops)))
 
 
 class _Call:
@@ -68,7 +74,7 @@ class _Call:
         acting = mesh if plan.is_member else replace(mesh, ranks=(world.rank(), *mesh.ranks[1:]))
         self.scope = TracedScope(acting, options.is_manual, options.check, plan.varying_axes)
         self.scope.is_outside_mesh, self.scope.block = not plan.is_member, values.current_block()
-        self.forward_uses_stock = False
+        self.stock_calls = 0
         # How many ops the block had when this call's backward began to be built.
         self.backward_start: int | None = None
 
@@ -80,11 +86,12 @@ class _Call:
         self.scope.token = entered if self.plan.is_member else None
         with values.recording_ops() as traced:
             result = self.scope.run(programs.converted(func), *trees.rebuild((args, kwargs), iter(pieces)))
-        self.forward_uses_stock = any(map(stock_collectives.communicates, values.ops_in(traced)))
+        self.stock_calls = _count_stock_calls(traced)
         results: list[Any] = []
         outputs = self.plan.outputs(trees.flatten(result, results))
         results = list(map(values.captured, results))
-        self._check_outputs(outputs, results, [*pieces, entered], traced)
+        check_outputs(outputs, results, self.scope)
+        self._refuse_closed_over([*pieces, entered], traced)
         layouts = self._layouts(outputs, results, specs)
         if not self.plan.is_member:
             results = self._forget(traced, results, layouts, entered)
@@ -95,78 +102,41 @@ class _Call:
 
     def _arrange(self, leaf: Any, each: Input) -> Any:
         if each.must_reshard:
-            return reshard_to(leaf, self.mesh, each.placements or (), "local_map")
+            return reshard(leaf, self.mesh, each.placements or (), "local_map")
         if each.placements is not None and all(placement == REPLICATE for placement in each.placements):
             return values.replicated_if_parameter(leaf, self.mesh)
         return leaf
 
     def _enter(self, leaf: Any, each: Input) -> Any:
-        layout, told = values.layout_or_none(leaf), each.gradient_placements
-        is_tracked = values.is_value(leaf) and values.needs_gradient(leaf)
+        layout = values.layout_or_none(leaf)
+        is_tracked = values.is_value(leaf) and needs_gradient(leaf)
         if layout is None and not is_tracked:
             return leaf
-        if layout is None and each.placements is None and told is None:
-            if self.options.is_manual:
-                return leaf
-            raise GradientError(
-                f"{each.name} is a dense value that needs a gradient, and nothing says how it relates to the other "
-                "ranks'. Give it an entry in in_placements, such as [Replicate()] for a shared weight, or detach it."
-            )
-        stated = without_partials(told or ()) if each.placements is None else each.placements
-        placements = layout.placements if layout else normalize(stated, self.mesh, leaf.ndim)
-        if told is not None and is_tracked:
-            told = normalize(told, self.mesh, leaf.ndim)
-            GradientRule.of(self.mesh, placements, told)  # a wrong label is refused now, not in the backward
+        each = each if is_tracked else each._replace(gradient_placements=None)
+        gradient = InputGradient.of(each, layout.placements if layout else None, leaf.ndim, self.scope)
+        if gradient is None:
+            return leaf
 
-        def label() -> Placements:
-            if self.options.is_manual:
-                return placements if told is None else told
+        def rule() -> GradientRule:
             since = values.current_ops()[self.backward_start or 0 :]
-            if any(map(stock_collectives.communicates, values.ops_in(since))):
-                graph.refuse_stock_calls("in its backward")
-            axes = self.scope.varying_axes
-            return tuple(
-                Partial() if p == REPLICATE and axis in axes else p for axis, p in enumerate(placements)
-            )
+            refuse_stock_calls(_count_stock_calls(since), self.scope, "backward")
+            return input_rule(gradient, self.mesh, self.scope.varying_axes, self.scope.is_manual)
 
+        remedy = remedy_for(self.scope) if self.options.check else None
         after = self.scope.token if is_tracked else None
         piece, token = crossing.to_piece(
-            leaf, each.name, self.mesh, placements, label, "local_map", check=self.options.check, after=after
+            leaf, each.name, self.mesh, rule, "local_map", remedy=remedy, after=after
         )
         self.scope.token = token if is_tracked else self.scope.token
         return piece
 
-    def _check_outputs(
-        self,
-        outputs: Sequence[Output],
-        results: Sequence[Any],
-        pieces: Sequence[Any],
-        traced: Sequence[Operation],
-    ) -> None:
-        is_manual = self.options.is_manual
-        for output, value in zip(outputs, results, strict=True):
-            if values.layout_or_none(value):
-                raise closed_over_error(output.name)
-            if values.is_dense(value):
-                if output.placements is None and not is_manual and values.needs_gradient(value):
-                    raise GradientError(
-                        f"{output.name} needs a gradient but is placed None, so nothing says how the ranks' "
-                        "gradients combine. Give it placements in out_placements, or detach it."
-                    )
-            elif output.placements is not None and (output.is_stated or values.is_value(value)):
-                raise ArgumentTypeError(
-                    f"{output.name} is {values.describe(value)}, but out_placements gives it "
-                    f"{list(output.placements)}. Return a dense value, or place it None."
-                )
-        # Unlike dygraph's graph, a program shows at no cost what the function closed over.
+    def _refuse_closed_over(self, pieces: Sequence[Any], traced: Sequence[Operation]) -> None:
+        """Unlike dygraph's graph, a program shows at no cost what the function closed over."""
         for value in values.used_from_outside(traced, list(filter(values.is_value, pieces))):
             if value.is_dist():
                 raise closed_over_error("a value inside the function")
-            if self.options.check and not is_manual and values.needs_gradient(value):
-                raise GradientError(
-                    "the function uses a dense value that needs a gradient and is not one of its arguments, so it "
-                    "would get only this rank's addend. Pass it in, with an entry in in_placements, or detach it."
-                )
+            if self.options.check and not self.options.is_manual and needs_gradient(value):
+                raise unplaced_input_error()
 
     def _layouts(
         self, outputs: Sequence[Output], results: Sequence[Any], specs: Sequence[Any]
@@ -178,7 +148,7 @@ class _Call:
         }
         unknown = [index for index in placed if outputs[index].shape is None]
         ask = self.options.out_shapes != "even" and any(
-            isinstance(p, Shard) for index in unknown for p in outputs[index].placements or ()
+            is_sharded(placed[index].placements) for index in unknown
         )
         if (
             ask
@@ -200,7 +170,7 @@ class _Call:
         )
         layouts = {}
         for index, (name, value, placements) in placed.items():
-            with faults_in(name):
+            with about(name):
                 layouts[index] = values.static_layout(shapes[index], self.mesh, placements)
                 values.check_piece(layouts[index], value.shape)
         return layouts
@@ -228,15 +198,12 @@ class _Call:
 
     def _leave(self, value: Value, name: str, layout: Layout) -> Value:
         def shares() -> int:
-            if self.forward_uses_stock and not self.options.is_manual:
-                graph.refuse_stock_calls("in its forward")
+            refuse_stock_calls(self.stock_calls, self.scope, "forward")
             self.backward_start = self.backward_start or len(values.current_ops())
-            varying = [axis for axis in layout.replica_axes if axis in self.scope.varying_axes]
-            return 1 if self.options.is_manual else self.mesh.size(varying)
+            return output_shares(layout, self.scope)
 
         # Another rank's output may need a gradient where this one's does not, so the token decides too.
-        dtype = values.dtype_of(value)
-        after = self.scope.token if dtype.kind == "c" or dtypes.is_float(dtype) else None
+        after = self.scope.token if dtypes.is_differentiable(values.dtype_of(value)) else None
         return crossing.from_piece(
-            value, name, layout, shares, "local_map", check=self.options.check, after=after
+            value, name, layout, "local_map", shares=shares, check=self.options.check, after=after
         )

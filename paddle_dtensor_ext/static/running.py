@@ -1,20 +1,21 @@
 """Lowering and running a program that was built by hand."""
 
-import contextlib
 import os
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle.base.libpaddle import pir
 
-from ..comm.transfer import transfer
 from ..errors import ArgumentError, ArgumentTypeError, DTensorError, LayoutError, name_in
+from ..fill import shards
 from ..layout import Layout, Mesh, Shape
-from ..runtime import convert, devices, memory, tensors, world
+from ..runtime import convert, devices, memory, modes, tensors, world
+from ..runtime.patcher import Patcher
 from . import moves, programs, steps, values
+from .lowering import passes
 from .values import Value
 
 _MAX_LOWERED = 16
@@ -43,7 +44,7 @@ def run(
     ([5], [0, 1, 2])
     """
     try:
-        with programs.static():
+        with modes.static():
             programs.require_distributed_pir()
             program = paddle.static.default_main_program() if program is None else program
             fetches = [fetch_list] if values.is_value(fetch_list) else list(fetch_list or ())
@@ -67,8 +68,6 @@ class _Port(NamedTuple):
 
 class _Lowered:
     def __init__(self, program: Any, fetches: Sequence[Value]) -> None:
-        from .lowering import passes
-
         mapping = pir.IrMapping()
         # Kept, so that no other program takes its address, by which it is remembered.
         self._original, self._program = program, program.clone(mapping)
@@ -79,7 +78,7 @@ class _Lowered:
         self._fetches: dict[int, Value] = {}
         self._feeds: dict[str, _Port] = {}
         self._required: set[str] = set()
-        self._executor = paddle.static.Executor(programs.place())
+        self._executor = paddle.static.Executor(devices.current_place())
         # The passes replace values, so each fetch is followed as the operand of a step that does nothing.
         holders = {steps.Step("static.run", lambda x, _: x): index for index in range(len(fetches))}
         with paddle.static.program_guard(self._program):
@@ -110,17 +109,18 @@ class _Lowered:
             raise ArgumentError(
                 f"feed lacks or wrongly has {wrong}. Give a value for each of {sorted(self._required)}."
             )
-        with programs.dygraph():
+        with modes.dygraph():
             pieces = {
                 name: _fed_piece(name, feed[name], port) for name, port in self._feeds.items() if name in feed
             }
             fed = {name: piece.get_tensor() for name, piece in pieces.items()}
-        with _in_program_order(), steps.own_errors():
+        with Patcher() as patcher, steps.own_errors():
+            steps.run_in_order(patcher)
             outputs = (executor or self._executor).run(
                 self._program, fed, self._fetched, scope=scope, return_numpy=False
             )
         found = {value.id: output for value, output in zip(self._fetched, outputs, strict=True)}
-        with programs.dygraph():
+        with modes.dygraph():
             return [
                 _result(port, found[self._fetches[index].id] if index in self._fetches else None)
                 for index, port in enumerate(self._results)
@@ -150,7 +150,7 @@ def _fed_piece(name: str, value: Any, port: _Port) -> paddle.Tensor:
     if not isinstance(value, paddle.Tensor):
         value = convert.as_array(value)
     shape, rank = tuple(value.shape), world.rank()
-    dtype = np.dtype(value.dtype.name) if isinstance(value, np.ndarray) else memory.dtype_of(value)
+    dtype = memory.dtype_of_values(value)
     fits = len(shape) == len(port.shape) and all(
         want in (-1, size) for want, size in zip(port.shape, shape, strict=True)
     )
@@ -166,36 +166,17 @@ def _fed_piece(name: str, value: Any, port: _Port) -> paddle.Tensor:
         raise LayoutError(
             f"the feed {name!r} is on {spec.layout.mesh}, not on this rank's. Reshard it first."
         )
-    piece = memory.allocate(layout.box(rank).shape, dtype, devices.current())
-    if not isinstance(value, np.ndarray):
+    if isinstance(value, paddle.Tensor):
         tensors.check_has_data(value)
-        local, source = (spec.unwrap(value), spec.layout) if spec else (value, layout.replicated)
-        return transfer(local, source, layout, dtype, out=piece)
-    if (identity := layout.identity_held_by(rank)) is not None:
-        return memory.fill(piece, identity)
-    memory.write_array(piece, value[layout.box(rank).view_index])
-    return piece
+    return tensors.local_of(shards.create(layout, dtype, None, value))
 
 
 def _result(port: _Port, fetched: Any) -> paddle.Tensor | None:
     layout = port.layout
     if fetched is None:
-        if layout is not None and values.is_dynamic(layout):
-            layout = tensors.placeholder_layout(layout.mesh, layout.placements)
+        layout = layout and tensors.layout_or_placeholder(layout.shape, layout.mesh, layout.placements)
         return layout and tensors.spec_for(layout).unallocated(port.dtype)
     local = values.tensor_over(fetched, port.dtype)
     if devices.device_of(local) != devices.current():
-        local = local._copy_to(programs.place(), True)
+        local = local._copy_to(devices.current_place(), True)
     return local if layout is None else tensors.wrap(local, moves.sized(layout, local))
-
-
-@contextlib.contextmanager
-def _in_program_order() -> Iterator[None]:
-    """Otherwise the executor's threads would start collectives, and draw keys, in any order."""
-    flags = {steps.IN_PROGRAM_ORDER: True}
-    before = paddle.get_flags(list(flags))
-    paddle.set_flags(flags)
-    try:
-        yield
-    finally:
-        paddle.set_flags(before)

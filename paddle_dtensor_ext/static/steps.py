@@ -9,7 +9,6 @@ it, even on a rank that has no use for that step's result.
 """
 
 import contextlib
-import functools
 import itertools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -23,14 +22,16 @@ from paddle.base import core, executor, framework
 from paddle.base.libpaddle import pir
 
 from ..comm import control
+from ..eager.gradients import needs_gradient
 from ..errors import ArgumentError, DTensorError, GradientError, name_in
 from ..layout import Layout, Mesh, Shape
-from ..runtime import convert, memory, native, world
-from . import programs, values
+from ..runtime import convert, devices, hooks, memory, modes, native, version, world
+from ..runtime.patcher import Patcher
+from . import values
 from .values import Operation, Value
 
 _OP = "dtx_step"
-IN_PROGRAM_ORDER = "FLAGS_new_executor_sequential_run"
+_IN_PROGRAM_ORDER = "FLAGS_new_executor_sequential_run"
 Run = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]
 
 
@@ -74,7 +75,7 @@ def append(
     saved: Value | None = None,
 ) -> StepResult:
     """Add `step` for the ranks of `mesh`. Its result is distributed if `result` is a layout, and else dense."""
-    hook_into_paddle()
+    hooks.STEPS.enable()
     number = next(_numbers)
     _steps[number] = step
     # Paddle wants a sharding rule of a custom op with distributed operands, so they are put in afterwards.
@@ -93,7 +94,7 @@ def append(
             # Paddle removes another rank's ops by their mesh, which the sum of dense tokens would lack.
             values.set_layout(token, values.static_layout([1], mesh, ()))
         values.place_on(op, mesh)
-    is_tracked = any(operand is not None and values.needs_gradient(operand) for operand in (x, after))
+    is_tracked = any(operand is not None and needs_gradient(operand) for operand in (x, after))
     out.stop_gradient = token.stop_gradient = not is_tracked
     # Paddle crashes on reading an op's attributes if this one is set for only some of its results.
     out.persistable = token.persistable = False
@@ -113,7 +114,7 @@ def step_of(op: Operation) -> Step | None:
 
 
 def _new_token(mesh: Mesh | None) -> Value:
-    token = paddle._C_ops.full([1], 0.0, core.DataType.FLOAT32, programs.place())
+    token = paddle._C_ops.full([1], 0.0, core.DataType.FLOAT32, devices.current_place())
     token.stop_gradient = True
     if mesh is not None:
         values.place_on(token.get_defining_op(), mesh)
@@ -128,7 +129,7 @@ def _run(number: int, x: paddle.Tensor, saved: paddle.Tensor) -> paddle.Tensor:
         if len(step.peers) > 1:
             control.exchange("programs", sorted(step.peers), None, purpose=step.purpose)
             step.peers = ()
-        with programs.dygraph():
+        with modes.dygraph():
             result = x if step.run is None else step.run(x, saved)
             # The executor overwrites values that it thinks are dead, and cannot see an alias.
             return memory.copy_of(result) if memory.shares_memory(result, x) else memory.contiguous(result)
@@ -170,9 +171,10 @@ def _call_vjp(stock: Any, op: Operation, inputs: Any, outputs: Any, gradients: A
         return _gradients(step, inputs, gradients, unwanted)
     try:
         return stock(op, inputs, outputs, gradients, unwanted)
-    except RuntimeError as error:
+    except RuntimeError:
         # The rule of matmul's gradient fails on an uneven shard, which dygraph mode gathers for it.
-        if "infer spmd" not in str(error):
+        layouts = map(values.layout_or_none, itertools.chain(*inputs, *gradients))
+        if not any(layout and values.uneven_axes(layout) for layout in layouts):
             raise
     inputs, gradients = ([list(map(values.evened, group)) for group in each] for each in (inputs, gradients))
     return stock(op, inputs, outputs, gradients, unwanted)
@@ -191,17 +193,25 @@ def _prepare_executor(stock: Any, self: Any, request: Any) -> Any:
             "Executor.run: this program has distributed values and is not lowered, so it would run on bare "
             "shards. Call paddle_dtensor_ext.static.run(program, feed, fetch_list) instead."
         )
-    if any(map(step_of, ours)):
-        # Or the executor's threads start collectives, and draw keys, in any order. A DistModel sets it too.
-        paddle.set_flags({IN_PROGRAM_ORDER: True})
+    if any(map(step_of, ours)) and hooks.STEPS.patcher is not None:
+        run_in_order(hooks.STEPS.patcher)
     return stock(self, request)
 
 
-@functools.cache
-def hook_into_paddle() -> None:
+@hooks.STEPS.implement
+def _hook_into_paddle(patcher: Patcher) -> None:
     """Have Paddle ask us about the ops that are ours. What it could do without us stays as it was."""
-    native.load().set_step_runner(_run)
-    core.call_vjp = functools.partial(_call_vjp, core.call_vjp)
-    ir_backward.is_inplace_net = functools.partial(_keeps_order, ir_backward.is_inplace_net)
-    stock = executor._ExecutorCache._get_pir_program_and_executor
-    executor._ExecutorCache._get_pir_program_and_executor = lambda *args: _prepare_executor(stock, *args)
+    if version.HAS_DISTRIBUTED_PIR:
+        native.load().set_step_runner(_run)
+        patcher.wrap(core, "call_vjp", _call_vjp)
+        patcher.wrap(ir_backward, "is_inplace_net", _keeps_order)
+        patcher.wrap(executor._ExecutorCache, "_get_pir_program_and_executor", _prepare_executor)
+
+
+@hooks.PROGRAM_ORDER.implement
+def run_in_order(patcher: Patcher) -> None:
+    """Otherwise the executor's threads would start collectives, and draw keys, in any order."""
+    before = paddle.get_flags(_IN_PROGRAM_ORDER)
+    if not before[_IN_PROGRAM_ORDER]:
+        paddle.set_flags({_IN_PROGRAM_ORDER: True})
+        patcher.callback(paddle.set_flags, before)

@@ -10,30 +10,29 @@ import paddle
 from paddle.base.libpaddle import pir
 from paddle.distributed.auto_parallel import api
 
-from ..eager.assigning import as_whole, set_value
+from ..eager.assigning import set_value
 from ..eager.boundary import full_tensor
 from ..eager.sharding import shard_tensor
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
-from ..models import materialize
-from ..params import lazy, optimizers
-from ..runtime import convert, memory, tensors, world
-from ..runtime.modes import in_any_mode
+from ..fill import shards
+from ..params import optimizers
+from ..runtime import convert, devices, hooks, memory, tensors, version, world
+from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
-from . import dist_model, programs, steps
+from . import dist_model, steps
 from .lowering import operands, passes
 
 # Where a DistModel keeps its optimizer's dygraph state until the program exists.
 _CARRIED = "_state_from_dygraph"
 
 
-def apply(patcher: Patcher) -> None:
-    if not programs.HAS_DISTRIBUTED_PIR:
+@hooks.TO_STATIC.implement
+def _apply(patcher: Patcher) -> None:
+    if not version.HAS_DISTRIBUTED_PIR:
         return
     from paddle.distributed.auto_parallel.static import engine, helper, pir_pass, process_group
 
-    functions, ours = passes.reshard_functions(), passes.ReshardBySteps(lambda: not programs.is_on_host())
-    functions.insert(0, ours)
-    patcher.on_undo(functions.remove, ours)
+    passes.reshard_by_steps(patcher, lambda: not devices.current().is_host)
     patcher.wrap(pir, "apply_dist2dense_pass", lambda stock, program: passes.make_dense(program, stock))
     patcher.wrap(engine, "apply_partition_pass", _partition)
     patcher.wrap(pir_pass.RemovePasses, "remove_other_rank_op_pass", _remove_other_ranks_ops)
@@ -50,7 +49,7 @@ def apply(patcher: Patcher) -> None:
 
 def _needs_no_groups() -> bool:
     """On CPUs every collective of a PIR program becomes a step."""
-    return programs.is_on_host() and bool(paddle.framework.use_pir_api())
+    return devices.current().is_host and bool(paddle.framework.use_pir_api())
 
 
 def _instantiate(stock: Any, self: Any) -> None:
@@ -115,13 +114,7 @@ def _train(stock: Any, self: Any) -> None:
             f"DistModel.train: the {pipeline.schedule_mode} schedule sends both ways at once, and a send on CPU "
             "ranks waits for its receiver. Rehearse with schedule_mode='FThenB', which gives the same numbers."
         )
-    steps.hook_into_paddle()
     layer = dist_model.layer_of(self)
-    armed = [p for p in layer.parameters() if lazy.init_function_of(p)]
-    meshes = {spec.layout.mesh for p in layer.parameters() if (spec := tensors.spec_or_none(p))}
-    lazy.agree_on(((p, meshes) for p in armed), "DistModel.train")
-    if any(lazy.is_lazy(p) and lazy.init_function_of(p) for p in layer.parameters()):
-        materialize(layer)
     stock(self)
     for parameter in layer.parameters():
         tensors.cancel_initializer(parameter)  # or one that has given its memory away would look lazy
@@ -159,7 +152,7 @@ def _set_state_dict(stock: Any, self: Any, state_dict: Any) -> None:
         set_state_dict(self, state_dict)
 
 
-@in_any_mode
+@eager_entry_point
 def set_state_dict(model: Any, state_dict: Any) -> None:
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(f"the state is {tensors.describe(state_dict)}. Pass a dict of tensors.")
@@ -167,7 +160,7 @@ def set_state_dict(model: Any, state_dict: Any) -> None:
     targets = state.by_name | state.parameters
     # Sorted, so that ranks whose dicts are ordered differently still reshard in step.
     given = {key: state_dict[key] for key in sorted(state_dict.keys() & targets.keys())}
-    given = {key: value if tensors.is_dist(value) else as_whole(value) for key, value in given.items()}
+    given = {key: value if tensors.is_dist(value) else shards.as_whole(value) for key, value in given.items()}
     for key, value in given.items():
         _require_like(key, targets[key], value)
     assigned = {id(targets[key]) for key in given}
@@ -197,7 +190,5 @@ def _require_like(key: str, target: paddle.Tensor, value: Any) -> None:
 def _assign(target: paddle.Tensor, value: Any) -> None:
     if tensors.is_dist(target):
         set_value(target, value)
-    elif isinstance(value, paddle.Tensor):
-        memory.copy_into(target, full_tensor(value) if tensors.is_dist(value) else value)
     else:
-        memory.write_array(target, value)
+        shards.overwrite(target, None, full_tensor(value) if tensors.is_dist(value) else value)

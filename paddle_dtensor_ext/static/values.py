@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 from paddle.base.libpaddle import pir
 
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
-from ..layout import REPLICATE, Box, Layout, Mesh, Partial, Placement, Placements, Shape, Shard
-from ..runtime import convert, devices, memory, tensors, world
+from ..layout import REPLICATE, Box, Layout, Mesh, Placements, Shape, Shard
+from ..runtime import convert, devices, memory, tensors, version, world
 from . import programs
 
 Value = Any
@@ -24,7 +23,7 @@ OUR_LEAF = "dtx_leaf"
 
 
 def is_value(item: Any) -> bool:
-    return programs.HAS_DISTRIBUTED_PIR and isinstance(item, pir.Value)
+    return version.HAS_DISTRIBUTED_PIR and isinstance(item, pir.Value)
 
 
 def captured(item: Any) -> Any:
@@ -58,24 +57,21 @@ def uneven_axes(layout: Layout) -> list[int]:
     return [axis for size, axes in dims for axis in axes if size > 0 and size % layout.mesh.size(axes)]
 
 
-def local_shape(layout: Layout) -> Shape:
-    """The shape of this rank's piece. A rank outside the mesh builds its program as the first rank does."""
-    rank = world.rank() if world.rank() in layout.mesh else layout.mesh.ranks[0]
+def _known_box(layout: Layout) -> Box:
+    """This rank's box, where a dynamic dim is empty. A rank outside the mesh builds as the first rank does."""
     known = convert.layout_from(tuple(max(size, 0) for size in layout.shape), layout.mesh, layout.placements)
-    return tuple(
-        -1 if size < 0 else piece for size, piece in zip(layout.shape, known.box(rank).shape, strict=True)
-    )
+    return known.box(world.rank() if world.rank() in layout.mesh else layout.mesh.ranks[0])
+
+
+def local_shape(layout: Layout) -> Shape:
+    sizes = zip(layout.shape, _known_box(layout).shape, strict=True)
+    return tuple(-1 if size < 0 else piece for size, piece in sizes)
 
 
 def layout_in(attr: Any, shape: Sequence[int]) -> Layout:
     """The layout that a PIR tensor dist attribute gives a value of `shape`."""
     mesh = convert.as_mesh(attr.process_mesh)
-    placements: list[Placement] = [REPLICATE] * len(mesh.shape)
-    for dim, axis in enumerate(attr.dims_mapping):
-        if axis >= 0:
-            placements[axis] = Shard(dim)
-    for axis, reduction in attr.partial_status.items():
-        placements[axis] = Partial(convert.REDUCTIONS[int(reduction)])
+    placements = list(convert.from_dims_mapping(mesh, attr.dims_mapping, attr.partial_status))
     # A dims_mapping holds one axis per dim, so only the placements show a nested split.
     for axis, stated in enumerate(getattr(attr, "placements_attr", None) or ()):
         if stated.is_shard() and placements[axis] == REPLICATE:
@@ -84,9 +80,7 @@ def layout_in(attr: Any, shape: Sequence[int]) -> Layout:
 
 
 def layout_or_none(item: Any) -> Layout | None:
-    if is_value(item) and item.initialized() and item.is_dist_dense_tensor_type():
-        return layout_in(item.dist_attr(), item.shape)
-    return None
+    return layout_in(item.dist_attr(), item.shape) if is_dist(item) else None
 
 
 def distributed_layout(item: Any) -> Layout:
@@ -117,13 +111,12 @@ def describe(item: Any) -> str:
     return f"a value of type {item.type()}"
 
 
-def needs_gradient(value: Value) -> bool:
-    return not value.stop_gradient and paddle.is_grad_enabled()
+def is_dist(item: Any) -> bool:
+    return is_value(item) and item.initialized() and item.is_dist_dense_tensor_type()
 
 
 def _attr_for(layout: Layout) -> Any:
-    mapping = [axes[0] if axes else -1 for axes in layout.dim_axes]
-    partials = {axis: core.ReduceType(convert.REDUCTIONS.index(p.op)) for axis, p in layout.partials.items()}
+    mapping, partials = convert.to_dims_mapping(layout)
     return pir.create_tensor_dist_attribute(convert.to_paddle_mesh(layout.mesh), mapping, partials)
 
 
@@ -214,7 +207,7 @@ def used_from_outside(ops: Sequence[Operation], given: Sequence[Value]) -> Itera
 
 def stand_in(value: Value) -> paddle.Tensor:
     """A tensor with the shape and dtype of `value`, and no data. A dynamic dim has size 1."""
-    layout = convert.layout_from(tuple(map(abs, value.shape)), Mesh.of([1], [world.rank()]), ())
+    layout = convert.on_one_rank(list(map(abs, value.shape)), world.rank())
     return memory.detached(tensors.spec_for(layout).unallocated(dtype_of(value)))
 
 
@@ -240,12 +233,10 @@ def check_piece(layout: Layout, shape: Sequence[int]) -> None:
         )
 
 
-def slices_of(box: Box) -> tuple[slice, ...]:
-    """A box whose dynamic dims stop at -1 when they are whole, and start there too when they are sharded."""
-    if -1 in box.start:
+def slices_of(layout: Layout) -> tuple[slice, ...]:
+    if any(size < 0 and axes for size, axes in zip(layout.shape, layout.dim_axes, strict=True)):
         raise UnsupportedError(
             "a dynamic dim is sharded, so its box is unknown when the program is built. Give that dim a size."
         )
-    return tuple(
-        slice(start, None if stop < 0 else stop) for start, stop in zip(box.start, box.stop, strict=True)
-    )
+    parts = zip(layout.shape, _known_box(layout).slices, strict=True)
+    return tuple(slice(0, None) if size < 0 else part for size, part in parts)

@@ -16,7 +16,7 @@ from .. import dtypes
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Box, Shape
 from .contents import Checkpoint, flat_key
-from .files import PathLike
+from .files import PathLike, sync_folder
 from .formats.hub import SHARD_NAME, read_index
 from .formats.native.manifest import MANIFEST_NAME
 from .formats.pdparams import pickle_parts
@@ -225,7 +225,7 @@ def write_files(plan: ExportPlan) -> None:
         for path in old:
             if path not in plan:
                 path.unlink(missing_ok=True)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     except OSError as error:
         raise CheckpointError(
             f"export: {path} cannot be written: {error.strerror or error}. Make room, or choose another path."
@@ -234,14 +234,6 @@ def write_files(plan: ExportPlan) -> None:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _write_file(path: Path, parts: Sequence[bytes | Output], advance: Callable[[int], object]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import errno
 import json
 import os
 import stat
@@ -196,3 +197,14 @@ def read_json(path: PathLike, limit: int = MAX_HEADER_BYTES, make_object: Object
         if file.size > limit:
             raise CheckpointError(f"it holds {file.size:,} bytes of JSON, over the limit of {limit:,}")
         return parse_json(file.read(0, file.size), make_object)
+
+
+def sync_folder(folder: PathLike) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -4,7 +4,7 @@ import pytest
 from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, whole
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.fill import kernels
+from paddle_dtensor_ext.fill import keys
 from paddle_dtensor_ext.runtime import convert, memory, version, world
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -41,7 +41,7 @@ def test_a_rank_outside_the_mesh_gets_no_data_and_its_generator_stays_in_step():
         staged = dtx.dtensor_from_fn(paddle.rand, mesh_of(ranks=[2, 1]), [S(0)], [4, 2], "float64")
         assert (list(staged.shape), staged.dtype) == ([4, 2], paddle.float64)
         assert memory.has_data(staged) == (world.rank() > 0)
-        return kernels.draw_key()
+        return keys.draw_key()
 
     assert len(set(run_ranks(check, 3))) == 1
 
@@ -64,10 +64,10 @@ def test_a_rank_outside_the_mesh_waits_for_nobody():
 def test_keys_for_tensors_on_several_meshes_come_from_each_meshs_lowest_rank():
     def check():
         paddle.seed(world.rank())
-        own = [kernels.draw_key() for _ in range(3)]
+        own = [keys.draw_key() for _ in range(3)]
         paddle.seed(world.rank())
         meshes = [convert.as_mesh(mesh_of(ranks=ranks)) for ranks in ([0, 1], [2, 1], [0, 1])]
-        return own, kernels.draw_keys(meshes, "a test")
+        return own, keys.draw_keys(meshes, "a test")
 
     (own0, keys0), (own1, keys1), (own2, keys2) = run_ranks(check, 3)
     assert (keys0, keys1, keys2) == (own0, [own0[0], own1[1], own0[2]], [own2[0], own1[1], own2[2]])

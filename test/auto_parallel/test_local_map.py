@@ -294,7 +294,7 @@ def test_the_memory_of_shapes_is_bounded(monkeypatch):
     def worker():
         for step in range(30):
             assert dtx.local_map(lambda x, step: x, [[S(0)]])(rows(5), step).shape[0] == 5
-        return [len(known.remembered) for known in output_shapes._caches.values()]
+        return [len(cache.known) for cache in output_shapes._caches.values()]
 
     assert run_ranks(worker) == [[8]] * 2
 

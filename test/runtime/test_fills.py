@@ -12,10 +12,10 @@ import pytest
 from support import S, local, mesh_of
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.fill import kernels
+from paddle_dtensor_ext.fill import kernels, shards
 from paddle_dtensor_ext.fill.formulas import Arange, Constant, Eye, Integers, Normal, TruncatedNormal, Uniform
 from paddle_dtensor_ext.layout import Box
-from paddle_dtensor_ext.runtime import convert, devices, memory, native
+from paddle_dtensor_ext.runtime import convert, devices, memory, native, tensors
 
 FLOAT32 = np.dtype("float32")
 SHAPE, BOX = (900, 1031), Box((2, 300), (892, 901))
@@ -123,7 +123,7 @@ def test_fill_refuses_a_shard_of_the_wrong_shape_or_an_impossible_formula_and_ch
         (tensor, TruncatedNormal(0, 1e-30, 1, 2), "within reach"),
     ]:
         with pytest.raises(dtx.DTensorError, match=message):
-            kernels.fill(target, layout, formula)
+            shards.fill(target, tensors.spec_for(layout), formula)
     assert tensor.tolist() == [1] * 4
 
 

@@ -10,7 +10,7 @@ import stream_oracle as oracle
 from scipy import stats
 
 from paddle_dtensor_ext import dtypes
-from paddle_dtensor_ext.fill import kernels
+from paddle_dtensor_ext.fill import kernels, keys
 from paddle_dtensor_ext.fill.formulas import Integers, Normal, TruncatedNormal, Uniform
 from paddle_dtensor_ext.layout import Box
 from paddle_dtensor_ext.runtime import devices, memory
@@ -94,7 +94,7 @@ def test_every_stream_has_its_known_bits(instruction_set, monkeypatch):
 @pytest.mark.core
 def test_a_seed_gives_its_known_keys():
     paddle.seed(2024)
-    assert [kernels.draw_key(), kernels.draw_key()] == [0xF0352FB7935B0243, 0x3C91B1E0B3CA4C7A]
+    assert [keys.draw_key(), keys.draw_key()] == [0xF0352FB7935B0243, 0x3C91B1E0B3CA4C7A]
 
 
 BOXES = [

@@ -6,8 +6,9 @@ from typing import Any
 
 import paddle
 
+from ... import api
 from ...comm.transfer import redistribute
-from ...eager import handle, resharding
+from ...eager import resharding
 from ...eager.gradients import needs_gradient
 from ...errors import GradientError
 from ...layout import REPLICATE, Layout
@@ -87,7 +88,7 @@ def _move_in_place(x: paddle.Tensor, layout: Layout) -> None:
 
 
 def _alias(x: paddle.Tensor, source: paddle.Tensor) -> None:
-    handle.get_tensor(x)._share_data_with(handle.get_tensor(source))
+    api.get_tensor(x)._share_data_with(api.get_tensor(source))
 
 
 def _by_replacing(name: str, stock: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,9 +106,7 @@ def _by_replacing(name: str, stock: Any, x: Any, *args: Any, **kwargs: Any) -> A
             f"{name}_: a leaf that needs a gradient cannot change in place. Use {name}, or paddle.no_grad()."
         )
     # On a copy, as the operator's backward reads the old shape from the tensor that it was given.
-    return _Replace.record(
-        x, operate(resharding.reshard_to(x, layout.mesh, layout.placements), *args, **kwargs)
-    )
+    return _Replace.record(x, operate(resharding.reshard(x, layout.mesh, layout.placements), *args, **kwargs))
 
 
 class _Replace(Node):

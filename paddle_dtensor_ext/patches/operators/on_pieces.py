@@ -53,7 +53,7 @@ def _pointwise(stock: Any, *args: Any, **kwargs: Any) -> Any:
         or options.get("out") is not None
     ):
         return stock(*args, **kwargs)
-    piece = boundary.dtensor_to_local(operands.replicated_on(x, layout.partials))
+    piece = boundary.to_local(operands.replicated_on(x, layout.partials))
     return boundary.wrap_piece(stock(piece, *rest, **options), tensors.spec_for(layout.reduced))
 
 
@@ -189,8 +189,8 @@ def _piece(factor: paddle.Tensor, dims: dict[_Index, int], split: Sequence[_Inde
     layout = tensors.layout_of(factor)
     wanted = layout.with_placements(_placements(dims, split, REPLICATE))
     if wanted != layout:
-        factor = resharding.reshard_to(operands.with_linear_partials(factor), layout.mesh, wanted.placements)
-    return boundary.dtensor_to_local(factor, placements=_placements(dims, split, Partial()))
+        factor = resharding.reshard(operands.with_linear_partials(factor), layout.mesh, wanted.placements)
+    return boundary.to_local(factor, label=_placements(dims, split, Partial()))
 
 
 def _distributed(factor: paddle.Tensor, mesh: Mesh) -> paddle.Tensor:

@@ -33,7 +33,7 @@ def _pass_off_as_paddles(patcher: Patcher, home: Any, name: str) -> None:
     ours.__module__, ours.__name__, ours.__qualname__ = home.__name__, name, name
     if config := sys.modules.get("paddle.jit.sot.utils.paddle_api_config"):
         config.paddle_api_list.append(ours)
-        patcher.on_undo(config.paddle_api_list.remove, ours)
+        patcher.callback(config.paddle_api_list.remove, ours)
 
 
 def _is_bound_directly(function: Any) -> bool:
@@ -69,7 +69,7 @@ def replicated_on(x: paddle.Tensor, axes: Collection[int]) -> paddle.Tensor:
     if not axes:
         return x
     layout = tensors.layout_of(x := with_linear_partials(x))
-    return resharding.reshard_to(x, layout.mesh, layout.replacing(list(axes), REPLICATE).placements)
+    return resharding.reshard(x, layout.mesh, layout.replacing(list(axes), REPLICATE).placements)
 
 
 def with_linear_partials(x: paddle.Tensor) -> paddle.Tensor:

@@ -48,7 +48,7 @@ def _split_axes(op: Operation, *, uneven_only: bool) -> set[int]:
     found = set()
     for value, attr in zip(op.operands_source(), op.dist_attr.operands(), strict=True):
         wanted = attr.as_tensor_dist_attr() if attr else None
-        if wanted is not None and value.initialized() and value.is_dist_dense_tensor_type():
+        if wanted is not None and values.is_dist(value):
             for size, axis in zip(value.shape, wanted.dims_mapping, strict=False):
                 if axis >= 0 and (not uneven_only or (size > 0 and size % wanted.process_mesh.shape[axis])):
                     found.add(axis)

@@ -1,8 +1,7 @@
 """From a distributed program to the dense one that this rank runs: Paddle's passes, and our part in them."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -10,8 +9,9 @@ from paddle.base.libpaddle import pir
 
 from ...errors import UnsupportedError
 from ...layout import Layout, Mesh
-from ...runtime import convert, memory, world
-from .. import moves, programs, steps, values
+from ...runtime import convert, devices, hooks, memory, modes, world
+from ...runtime.patcher import Patcher
+from .. import moves, steps, values
 from ..values import Operation, Value
 from . import operands, stock_collectives
 
@@ -25,7 +25,7 @@ class ReshardBySteps:
     Where `prefers_stock()`, it leaves Paddle's own functions the cases that they get right.
     """
 
-    def __init__(self, prefers_stock: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, prefers_stock: Callable[[], bool]) -> None:
         self._prefers_stock = prefers_stock
 
     def is_suitable(self, source_attr: Any, target_attr: Any) -> bool:
@@ -72,7 +72,8 @@ def lower(program: Any, mark: Callable[[], object]) -> None:
         utils.set_all_ops_op_role(program.global_block(), pir_pass.OpRole.Forward)
         operands.gather_where_rules_err(program)
         pir_pass.apply_partition_pass(program)
-        with _resharding_by_steps():
+        with Patcher() as patcher:
+            reshard_by_steps(patcher)
             pir_pass.ReshardPasses.apply_reshard_pass(program)
         utils._complete_op_dist_attr(program)
         mark_other_ranks_ops(program)
@@ -81,14 +82,11 @@ def lower(program: Any, mark: Callable[[], object]) -> None:
         make_dense(program, getattr(pir.apply_dist2dense_pass, "__wrapped__", pir.apply_dist2dense_pass))
 
 
-@contextlib.contextmanager
-def _resharding_by_steps() -> Iterator[None]:
-    functions, ours = reshard_functions(), ReshardBySteps()
+@hooks.LOWERING.implement
+def reshard_by_steps(patcher: Patcher, prefers_stock: Callable[[], bool] = lambda: False) -> None:
+    functions, ours = reshard_functions(), ReshardBySteps(prefers_stock)
     functions.insert(0, ours)
-    try:
-        yield
-    finally:
-        functions.remove(ours)
+    patcher.callback(functions.remove, ours)
 
 
 def mark_other_ranks_ops(program: Any) -> None:
@@ -113,7 +111,7 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
     """Paddle's last pass, with exact local shapes before it and with what a CPU needs after it."""
     block = program.global_block()
     _refuse_repeated_draws(block.ops)
-    with programs.static(), paddle.static.program_guard(program):
+    with modes.static(), paddle.static.program_guard(program):
         for op in list(values.ops_in(block.ops)):
             _fit_local_shapes(op)
         stock_pass(program)
@@ -121,7 +119,7 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
             step = steps.step_of(op)
             if step is not None and step.run is None:
                 _drop(op)
-            elif op.has_attr("ring_id") and programs.is_on_host():
+            elif op.has_attr("ring_id") and devices.current().is_host:
                 stock_collectives.replace(op)
         _match_lists_to_items(list(values.ops_in(block.ops)))
 
@@ -148,12 +146,8 @@ def _fit_local_shapes(op: Operation) -> None:
 
 
 def _layout_if_sharded(value: Value) -> Layout | None:
-    is_dist = value.initialized() and value.is_dist_dense_tensor_type()
-    return (
-        values.distributed_layout(value)
-        if is_dist and max(value.dist_attr().dims_mapping, default=-1) >= 0
-        else None
-    )
+    is_sharded = values.is_dist(value) and max(value.dist_attr().dims_mapping, default=-1) >= 0
+    return values.distributed_layout(value) if is_sharded else None
 
 
 def _guard_mean(op: Operation) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -188,3 +188,11 @@ def _buffer(size: int) -> memoryview:
     if len(getattr(_scratch, "buffer", _NO_BYTES)) < size:
         _scratch.buffer = np.empty(max(size, 3 * WINDOW_BYTES), np.uint8).data
     return _scratch.buffer[:size]
+
+
+def row_major_bytes(run: np.ndarray) -> Iterator[memoryview]:
+    if run.flags.c_contiguous:
+        data = as_bytes(run)
+        return (data[start : start + WINDOW_BYTES] for start in range(0, len(data), WINDOW_BYTES))
+    boxes = Box.whole(run.shape).chunks(WINDOW_BYTES // run.itemsize)
+    return (as_bytes(np.ascontiguousarray(run[box.view_index])) for box in boxes)

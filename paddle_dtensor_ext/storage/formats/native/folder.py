@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ....errors import CheckpointError
+from ...files import sync_folder
 from ..safetensors import PIECE_FILE_PREFIX
 from .manifest import MANIFEST_NAME
 from .writing import SyncedFile, writing
@@ -60,7 +61,7 @@ class Claim(SaveFiles):
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(folder)
                         self._created.append(folder)
-                    _sync_folder(folder.parent)
+                    sync_folder(folder.parent)
             self._descriptor = os.open(self.lock, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
             # Unlike flock, this lock dies with its process even if forked data loaders live on.
             with contextlib.suppress(OSError):  # Some file systems have no locks.
@@ -74,10 +75,10 @@ class Claim(SaveFiles):
         """Put the draft in the manifest's place. The rename is the moment at which the new save counts."""
         manifest = self.folder / MANIFEST_NAME
         with writing(manifest):
-            _sync_folder(self.folder)
+            sync_folder(self.folder)
             self._may_be_committed = True
             os.replace(self.draft, manifest)
-            _sync_folder(self.folder)
+            sync_folder(self.folder)
 
     def remove_stale(self) -> None:
         self._remove(name for name in _our_files(self.folder) if not name.startswith(self.prefix))
@@ -86,7 +87,7 @@ class Claim(SaveFiles):
         """The manifest goes first, so what a kill leaves is debris and not a damaged checkpoint."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.folder / MANIFEST_NAME)
-            _sync_folder(self.folder)
+            sync_folder(self.folder)
         self.remove_stale()
         self._created.append(self.folder)
 
@@ -155,14 +156,3 @@ def _is_held(lock: Path) -> bool:
     finally:
         os.close(descriptor)
     return False
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)

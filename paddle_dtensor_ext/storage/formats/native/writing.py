@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 
 from ....errors import CheckpointError
-from ....layout import Box, Shape
+from ....layout import Shape
 from ...hashing import BlockHasher
-from ...tensors.file_tensor import as_bytes
+from ...tensors.file_tensor import row_major_bytes
 from ..safetensors import PIECE_MARKER, encode_header
 from .manifest import VERSION
 from .planning import Receipt, WriteItem, number_type
@@ -125,11 +125,3 @@ def _write_piece(file: SyncedFile, runs: Iterator[np.ndarray], nbytes: int, bloc
             hasher.update(chunk)
             file.write(chunk)
     return "".join([f"{digest:016x}" for digest in hasher.finish().digests])
-
-
-def row_major_bytes(run: np.ndarray) -> Iterator[memoryview]:
-    if run.flags.c_contiguous:
-        data = as_bytes(run)
-        return (data[start : start + _WRITE_BYTES] for start in range(0, len(data), _WRITE_BYTES))
-    boxes = Box.whole(run.shape).chunks(_WRITE_BYTES // run.itemsize)
-    return (as_bytes(np.ascontiguousarray(run[box.view_index])) for box in boxes)

@@ -1,0 +1,95 @@
+"""Filling this rank's box of a tensor, wherever the values come from."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import paddle
+
+from ..comm.agreement import Piece, check_replicas
+from ..comm.transfer import transfer
+from ..errors import ArgumentTypeError
+from ..layout import Box, Layout
+from ..runtime import convert, memory, tensors, world
+from ..runtime.devices import Device
+from ..runtime.tensors import ShardSpec
+from . import kernels, keys
+from .formulas import Formula
+
+# The global values: a formula, an array, a dense tensor, a DistTensor, or a function `read(box, out)`.
+Values: TypeAlias = Formula | np.ndarray | paddle.Tensor | Callable[[Box, np.ndarray], object]
+
+
+def as_whole(value: Any) -> Any:
+    """A dense tensor as it is, and anything else as an array."""
+    if not isinstance(value, paddle.Tensor):
+        return convert.as_array(value)
+    if not tensors.is_dense(value):
+        raise ArgumentTypeError(f"the value is {tensors.describe(value)}. Convert it with to_dense() first.")
+    return value
+
+
+def create(
+    layout: Layout, dtype: np.dtype, device: Device | None, values: Values | None, key: int = 0
+) -> paddle.Tensor:
+    """A new DistTensor. None leaves its memory unset."""
+    spec = tensors.spec_for(layout)
+    tensor = spec.allocate(dtype, device)
+    if spec.box is not None and values is not None:
+        fill(tensor, spec, values, key)
+    return tensor
+
+
+def from_formula(
+    formula: Formula | None, layout: Layout, dtype: np.dtype, device: Device | None, seed: int, function: str
+) -> paddle.Tensor:
+    """`create`, with a key that the mesh agrees on. Ranks outside it draw too, so the generators stay alike."""
+    key = 0
+    if formula is not None and formula.is_random:
+        # The ranks meet anyway, so one that asks for something else is found out.
+        call = f"{function}({formula}, {dtype}, {list(layout.shape)}, {list(layout.placements)})"
+        (key,) = keys.agree([seed or keys.draw_key()], layout.mesh, call)
+    return create(layout, dtype, device, formula, key)
+
+
+def overwrite(tensor: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int = 0) -> None:
+    """`fill` for a tensor that is in use or lazy, on any rank. A backward that saved the old values raises."""
+    if spec and spec.box and callable(values) and (out := tensors.writable_array(tensor, spec)) is not None:
+        values(spec.box, out)  # the short way, since a load may have thousands of small tensors
+    elif (local := tensors.writable_local(tensor)) is not None:
+        fill(local, spec, values, key)
+
+
+def fill(
+    local: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int = 0, *, is_piece: bool = False
+) -> None:
+    """Put this rank's box of `values` into `local`, casting if need be. Without `spec`, the box is the whole.
+
+    With `is_piece`, `values` holds just that box. A DistTensor is resharded, so all ranks of its mesh call this.
+    """
+    if spec is not None:
+        spec.check_piece(local)
+    whole = Box.whole(memory.shape_of(local))
+    box = whole if spec is None or spec.box is None or is_piece else spec.box
+    if spec is not None and tensors.is_dist(values):
+        piece = transfer(
+            tensors.local_of(values), tensors.layout_of(values), spec.layout, memory.dtype_of(values)
+        )
+        memory.copy_into(local, piece)
+        return
+    if spec is not None and spec.identity is not None:
+        # Along a Partial sum or product, all ranks but one stay neutral.
+        memory.fill(local, spec.identity)
+    elif isinstance(values, Formula):
+        kernels.fill_box(local, spec.layout.shape if spec else whole.shape, box, values, key)
+    elif isinstance(values, np.ndarray):
+        memory.write_array(local, values[box.view_index])
+    elif isinstance(values, paddle.Tensor):
+        memory.copy_box(local, whole, values, box)
+    else:
+        memory.write(local, lambda part, out: values(part.placed_in(box), out))
+    is_given = isinstance(values, np.ndarray | paddle.Tensor) and not is_piece
+    if spec is not None and is_given and world.checks_replicas(None):
+        remedy = "Pass the same value on every rank; if it is random, seed the ranks alike."
+        piece = Piece("the value", local, spec.layout.placements)
+        check_replicas(spec.layout.mesh, [piece], "copying a value in", remedy)

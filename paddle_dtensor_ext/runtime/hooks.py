@@ -1,0 +1,132 @@
+"""The table of all that this package changes in Paddle. A row's code is marked with its `implement`."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from .patcher import Patcher
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class When(enum.Enum):
+    """When a change is made, and how it is undone."""
+
+    LOAD = "as our code loads; it only registers our own names, and Paddle cannot forget them"
+    NEED = "by each of our functions that needs it, and by install(); uninstall() undoes it"
+    INSTALL = "by install(); uninstall() undoes it"
+    CALL = "for the length of one call, which undoes it"
+    OBJECT = "on one object that was passed to us; it ends with that object"
+
+
+@dataclass(eq=False)
+class Hook:
+    """`replaces` lists Paddle's names. The code of a NEED or an INSTALL row takes a Patcher."""
+
+    when: When
+    replaces: str
+    why: str
+    code: Any = None
+    patcher: Patcher | None = None  # None while the hook is off
+
+    def implement(self, code: _F) -> _F:
+        self.code = code
+        return code
+
+    def enable(self) -> None:
+        if self.patcher is None:
+            with Patcher() as attempt:
+                self.code(attempt)
+                self.patcher = attempt.pop_all()
+            _enabled.append(self)
+
+
+CUSTOM_OPS = Hook(When.LOAD, "dtx_*", "The fill kernels and the step of a program are custom ops.")
+JIT_OPT_OUT = Hook(When.LOAD, "break_graph_functions", "jit.to_static must call our functions as they are.")
+
+LIVE_OPTIMIZERS = Hook(
+    When.NEED,
+    "Optimizer.__setattr__ Optimizer.__setstate__",
+    "A parameter does not know its optimizers, whose master weights and state must follow it.",
+)
+STOCK_COLLECTIVES = Hook(
+    When.NEED,
+    "Group.process_group",
+    "local_map cannot derive a gradient through Paddle's own collectives, so it counts them.",
+)
+LAZY_STAGE_3 = Hook(When.NEED, "ShardingStage3._shard_parameter", "It crashes on a parameter with no data.")
+STEPS = Hook(
+    When.NEED,
+    "call_vjp is_inplace_net _get_pir_program_and_executor FLAGS_new_executor_sequential_run",
+    "A step builds its own backward, and all ranks must run their steps in one order.",
+)
+
+FUNCTIONS = Hook(
+    When.INSTALL,
+    "shard_tensor reshard dtensor_from_fn dtensor_from_local dtensor_to_local unshard_dtensor local_map "
+    "ProcessMesh.get_rank_by_dim_and_process_id",
+    "Programs that are written for paddle.distributed get our functions.",
+)
+LOAD_STATE_DICT = Hook(When.INSTALL, "load_state_dict", "Each rank reads only its boxes, from any format.")
+TENSOR_METHODS = Hook(
+    When.INSTALL,
+    "Tensor.set_value Tensor.get_tensor __deepcopy__ _C_ops.mean _C_ops.mean_all",
+    "On a DistTensor these lose its layout, or take its shards for even.",
+)
+OPERATORS = Hook(When.INSTALL, "*", "The operators in docs/install.md have wrong sharding rules.")
+ACCUMULATION = Hook(
+    When.INSTALL,
+    "Tensor.stop_gradient _to_tensor_non_static run_backward",
+    "Paddle adds up a leaf's gradients whatever their placements.",
+)
+TRAINING = Hook(
+    When.INSTALL,
+    "EagerParamBase.initialize Embedding.__init__ Optimizer._create_optimization_pass "
+    "_ShardOptimizer.state_dict _ShardOptimizer._shard_accumulator DistModel.train",
+    "Paddle builds lazy parameters and optimizer state whole on every rank.",
+)
+CPU_RANKS = Hook(
+    When.INSTALL,
+    "GetReshardFunctionList GetDefaultPlace",
+    "In C++: operators on a CPU lack some reshards, and crash on a rank outside their mesh.",
+)
+TO_STATIC = Hook(
+    When.INSTALL,
+    "_g_reshard_func_list apply_partition_pass apply_dist2dense_pass remove_other_rank_op_pass "
+    "ProcessGroup.instantiate get_world_process_group ProgramHelper.init_pir DistModel.__init__ "
+    "DistModel.train DistModel.eval DistModel.predict DistModel.__call__ DistModel.set_state_dict",
+    "dist.to_static fails on CPU ranks, on uneven shards, and on state in another layout.",
+)
+
+LOWERING = Hook(When.CALL, "_g_reshard_func_list", "static.run turns every reshard into a step.")
+PROGRAM_ORDER = Hook(When.CALL, "FLAGS_new_executor_sequential_run", "static.run keeps its steps in order.")
+STATE_CREATION = Hook(When.CALL, "_add_accumulator _create_master_weight", "They allocate whole tensors.")
+
+SHARD_UPDATE = Hook(When.OBJECT, "_append_optimize_op", "Some optimizers' operators gather their inputs.")
+SHARD_CLIP = Hook(When.OBJECT, "_dygraph_clip", "Paddle 2.6 gathers each gradient to take the norm.")
+STALE_OPTIMIZER = Hook(When.OBJECT, "_grad_ivar", "An optimizer of a replaced parameter would train nothing.")
+
+TABLE = {name: row for name, row in globals().items() if isinstance(row, Hook)}
+_enabled: list[Hook] = []
+
+
+def enable_all() -> None:
+    """Every hook that can be on, or none if one fails."""
+    count = len(_enabled)
+    try:
+        for hook in TABLE.values():
+            if hook.when in (When.NEED, When.INSTALL):
+                hook.enable()
+    except BaseException:
+        disable_all(keep=count)
+        raise
+
+
+def disable_all(keep: int = 0) -> None:
+    """In reverse, since one hook may wrap what another put in place."""
+    while len(_enabled) > keep:
+        hook = _enabled.pop()
+        assert hook.patcher is not None
+        hook.patcher.close()
+        hook.patcher = None
