@@ -7,7 +7,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
+file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc private_abi/*.cc)
 add_library(dtx_native MODULE ${binding_sources})
 # Most of the compile time goes into Paddle's headers, so the bindings share one pass over them.
 # CMake leaves a file out of its group if it has COMPILE_OPTIONS of its own.
@@ -31,7 +31,7 @@ target_compile_definitions(dtx_native PRIVATE _GLIBCXX_USE_CXX11_ABI=1
 target_compile_options(dtx_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O2 -Wall>)
 
 if(DTX_PADDLE_VERSION LESS 30000)
-  target_include_directories(dtx_native BEFORE PRIVATE compat/2.6)
+  target_include_directories(dtx_native BEFORE PRIVATE private_abi/compat/2.6)
   file(GLOB onednn ${DTX_PADDLE_DIR}/libs/libdnnl.so*)
   if(onednn)
     target_compile_definitions(dtx_native PRIVATE PADDLE_WITH_DNNL)
