@@ -113,4 +113,4 @@ def get_tensor(dist_tensor: paddle.Tensor) -> Any:
     ([7, 7], 2)
     """
     tensors.spec_of(dist_tensor)
-    return native.load().DistTensorHandle(dist_tensor)
+    return native.load().DistTensorHandle(dist_tensor, tensors)

@@ -27,7 +27,8 @@ target_include_directories(dtx_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(dtx_native SYSTEM PRIVATE ${DTX_PADDLE_DIR}/include
                            ${DTX_PADDLE_DIR}/include/third_party ${DTX_PYTHON_INCLUDE})
 target_compile_definitions(dtx_native PRIVATE _GLIBCXX_USE_CXX11_ABI=1
-                           DTX_PADDLE_VERSION=${DTX_PADDLE_VERSION})
+                           DTX_PADDLE_VERSION=${DTX_PADDLE_VERSION}
+                           DTX_CUDA_BUILD=$<BOOL:${DTX_CUDA_VERSION}>)
 target_compile_options(dtx_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O2 -Wall>)
 
 if(DTX_PADDLE_VERSION LESS 30000)

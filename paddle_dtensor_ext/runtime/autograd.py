@@ -1,15 +1,12 @@
 """Our nodes in Paddle's autograd graph, and looking at that graph."""
 
-import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.autograd import PyLayer
 
-from . import devices, memory, native, version
+from . import memory, native
 
 # Paddle's own attribute. install() watches the leaves that set theirs, which our local ones need not be.
 STOP_GRADIENT = vars(paddle.Tensor)["stop_gradient"]
@@ -25,31 +22,8 @@ class Node(PyLayer):
     @classmethod
     def record(cls, *args: Any) -> Any:
         result = cls.apply(*args)
-        _mender()(result[-1] if type(result) is tuple else result)
+        native.load().mend_node(result[-1] if type(result) is tuple else result)
         return result
-
-
-@functools.cache
-def _mender() -> Callable[[paddle.Tensor], None]:
-    contexts = []
-
-    class Probe(PyLayer):
-        @staticmethod
-        def forward(ctx: Any, x: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
-            contexts.append(ctx)
-            return memory.detached(x)
-
-    leaf = memory.allocate((), np.dtype(np.float32), devices.HOST)
-    leaf.stop_gradient = False
-    with paddle.enable_grad():
-        output = Probe.apply(leaf, memory.detached(leaf))
-    if not native.load().study_node(output, contexts[0], lambda: output.register_hook(lambda _: None)):
-        warnings.warn(
-            f"{version.describe()} has autograd nodes of an unknown kind, so a second backward through one "
-            "graph (retain_graph=True) may crash, and hooks on our results may be ignored. Use a tested Paddle.",
-            stacklevel=2,
-        )
-    return native.load().mend_node
 
 
 def without_data(tensor: paddle.Tensor) -> paddle.Tensor:

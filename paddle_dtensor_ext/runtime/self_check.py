@@ -1,4 +1,4 @@
-"""Comparing the native module's idea of Paddle's structs with Paddle's own, before anything relies on it.
+"""The checks of csrc/private_abi/, which run when the native module loads, before anything relies on it.
 
 A module built with the wrong headers or macros imports and runs, and corrupts the heap later. So the
 sizes and offsets come first, then reads from tensors that Paddle made, and only then a tensor of our making.
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import paddle
+from paddle.autograd import PyLayer
 from paddle.base import core, dygraph, framework
 
 from . import version, world
@@ -29,7 +31,27 @@ def first_mismatch(module: Any) -> str | None:
         for subject, ours, paddles in _comparisons(module):
             if ours != paddles:
                 return f"{subject} is {ours} to the module, but {paddles} to Paddle"
-    return None
+        for assumption, holds in module.checks.items():
+            if not holds():
+                return f"it assumes that {assumption}, which is not so"
+        return None if _knows_nodes(module) else "a PyLayer's autograd node is of an unknown kind"
+
+
+def _knows_nodes(module: Any) -> bool:
+    contexts = []
+
+    class Probe(PyLayer):
+        @staticmethod
+        def forward(ctx: Any, x: Any, _: Any) -> Any:
+            contexts.append(ctx)
+            return module.detached(x)
+
+    leaf = core.eager.Tensor(
+        value=np.zeros(1, "float32"), place=core.CPUPlace(), name=_PROBE, stop_gradient=False
+    )
+    with paddle.enable_grad():
+        output = Probe.apply(leaf, module.detached(leaf))
+    return module.study_node(output, contexts[0], lambda: output.register_hook(lambda _: None))
 
 
 def _comparisons(module: Any) -> Iterator[_Comparison]:

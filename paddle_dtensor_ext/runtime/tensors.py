@@ -79,7 +79,7 @@ class ShardSpec:
 
     def unallocated(self, dtype: np.dtype, device: Device | None = None) -> paddle.Tensor:
         """A DistTensor with no data."""
-        return self.native.hollow(convert.DTYPE_CODES[dtype], device or devices.current())
+        return self.native.unallocated(convert.DTYPE_CODES[dtype], device or devices.current())
 
     def allocate(self, dtype: np.dtype, device: Device | None = None) -> paddle.Tensor:
         """A DistTensor whose shard is allocated and not set."""

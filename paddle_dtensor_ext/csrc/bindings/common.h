@@ -22,15 +22,10 @@ using Sizes = std::vector<int64_t>;
 // The allocation type, the device's index, and a custom device's name.
 using Device = std::tuple<int, int, std::string>;
 
-void BindAutograd(py::module_& module);
-void BindCpuRanks(py::module_& module);
-void BindDistTensor(py::module_& module);
-void BindForks(py::module_& module);
-void BindGloo(py::module_& module);
-void BindHandle(py::module_& module);
-void BindMemory(py::module_& module);
-void BindSelfCheck(py::module_& module);
-void BindSteps(py::module_& module);
+// For a file of private_abi/. Python refuses a Paddle for which `holds` returns false.
+inline void CheckAtLoad(py::module_& module, const char* assumption, bool (*holds)()) {
+  module.attr("checks")[assumption] = py::cpp_function(holds);
+}
 
 [[noreturn]] inline void Raise(const char* error_class, const std::string& message) {
   py::object type = py::module_::import("paddle_dtensor_ext.errors").attr(error_class);

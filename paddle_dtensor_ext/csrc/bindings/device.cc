@@ -4,32 +4,12 @@
 
 #include "bindings/common.h"
 #include "paddle/phi/api/include/api.h"
-#include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/common/memory_utils.h"
-#include "paddle/phi/core/device_context.h"
 
-// With oneDNN, this header also declares a helper on oneDNN's types, which Paddle 2.6 does not
-// ship.
-#pragma push_macro("PADDLE_WITH_DNNL")
-#undef PADDLE_WITH_DNNL
-#include "paddle/phi/core/kernel_factory.h"
-#pragma pop_macro("PADDLE_WITH_DNNL")
-
-// Only CUDA builds have it, and its header needs the toolkit's.
-namespace phi::backends::gpu {
-__attribute__((weak, visibility("default"))) void SetDeviceId(int);
-}
+#include "private_abi/device_kernels.h"
 
 namespace dtx {
 namespace {
-
-// A kernel can only be launched on a stream of the thread's current GPU.
-const phi::DeviceContext& Enter(const phi::Place& place) {
-  if (place.GetType() == phi::AllocationType::GPU && phi::backends::gpu::SetDeviceId) {
-    phi::backends::gpu::SetDeviceId(place.GetDeviceId());
-  }
-  return *paddle::experimental::DeviceContextPool::Instance().Get(place);
-}
 
 // A box of a tensor in bytes: the last dim runs over one element.
 struct Region {
@@ -83,26 +63,11 @@ Sizes MergeDims(const Sizes& shape, Region& a, Region& b) {
   return merged;
 }
 
-// Not a plug-in's: its kernels take other arguments if it registers them through the C interface.
-phi::Backend BackendOf(const phi::Place& place) {
-  switch (place.GetType()) {
-    case phi::AllocationType::CPU:
-      return phi::Backend::CPU;
-    case phi::AllocationType::GPU:
-      return phi::Backend::GPU;
-    case phi::AllocationType::XPU:
-      return phi::Backend::XPU;
-    default:
-      return phi::Backend::UNDEFINED;
-  }
-}
-
 // One launch of Paddle's strided_copy kernel on the widest aligned integers, so that it serves
 // every dtype. False where the device lacks the kernel.
 bool CopyByKernel(Region target, Region source, Sizes shape) {
   const phi::Place place = target.tensor.place();
-  const phi::Backend backend = BackendOf(place);
-  if (place != source.tensor.place() || backend == phi::Backend::UNDEFINED) return false;
+  if (place != source.tensor.place()) return false;
   int64_t word = std::gcd(int64_t{8}, shape.back());
   for (const Region* region : {&target, &source}) {
     word = std::gcd(word, static_cast<int64_t>(reinterpret_cast<uintptr_t>(region->data()) % 8));
@@ -119,11 +84,7 @@ bool CopyByKernel(Region target, Region source, Sizes shape) {
                          : word == 4 ? DataType::INT32
                          : word == 2 ? DataType::INT16
                                      : DataType::UINT8;
-  const phi::Kernel& kernel = phi::KernelFactory::Instance().SelectKernel(
-      "strided_copy", {backend, phi::DataLayout::ALL_LAYOUT, dtype});
-  using Signature = void (*)(const phi::DeviceContext&, const DenseTensor&, const Sizes&,
-                             const Sizes&, int64_t, DenseTensor*);
-  const auto run = kernel.GetVariadicKernelFn<Signature>();
+  const StridedCopy run = FindStridedCopy(place, dtype);
   if (!run || shape.size() > phi::DDim::kMaxRank) return false;
   DenseTensor out = target.AsWords(shape, dtype);
   run(Enter(place), source.AsWords(shape, dtype), shape, target.strides, target.offset, &out);

@@ -9,7 +9,7 @@ namespace {
 
 namespace pd = phi::distributed;
 
-// runtime/tensors.py writes and reads the same codes.
+// runtime/convert.py writes and reads the same codes.
 enum PlacementKind : int64_t { kReplicate, kShard, kPartial, kStridedShard };
 // The kind; the dim or the reduction; the order among the axes that split one dim.
 using PlacementCode = std::tuple<int64_t, int64_t, int64_t>;
@@ -75,7 +75,7 @@ class Spec {
 
   // A DistTensor with no data, but with a place. An empty shard gets none, or it would count as
   // data.
-  py::object Hollow(int dtype, const Device& device) const {
+  py::object Unallocated(int dtype, const Device& device) const {
     const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), local_dims_.value_or(dims_));
     std::shared_ptr<phi::Allocation> holder;
     if (!local_dims_ || product(*local_dims_) > 0) {
@@ -205,8 +205,7 @@ bool NeedsGradient(py::handle tensor) {
   return tensor.attr(name).ptr() != Py_True;
 }
 
-// The arguments besides int that tensor/mapping/options.py takes for telling. Set by
-// BindDistTensor.
+// The arguments besides int that may decide a shape, as in mapping/options.py.
 py::handle layer_type, numpy_integer_type;
 
 bool IsA(py::handle object, py::handle type) {
@@ -302,7 +301,7 @@ void BindDistTensor(py::module_& module) {
                     const std::vector<PlacementCode>&, const std::optional<Sizes>&>())
       .def("wrap", &Spec::Wrap)
       .def("unwrap", &Spec::Unwrap)
-      .def("hollow", &Spec::Hollow);
+      .def("unallocated", &Spec::Unallocated);
   module.def("route", &MakeRoute);
   module.def("arguments_key", &ArgumentsKey);
   module.def("describe", &Describe);

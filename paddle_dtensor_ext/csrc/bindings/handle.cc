@@ -19,7 +19,10 @@ bool Alias(py::handle target, const DenseTensor& source) {
 
 class Handle {
  public:
-  explicit Handle(py::object tensor) : tensor_(std::move(tensor)) { Dist(tensor_); }
+  Handle(py::object tensor, py::object checks)
+      : tensor_(std::move(tensor)), checks_(std::move(checks)) {
+    Dist(tensor_);
+  }
 
   const py::object& tensor() const { return tensor_; }
 
@@ -30,9 +33,9 @@ class Handle {
 
   void Set(py::handle other) {
     const py::object source = SourceOf("set", other);
-    Checks().attr("check_same_layout")(tensor_, source);
+    checks_.attr("check_same_layout")(tensor_, source);
     if (Alias(tensor_, Dist(source).value())) TensorOrNull(tensor_)->bump_inplace_version();
-    Checks().attr("cancel_initializer")(tensor_);
+    checks_.attr("cancel_initializer")(tensor_);
   }
 
   void ShareDataWith(py::handle other) {
@@ -43,33 +46,32 @@ class Handle {
     to.unsafe_set_dims(from.dims());
     to.unsafe_set_dist_attr(from.dist_attr());
     Alias(tensor_, from.value());
-    Checks().attr("cancel_initializer")(tensor_);
+    checks_.attr("cancel_initializer")(tensor_);
   }
 
  private:
-  // Layouts are compared and put into words in one place, which is Python.
-  static py::module_ Checks() { return py::module_::import("paddle_dtensor_ext.runtime.tensors"); }
-
-  static py::object SourceOf(const std::string& method, py::handle other) {
+  py::object SourceOf(const std::string& method, py::handle other) const {
     if (!py::isinstance<Handle>(other)) {
       Raise("ArgumentTypeError", method + ": the source is a " + Py_TYPE(other.ptr())->tp_name +
                                      ", not a handle. Pass get_tensor(source), or copy values in "
                                      "with set_value.");
     }
     py::object source = other.cast<const Handle&>().tensor_;
-    Checks().attr("check_has_data")(source, method);
+    checks_.attr("check_has_data")(source, method);
     return source;
   }
 
   // The Python object, not its impl: that keeps it alive, and follows it if its impl is replaced.
   py::object tensor_;
+  // runtime/tensors.py, so that layouts are compared and put into words in one place.
+  py::object checks_;
 };
 
 }  // namespace
 
 void BindHandle(py::module_& module) {
   py::class_<Handle>(module, "DistTensorHandle", py::module_local())
-      .def(py::init<py::object>())
+      .def(py::init<py::object, py::object>())
       .def_property_readonly("tensor", &Handle::tensor)
       .def("numel", &Handle::Numel, "The number of elements that this rank holds.")
       .def("set", &Handle::Set, py::arg("source"),

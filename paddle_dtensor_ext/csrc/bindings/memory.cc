@@ -7,8 +7,6 @@
 namespace dtx {
 
 std::shared_ptr<phi::Allocation> AllocateOnDevice(const phi::Place& place, size_t bytes);
-void BindDevice(py::module_& module);
-void BindWatchdog(py::module_& module);
 
 namespace {
 
@@ -123,8 +121,6 @@ py::object DeviceOf(py::handle tensor) {
 }  // namespace
 
 void BindMemory(py::module_& module) {
-  BindDevice(module);
-  BindWatchdog(module);
   py::class_<Bytes>(module, "Bytes", py::module_local(), py::buffer_protocol())
       .def_buffer([](Bytes& bytes) {
         return py::buffer_info(reinterpret_cast<uint8_t*>(bytes.data()), bytes.size());

@@ -1,13 +1,19 @@
 #include "bindings/common.h"
 
+namespace dtx {
+
+using Binder = void(py::module_&);
+Binder BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindForks,
+    BindGloo, BindHandle, BindMemory, BindSteps, BindStructs, BindWatchdog;
+
+}  // namespace dtx
+
 PYBIND11_MODULE(dtx_native, module) {
-  dtx::BindAutograd(module);
-  dtx::BindCpuRanks(module);
-  dtx::BindDistTensor(module);
-  dtx::BindForks(module);
-  dtx::BindGloo(module);
-  dtx::BindHandle(module);
-  dtx::BindMemory(module);
-  dtx::BindSelfCheck(module);
-  dtx::BindSteps(module);
+  using namespace dtx;
+  module.attr("checks") = py::dict();
+  for (Binder* bind :
+       {BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindForks,
+        BindGloo, BindHandle, BindMemory, BindSteps, BindStructs, BindWatchdog}) {
+    bind(module);
+  }
 }

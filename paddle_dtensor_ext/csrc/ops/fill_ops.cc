@@ -1,4 +1,4 @@
-// The fills as Paddle custom ops. runtime/fills.py calls them, and checks the arguments first.
+// The fills as Paddle custom ops. fill/kernels.py calls them, and checks the arguments first.
 //
 // Every fill takes `kind` and `parameters` (see kernels/request.h), the whole tensor's `shape`, the
 // box's `corner`, and the most `threads` and the widest `instruction_set` that it may use.

@@ -7,7 +7,8 @@
 // - It runs the hooks of its outputs, and then ignores what they return.
 //
 // The wheel has no header from which to derive a better node. So each of our nodes gets a copy of
-// the class's vtable with some methods wrapped. What that needs is looked up on a real node.
+// the class's vtable with some methods wrapped. What that needs is looked up on a real node,
+// by StudyNode, which is this file's check at load.
 #include <dlfcn.h>
 #include <link.h>
 

@@ -161,9 +161,17 @@ void DefaultToHost(bool enable) {
   for (const CallEntry& entry : entries) entry.Write(reinterpret_cast<void*>(&HostPlace));
 }
 
+// A CUDA build has a default place, and needs no other.
+bool CanRedirectDefaultPlace() {
+  std::vector<CallEntry> entries;
+  dl_iterate_phdr(&CollectCallEntries, &entries);
+  return DTX_CUDA_BUILD || !entries.empty();
+}
+
 }  // namespace
 
 void BindCpuRanks(py::module_& module) {
+  CheckAtLoad(module, "GetDefaultPlace is called through a table", &CanRedirectDefaultPlace);
   module.def("set_host_reshard", &SetHostReshard);
   module.def("default_to_host", &DefaultToHost);
 }

@@ -38,8 +38,19 @@ void ForgetOtherThreads() {
   }
 }
 
+// This follows no pointer of the map, which a wrong offset could have produced.
+bool TablesFit() {
+  for (ThreadTable** table : {&allocated_by_thread, &reserved_by_thread}) {
+    if (table && *table && (*table)->entries.max_load_factor() != 1.0f) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-void BindForks(py::module_& module) { module.def("forget_other_threads", &ForgetOtherThreads); }
+void BindForks(py::module_& module) {
+  CheckAtLoad(module, "a table of memory statistics is a lock and a hash map", &TablesFit);
+  module.def("forget_other_threads", &ForgetOtherThreads);
+}
 
 }  // namespace dtx

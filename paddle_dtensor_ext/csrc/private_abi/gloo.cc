@@ -54,6 +54,10 @@ class GlooCommContext final : public CommContext {
 #pragma GCC visibility pop
 
 namespace dtx {
+
+extern void* gloo_comm_context_vtable[] asm("_ZTVN3phi11distributed15GlooCommContextE")
+    __attribute__((weak, visibility("default")));
+
 namespace {
 
 // Calls on one group follow each other in one order on all its ranks, so one tag serves them all.
@@ -144,9 +148,22 @@ class GlooGroup {
   std::deque<Message>& under_way_ = *new std::deque<Message>;
 };
 
+// Paddle's own destructor, run on zeros with a pointer where we expect `context`, must release it.
+bool ContextIsInPlace() {
+  if (!gloo_comm_context_vtable) return false;
+  alignas(std::max_align_t) char room[4096] = {};
+  const auto owner = std::make_shared<int>();
+  auto* object = reinterpret_cast<phi::distributed::GlooCommContext*>(room);
+  new (&object->context) std::shared_ptr<gloo::Context>(owner, nullptr);
+  // The first method comes after the offset and the type.
+  reinterpret_cast<void (*)(void*)>(gloo_comm_context_vtable[2])(room);
+  return owner.use_count() == 1;
+}
+
 }  // namespace
 
 void BindGloo(py::module_& module) {
+  CheckAtLoad(module, "a GlooCommContext starts with gloo's context", &ContextIsInPlace);
   py::class_<GlooGroup>(module, "GlooGroup", py::module_local())
       .def(py::init<int, int, const std::string&>())
       .def("set_timeout", &GlooGroup::SetTimeout)

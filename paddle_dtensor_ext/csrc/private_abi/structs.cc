@@ -69,7 +69,7 @@ py::dict DenseFields(py::handle tensor) {
 
 }  // namespace
 
-void BindSelfCheck(py::module_& module) {
+void BindStructs(py::module_& module) {
   module.attr("paddle_version") = DTX_PADDLE_VERSION;
   module.def("struct_sizes", &StructSizes);
   module.def("members_found", &MembersFound);
