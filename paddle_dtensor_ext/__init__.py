@@ -42,19 +42,22 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing a submodule binds its name here. `from . import` would ask this function again.
-    if name == "checkpoint":
-        import paddle_dtensor_ext.checkpoint
-    elif name == "testing":
-        import paddle_dtensor_ext.testing
-    elif name in __all__:
-        with needing_paddle(name):
-            import paddle_dtensor_ext.collectives
-            import paddle_dtensor_ext.patches
-        for home in (paddle_dtensor_ext.api, paddle_dtensor_ext.patches):
-            globals().update((public, getattr(home, public)) for public in home.__all__)
-    else:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Importing a submodule binds its name here. `from . import` would ask this function again.
+    with needing_paddle(name):
+        if name == "checkpoint":
+            import paddle_dtensor_ext.checkpoint
+        elif name == "testing":
+            import paddle_dtensor_ext.testing
+        elif name in ("install", "uninstall"):
+            import paddle_dtensor_ext.patches
+
+            globals()[name] = getattr(paddle_dtensor_ext.patches, name)
+        else:
+            import paddle_dtensor_ext.collectives
+
+            globals()[name] = globals().get(name) or getattr(paddle_dtensor_ext.api, name)
     return globals()[name]
 
 

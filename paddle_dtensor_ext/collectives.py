@@ -4,24 +4,5 @@
 the same call. `mesh` is needed only where no mapped function is running, as in a custom backward.
 """
 
-from .api.collectives import (
-    all_gather,
-    all_reduce,
-    all_to_all,
-    axis_index,
-    axis_size,
-    local_box,
-    permute,
-    reduce_scatter,
-)
-
-__all__ = [
-    "all_gather",
-    "all_reduce",
-    "all_to_all",
-    "axis_index",
-    "axis_size",
-    "local_box",
-    "permute",
-    "reduce_scatter",
-]
+from .api.collectives import *  # noqa: F403
+from .api.collectives import __all__ as __all__

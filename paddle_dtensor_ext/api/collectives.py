@@ -15,6 +15,17 @@ from ..static import values
 from ..static.collectives import TracedAxisGroup
 from .dispatch import by_mode
 
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "local_box",
+    "permute",
+    "reduce_scatter",
+]
+
 _REDUCTIONS = ("sum", "avg", "max", "min")
 
 

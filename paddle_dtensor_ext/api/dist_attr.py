@@ -79,5 +79,5 @@ def build_distributed_state_dict(
 def _build(value: Any, sharding: Sharding, shape: Shape | None, name: str) -> paddle.Tensor:
     local = value if isinstance(value, paddle.Tensor) else memory.from_array(convert.as_array(value))
     if tensors.is_dense(local):
-        sharding.require_ndim(memory.shape_of(local))
+        sharding.with_shape(memory.shape_of(local))  # refuses another number of dims
     return from_local(local, sharding.mesh, sharding.placements, shape, world.checks_replicas(None), name)

@@ -1,4 +1,4 @@
-"""The save in flight. There is at most one, so saves commit in the order of their calls."""
+"""The non-blocking save. There is at most one, so saves commit in the order of their calls."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def start(finish: Callable[[], None], path: Path) -> SaveHandle:
 
 
 def wait() -> None:
-    """Wait for the save in flight. Its failure is left for its `wait` or the next save to raise."""
+    """Wait for the pending save. Its failure is left for its `wait` or the next save to raise."""
     if _last is not None:
         _last._ended.wait()
 

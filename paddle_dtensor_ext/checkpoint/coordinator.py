@@ -1,4 +1,4 @@
-"""The steps that all ranks of the job take together. A fault on one rank is raised on all."""
+"""The exchanges that all ranks of the job make together. A fault on one rank is raised on all."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def exchange(
     *,
     commit: bool = False,
 ) -> Any:
-    """`combine` of every rank's `compute()`. The steps of a commit may run in a thread, so they count apart."""
+    """`combine` of every rank's `compute()`. Those of a commit may run in a thread, so they count apart."""
     return control.exchange_outcome(
         "commit" if commit else "checkpoint",
         range(world.size()),

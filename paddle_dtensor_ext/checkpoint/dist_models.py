@@ -37,7 +37,7 @@ def _add_optimizer(entries: Entries, model_path: Path, optimizer: Any, state: di
     stated = _awaiting.get(entries, {}).pop(id(optimizer), None)
     path = _implied_path(entries, model_path, state) if stated is None else stated
     states = {id(p): (p, state.optimizer.get(key, {})) for key, p in state.parameters.items()}
-    # After the other kinds' turns, in which the parameters may be found under other keys.
+    # After the other handlers' turns, in which the parameters may be found under other keys.
     entries.after_walk.append(functools.partial(add_state, entries, path, optimizer, list(states.values())))
     if stated is None:
         start = prefix_of(path) + prefix_of(model_path)

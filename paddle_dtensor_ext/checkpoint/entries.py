@@ -43,7 +43,7 @@ class Value(NamedTuple):
 class Entries:
     """`source` is what a load will read, and None in a save.
 
-    Collecting changes no value. A kind that creates state puts on `undo` what takes it away again.
+    Collecting changes no value. A handler that creates state puts on `undo` what takes it away again.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Entries:
         self.stored_as: dict[str, str] = {}
         # What to say of a key if it is missing, in place of near names.
         self.advice: dict[str, str] = {}
-        # Run when the walk is over, by a kind that must know the rest of the state.
+        # Run when the walk is over, by a handler that must know the rest of the state.
         self.after_walk: list[Callable[[], object]] = []
         # Run when every tensor and value has been loaded.
         self.after_load: list[Callable[[], object]] = []

@@ -1,11 +1,11 @@
-"""The stateful objects that a state may hold. To add a sort, write its `Kind` and list it in `KINDS`."""
+"""The stateful objects that a state may hold. To add a sort, write its `Handler` and list it in `HANDLERS`."""
 
 import random
 
 import numpy as np
 import paddle
+from paddle.base import core
 
-from ..fill import generators
 from ..params import optimizers
 from . import dist_models, objects
 from .entries import Handler
@@ -17,8 +17,8 @@ HANDLERS: tuple[Handler, ...] = (
     *dist_models.HANDLERS,
     Handler(lambda item: isinstance(item, paddle.nn.Layer), collect_layer),
     Handler(optimizers.is_optimizer, collect_optimizer),
-    Handler(generators.is_state, objects.collect_paddle_state),
-    Handler(generators.is_generator, objects.collect_paddle_generator),
+    Handler(lambda item: isinstance(item, core.GeneratorState), objects.collect_paddle_state),
+    Handler(lambda item: isinstance(item, core.Generator), objects.collect_paddle_generator),
     Handler(lambda item: item is random or isinstance(item, random.Random), objects.collect_python_generator),
     Handler(
         lambda item: item is np.random or isinstance(item, np.random.Generator | np.random.RandomState),

@@ -105,9 +105,9 @@ class LoadPlan:
             return f" {self._entries.advice[key]}"
         if key in self.source.skipped:
             return f" It is stored as a pickled {self.source.skipped[key]}, which is never run."
-        if mark := RANK_SEGMENT.search(key):
-            others = self.source.under(key[: mark.start()] + "rank")
-            counts = {match[1] for other in others if (match := RANK_SEGMENT.search(other))} - {mark[1]}
+        if segment := RANK_SEGMENT.search(key):
+            others = self.source.under(key[: segment.start()] + "rank")
+            counts = {match[1] for other in others if (match := RANK_SEGMENT.search(other))} - {segment[1]}
             if counts:
                 return f" It is per_rank, and was saved by {min(counts)} ranks."
         near = near_keys(key, spare)

@@ -9,6 +9,7 @@ import paddle
 from ..errors import UnsupportedError
 from ..models.optimizer_state import create_state
 from ..params import optimizers, saved_state
+from ..params.parameters import stem
 from ..storage import flat_key
 from . import coordinator
 from .entries import Assign, Entries, Path
@@ -86,7 +87,7 @@ class _ForeignKeys:
         source, prefix = self._source, self.prefix
         stored_keys = [self._entries.stored_as.get(key, key) for key in owner.keys]
         internal_names = [source.names[key] for key in stored_keys if key in source.names]
-        if not internal_names and (name := self._automatic_names.get(_stem(owner.parameter.name))):
+        if not internal_names and (name := self._automatic_names.get(stem(owner.parameter.name))):
             internal_names = [name]
         in_layer = [
             key.removeprefix(start)
@@ -120,8 +121,8 @@ class _ForeignKeys:
     @functools.cached_property
     def _automatic_names(self) -> dict[str, str]:
         """A `.distcp` or a lone `.pdopt` has no table of names. They are trusted only if every one matches."""
-        stored = {_stem(name): name for name, _ in self._stock_keys}
-        live = {_stem(owner.parameter.name) for owner in self._owners if owner.state}
+        stored = {stem(name): name for name, _ in self._stock_keys}
+        live = {stem(owner.parameter.name) for owner in self._owners if owner.state}
         if not live or live != stored.keys():
             return {}
         if coordinator.is_coordinator():
@@ -132,7 +133,3 @@ class _ForeignKeys:
                 stacklevel=1,
             )
         return stored
-
-
-def _stem(name: str) -> str:
-    return name.removesuffix(".dist")

@@ -35,7 +35,7 @@ class SaveJob:
         self._claim: Claim | None = None
 
     def begin(self, state: Any, path: Path, keep: int | None, blocking: bool) -> dict[str, Any]:
-        """This rank's first note. It runs inside `agree`, so that a bad argument is raised on every rank."""
+        """This rank's first message. It runs inside `agree`, so that a bad argument is raised on every rank."""
         self.path, self._keep = path, keep
         entries = Entries(state, HANDLERS, contextlib.ExitStack())
         self._tensors = entries.tensors
@@ -134,7 +134,7 @@ class SaveJob:
         return receipt, self._own_values
 
     def _write_draft(self, told: list[Any]) -> None:
-        """Runs on whichever rank was the last to finish. Only the leader can make the draft count."""
+        """Runs on whichever rank was the last to finish. Only the coordinator can make the draft count."""
         receipts = {rank: Receipt(*receipt) for rank, (receipt, _) in enumerate(told) if receipt}
         for rank, receipt in receipts.items():
             if not appears(path := self._files.data(rank), receipt.file["size"]):

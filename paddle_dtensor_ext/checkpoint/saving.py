@@ -1,4 +1,4 @@
-"""`save` and `latest`, and the one save that may be in flight."""
+"""`save` and `latest`."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def _as_path(path: Any) -> Path:
         raise ArgumentError(
             f"{text!r} is not a path in the file system. Mount the storage, and pass a folder."
         )
-    # Absolute, since the working folder may change while a save is in flight.
+    # Absolute, since the working folder may change while a save is pending.
     return Path(text).absolute()
 
 

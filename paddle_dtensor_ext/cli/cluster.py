@@ -17,7 +17,7 @@ import paddle.distributed as dist
 from .. import api, checkpoint, dtypes
 from ..api import collectives as ops
 from ..comm import control
-from ..comm.transport import transport_for
+from ..comm.transport import current_transport
 from ..errors import CommunicationError, DTensorError
 from ..runtime import build, devices, memory, native, world
 from .output import counted
@@ -35,7 +35,7 @@ def check_cluster(say: Callable[[str, str], None]) -> bool:
     job, passed = _Job(), True
     places = job.share([socket.gethostname(), build.module_path().name], "the job")
     machines, modules = (set(column) for column in zip(*places, strict=True))
-    transport = transport_for(memory.from_array(np.zeros(1))).name
+    transport = current_transport().name
     say("job", f"{counted(job.size, 'rank')} on {counted(len(machines), 'machine')}, over {transport}")
     if len(modules) > 1:
         say("builds", f"FAILED: the ranks differ in Paddle, Python or this package: {sorted(modules)}")

@@ -24,16 +24,21 @@ class Piece(NamedTuple):
     placements: Placements
 
 
+def even_shapes(mesh: Mesh, pieces: Sequence[Piece]) -> list[Shape]:
+    """The global shapes if every rank's pieces are like this one's."""
+    shapes = []
+    for name, local, placements in pieces:
+        with about(name):
+            shapes.append(even_shape(memory.shape_of(local), mesh, placements))
+    return shapes
+
+
 def global_shapes(
     mesh: Mesh, pieces: Callable[[], Sequence[Piece]], purpose: str, hint: str = ""
 ) -> list[Shape]:
     """The global shape of each piece. Any rank's fault, in `pieces()` too, is raised on the whole mesh."""
     if world.is_single_process():
-        shapes = []
-        for name, local, placements in pieces():
-            with about(name):
-                shapes.append(even_shape(memory.shape_of(local), mesh, placements))
-        return shapes
+        return even_shapes(mesh, pieces())
 
     def describe() -> list[Any]:
         rows = []

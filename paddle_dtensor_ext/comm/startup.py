@@ -1,6 +1,5 @@
 """Joining a job from a process that Paddle's launcher did not start."""
 
-import contextlib
 import os
 import socket
 import time
@@ -8,6 +7,8 @@ import warnings
 
 import paddle
 import paddle.distributed as dist
+
+from . import store
 
 
 def gpu_count() -> int:
@@ -29,14 +30,13 @@ def join_job() -> None:
             dist.init_parallel_env()
         return
     host, port = os.environ["PADDLE_MASTER"].split(":")
-    address = (host, int(port))
     if int(os.environ["PADDLE_TRAINER_ID"]) > 0:
-        _wait_for_listener(address)
+        _wait_for_listener((host, int(port)))
     paddle.base.core.create_or_get_global_tcp_store()
-    _set_no_delay(address, True)
+    store.set_no_delay(int(port), True)
     dist.init_parallel_env()
     # Every gloo group reuses the keys of the first, and only the delay hides that race from new_group.
-    _set_no_delay(address, False)
+    store.set_no_delay(int(port), False)
 
 
 def _forget_groups() -> None:
@@ -56,15 +56,3 @@ def _wait_for_listener(address: tuple[str, int]) -> None:
             if probe.connect_ex(address) == 0:
                 return
         time.sleep(0.002)
-
-
-def _set_no_delay(address: tuple[str, int], enabled: bool) -> None:
-    """The store's client sends a request in pieces, so Nagle's algorithm holds each for 40 ms."""
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            connection = socket.socket(fileno=descriptor)
-            try:
-                if connection.getpeername() == address:
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, enabled)
-            finally:
-                connection.detach()

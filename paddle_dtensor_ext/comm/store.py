@@ -53,6 +53,13 @@ def connection() -> Any:
     return _connections.store
 
 
+def set_no_delay(port: int, enabled: bool) -> None:
+    """For the store's clients, which send a request in pieces, so that Nagle's algorithm holds each for 40 ms."""
+    for link in _sockets_on(port):
+        if link.getsockname()[1] != port:
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, enabled)
+
+
 def _address() -> tuple[str, int]:
     address = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")[0]
     host, _, port = address.rpartition(":")

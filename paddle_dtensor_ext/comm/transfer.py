@@ -10,7 +10,7 @@ from ..layout import REPLICATE, Layout, Mesh, Partial, Shard, plan_transfer
 from ..layout.transfer import kept_partial_axes
 from ..runtime import convert, devices, memory, tensors, world
 from . import control
-from .transport import transport_for
+from .transport import current_transport
 
 
 class TensorMeta(NamedTuple):
@@ -55,7 +55,7 @@ def reduce_over(local: paddle.Tensor, mesh: Mesh, reductions: Mapping[int, str])
     for op in sorted(set(reductions.values())):
         ranks = mesh.ranks_along(world.rank(), [axis for axis in reductions if reductions[axis] == op])
         if len(ranks) > 1:
-            local = transport_for(local).all_reduce(local, ranks, op)
+            local = current_transport().all_reduce(local, ranks, op)
     return local
 
 
@@ -90,7 +90,7 @@ def _reduce(local: paddle.Tensor, source: Layout, target: Layout) -> tuple[paddl
             if axis in reductions and source.dim_axes[dim] == axes[:depth]:
                 sizes = source.rule.sizes(memory.shape_of(local)[dim], [mesh.shape[axis]])
                 line, op = mesh.ranks_along(rank, [axis]), reductions.pop(axis)
-                local = transport_for(local).reduce_scatter(local, line, op, dim, sizes)
+                local = current_transport().reduce_scatter(local, line, op, dim, sizes)
                 source = _sharded_along(source, dim, axes[: depth + 1])
     if rank in mesh:
         local = reduce_over(local, mesh, reductions)
@@ -117,11 +117,11 @@ def _by_collective(local: paddle.Tensor, source: Layout, target: Layout) -> padd
         return None
     ranks, sizes = source.mesh.ranks_along(world.rank(), axes), source.sizes(before.dim)
     if all(target.placements[axis] == REPLICATE for axis in axes):
-        return transport_for(local).all_gather(local, ranks, before.dim, sizes)
+        return current_transport().all_gather(local, ranks, before.dim, sizes)
     if isinstance(after, Shard) and after.dim != before.dim and target.dim_axes[after.dim] == axes:
         if source.dim_axes[after.dim] or target.dim_axes[before.dim]:
             return None
-        return transport_for(local).all_to_all(
+        return current_transport().all_to_all(
             local, ranks, after.dim, target.sizes(after.dim), before.dim, sizes
         )
     return None
@@ -138,7 +138,7 @@ def _by_plan(
     if out is not None and plan.fill is not None:
         memory.fill(out, plan.fill)
     into = local if out is None else out
-    transport_for(into).move(local, plan.sends, into, plan.receives, ranks_of(source.mesh, target.mesh))
+    current_transport().move(local, plan.sends, into, plan.receives, ranks_of(source.mesh, target.mesh))
     return out
 
 

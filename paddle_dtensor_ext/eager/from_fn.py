@@ -29,15 +29,10 @@ def from_fn(
     call = read_factory_call(fn, args, kwargs)
     if call is None:
         return shard_result_of(lambda: fn(*args, **kwargs), target)
-    layout = _layout(target, call.shape)
+    layout = convert.layout_from(*target.with_shape(call.shape))
     result = shards.from_formula(call.formula, layout, call.dtype, call.device, call.seed, "dtensor_from_fn")
     result.stop_gradient = not call.requires_grad
     return result
-
-
-def _layout(sharding: Sharding, shape: Sequence[int]) -> Layout:
-    sharding.require_ndim(shape)
-    return convert.layout_from(tuple(shape), sharding.mesh, sharding.placements)
 
 
 def shard_result_of(call: Callable[[], Any], sharding: Sharding) -> paddle.Tensor:
@@ -50,7 +45,7 @@ def shard_result_of(call: Callable[[], Any], sharding: Sharding) -> paddle.Tenso
         if tensors.is_dist(value):
             return ["a DistTensor", None]
         whole = shards.as_whole(value)
-        layout, dtype = _layout(sharding, whole.shape), memory.dtype_of_values(whole)
+        layout, dtype = convert.layout_from(*sharding.with_shape(whole.shape)), memory.dtype_of_values(whole)
         is_compared = len(ranks) > 1 and (isinstance(whole, np.ndarray) or memory.has_data(whole))
         return [f"{dtype} of shape {list(layout.shape)}", digest(whole) if is_compared else None]
 
@@ -65,7 +60,9 @@ def shard_result_of(call: Callable[[], Any], sharding: Sharding) -> paddle.Tenso
 
     ranks = control.peers_in(sharding.mesh)
     equal = control.exchange_outcome("tensors", ranks, describe, purpose="dtensor_from_fn", combine=all_equal)
-    layout = _layout(sharding, value.shape if isinstance(value, paddle.Tensor) else np.shape(value))
+    layout = convert.layout_from(
+        *sharding.with_shape(value.shape if isinstance(value, paddle.Tensor) else np.shape(value))
+    )
     result = (
         shard_tensor(value, layout.mesh, layout.placements) if equal else _from_rank(ranks[0], value, layout)
     )

@@ -1,4 +1,4 @@
-"""Reading a call of one of Paddle's factories as a recipe, from which any box can be made alone."""
+"""Reading a call of one of Paddle's factories, so that any box of its result can be made alone."""
 
 import functools
 import inspect

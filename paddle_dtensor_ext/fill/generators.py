@@ -10,14 +10,6 @@ from ..runtime import version
 _CPU = -1
 
 
-def is_generator(value: Any) -> bool:
-    return isinstance(value, core.Generator)
-
-
-def is_state(value: Any) -> bool:
-    return isinstance(value, core.GeneratorState)
-
-
 def plain_state(state: Any) -> tuple[Any, ...]:
     """The engine's text comes as a list of its characters' codes, which is four times as long."""
     parts = state.__getstate__()

@@ -47,13 +47,10 @@ def fill(parameter: paddle.Tensor, initial: Initial, key: int) -> None:
 def _from_lowest_rank(whole: paddle.Tensor, mesh: Mesh) -> paddle.Tensor:
     """`whole` if the ranks have the same, and else the lowest one's as a DistTensor."""
     ranks, purpose = control.peers_in(mesh), "comparing an initializer's results"
-    if len(ranks) == 1 or control.exchange("tensors", ranks, digest(whole), purpose=purpose, combine=_alike):
-        return whole
-    return tensors.wrap(whole, convert.on_one_rank(whole.shape, ranks[0]))
-
-
-def _alike(digests: list[str]) -> bool:
-    return len(set(digests)) == 1
+    is_alike = len(ranks) == 1 or control.exchange(
+        "tensors", ranks, digest(whole), purpose=purpose, combine=lambda found: len(set(found)) == 1
+    )
+    return whole if is_alike else tensors.wrap(whole, convert.on_one_rank(whole.shape, ranks[0]))
 
 
 def _zero_row(local: paddle.Tensor, box: Box, row: int | None) -> None:

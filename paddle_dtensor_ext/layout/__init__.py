@@ -6,21 +6,3 @@ from .mesh import Mesh
 from .placement import REPLICATE, Partial, Placement, Placements, Replicate, Shard
 from .split import SplitRule
 from .transfer import Move, TransferPlan, plan_transfer
-
-__all__ = [
-    "REPLICATE",
-    "Box",
-    "Layout",
-    "Mesh",
-    "Move",
-    "Partial",
-    "Placement",
-    "Placements",
-    "Replicate",
-    "Shape",
-    "Shard",
-    "Sharding",
-    "SplitRule",
-    "TransferPlan",
-    "plan_transfer",
-]

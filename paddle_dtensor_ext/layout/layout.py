@@ -167,9 +167,10 @@ class Sharding(NamedTuple):
     placements: Placements
     ndim: int | None = None
 
-    def require_ndim(self, shape: Sequence[int]) -> None:
+    def with_shape(self, shape: Sequence[int]) -> tuple[Shape, Mesh, Placements]:
         if self.ndim not in (None, len(shape)):
             raise LayoutError(
                 f"the dist_attr describes {self.ndim} dims, but the tensor has shape {list(shape)}. "
                 "Give one sharding spec per tensor dim: a mesh axis, or None (-1 in a dims_mapping)."
             )
+        return tuple(shape), self.mesh, self.placements

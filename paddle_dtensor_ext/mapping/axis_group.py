@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ..comm import control
-from ..comm.transport import transport_for
+from ..comm.transport import current_transport
 from ..eager.gradients import LocalMeta, is_differentiable, needs_gradient, refuse_second_derivative
 from ..errors import ArgumentError, LayoutError
 from ..layout import Mesh, Shape
@@ -68,7 +68,7 @@ class AxisGroup(NamedTuple):
         shape = memory.shape_of(x)
         common = [convert.DTYPE_CODES[memory.dtype_of(x)], len(shape), *settings]
         padded = [*shape, *[0] * (_MAX_DIMS - len(shape))]
-        rows = transport_for(x).share_integers([*common, *padded, *sizes], self.ranks)
+        rows = current_transport().share_integers([*common, *padded, *sizes], self.ranks)
         for rank, row in zip(self.ranks, rows, strict=True):
             if row[: len(common)] != rows[0][: len(common)]:
                 first, other = (

@@ -1,4 +1,4 @@
-"""The short way through a call that is like an earlier one, as nearly all in a training loop are."""
+"""The fast path of a call that is like an earlier one, as nearly all in a training loop are."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -39,8 +39,8 @@ class CachedCall:
         self._recorded = [
             (index, placed[index]) for index, value in enumerate(values) if is_differentiable(value)
         ]
-        inputs = [spec and spec.native for spec in specs]
-        self.unwrap, self._wrap = native.load().route(inputs, [spec.native for spec in placed], known.dtypes)
+        self.unwrap = native.load().unwrapper([spec and spec.native for spec in specs])
+        self._wrap = native.load().wrapper([spec.native for spec in placed], known.dtypes)
 
     def run(
         self,

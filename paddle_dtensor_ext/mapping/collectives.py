@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from .. import dtypes
-from ..comm.transport import transport_for
+from ..comm.transport import current_transport
 from ..errors import GradientError
 from ..layout import Box, Move, Shape
 from ..runtime import memory
@@ -32,7 +32,7 @@ class AllReduce:
     op: str
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return transport_for(x).all_reduce(x, self.ranks, self.op)
+        return current_transport().all_reduce(x, self.ranks, self.op)
 
     def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
         if self.op in ("sum", "avg"):
@@ -49,7 +49,7 @@ class AllGather:
     sizes: Sequence[int]
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return transport_for(x).all_gather(x, self.ranks, self.dim, self.sizes)
+        return current_transport().all_gather(x, self.ranks, self.dim, self.sizes)
 
     def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
         return ReduceScatter(self.ranks, "sum", self.dim, self.sizes).forward
@@ -64,7 +64,7 @@ class ReduceScatter:
     sizes: Sequence[int]
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return transport_for(x).reduce_scatter(x, self.ranks, self.op, self.dim, self.sizes)
+        return current_transport().reduce_scatter(x, self.ranks, self.op, self.dim, self.sizes)
 
     def transpose(self, x: paddle.Tensor, result: paddle.Tensor) -> Transpose:
         gather = AllGather(self.ranks, self.dim, self.sizes).forward
@@ -85,7 +85,7 @@ class AllToAll:
     receive_sizes: Sequence[int]
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        return transport_for(x).all_to_all(
+        return current_transport().all_to_all(
             x, self.ranks, self.split_dim, self.send_sizes, self.concat_dim, self.receive_sizes
         )
 
@@ -109,7 +109,7 @@ class Permute:
         result = memory.allocate_like(x, self.shape)
         if self.source is None:
             memory.fill(result, 0)
-        transport_for(x).move(
+        current_transport().move(
             x, self._moves(self.destination, x), result, self._moves(self.source, result), self.ranks
         )
         return result
@@ -138,7 +138,7 @@ def _to_winners(x: paddle.Tensor, extreme: paddle.Tensor, ranks: Sequence[int]) 
     def route(gradient: paddle.Tensor) -> paddle.Tensor:
         if not wins.size:
             return gradient
-        winners = transport_for(wins).all_reduce(wins, ranks, "sum")
+        winners = current_transport().all_reduce(wins, ranks, "sum")
         return memory.as_dtype(memory.as_dtype(gradient, wide) * wins / winners, dtype)
 
     return route

@@ -24,7 +24,7 @@ _HINT = 'If the shape of an output depends on the data, pass out_shapes="dynamic
 
 @dataclass
 class OutputSpecs:
-    """Per output: its holding and its dtype's code, or None for one that is not placed."""
+    """Per output: its spec and its dtype's code, or None for one that is not placed."""
 
     specs: Sequence[ShardSpec | None]
     dtypes: Sequence[int | None]
@@ -41,7 +41,7 @@ class ShapeCache:
     def update(
         self, signature: Hashable, mesh: Mesh, outputs: Sequence[Output], values: Sequence[Any], mode: object
     ) -> OutputSpecs:
-        """Find the outputs' holdings anew, and remember them. `mode` is `out_shapes`."""
+        """Find the outputs' specs anew, and remember them. `mode` is `out_shapes`."""
         before = None if mode == "dynamic" else self.known.get(signature)
         specs = _find_specs(mesh, outputs, values, mode, before, self.calls)
         if signature in self.known:

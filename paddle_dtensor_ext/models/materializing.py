@@ -87,6 +87,6 @@ def _take_value(parameter: paddle.Tensor, value: Any) -> None:
         remedy = "Return an initializer for random values, or seed the ranks alike."
         piece = Piece("the value from init", spec.unwrap(checked), layout.placements)
         check_replicas(layout.mesh, [piece], "materialize", remedy)
-    parameters.replace_value(parameter, checked if tensors.is_dist(parameter) else spec.unwrap(checked))
+    parameter._set_impl(checked if tensors.is_dist(parameter) else spec.unwrap(checked))
     tensors.cancel_initializer(parameter)
     masters.sync(parameter)

@@ -81,7 +81,7 @@ def _match(slot: Slot, glob: str, sharding: Sharding) -> _Match:
             raise ArgumentTypeError("a sparse tensor cannot be distributed. Convert it with to_dense().")
         if not tensors.is_parameter(slot.tensor):
             tensors.check_has_data(slot.tensor)
-        layout = convert.layout_from(tuple(slot.tensor.shape), sharding.mesh, sharding.placements)
+        layout = convert.layout_from(*sharding.with_shape(slot.tensor.shape))
     return _Match(slot.name, glob, layout)
 
 
@@ -145,7 +145,7 @@ def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[
 def _move(tensor: paddle.Tensor, layout: Layout) -> None:
     spec = tensors.spec_or_none(tensor)
     if spec is None or spec.layout != layout:
-        parameters.replace_value(tensor, sharded_value(tensor, layout.mesh, layout.placements))
+        tensor._set_impl(sharded_value(tensor, layout.mesh, layout.placements))
 
 
 def _sharded_buffer(buffer: paddle.Tensor, layout: Layout) -> paddle.Tensor:

@@ -14,21 +14,25 @@ from ..runtime import tensors
 from . import lazy, stale_optimizers
 
 # Paddle's own passes parse this suffix, so every name ends in it.
-_SUFFIX = ".dist"
+SUFFIX = ".dist"
 _live: "weakref.WeakValueDictionary[str, paddle.Tensor]" = weakref.WeakValueDictionary()
 _last_name_was_taken = False
 
 
+def stem(name: str) -> str:
+    return name.removesuffix(SUFFIX)
+
+
 def distributed_name(parameter: paddle.Tensor, original_name: str) -> str:
     """`<name>.dist`, or `<name>_1.dist` and so on while that is taken: optimizers key their state by name."""
-    stem = original_name.removesuffix(_SUFFIX)
-    names = (f"{stem}_{number}{_SUFFIX}" if number else stem + _SUFFIX for number in itertools.count())
+    base = stem(original_name)
+    names = (f"{base}_{number}{SUFFIX}" if number else base + SUFFIX for number in itertools.count())
     return next(name for name in names if _live.get(name, parameter) is parameter)
 
 
 def name_as_distributed(parameter: paddle.Tensor, original_name: str) -> None:
     global _last_name_was_taken
-    plain = original_name.removesuffix(_SUFFIX) + _SUFFIX
+    plain = stem(original_name) + SUFFIX
     # A discarded model lingers for longer on some ranks than on others, and names must not depend on that.
     # Once for a run of clashes is enough, and a collection for each would be slow.
     if not _last_name_was_taken and distributed_name(parameter, original_name) != plain:
@@ -47,15 +51,10 @@ def parameter_like(original: paddle.Tensor, value: paddle.Tensor, name: str | No
     parameter.stop_gradient = original.stop_gradient
     if not lazy.is_lazy(original):
         tensors.cancel_initializer(parameter)
-    if original.name.endswith(_SUFFIX):
+    if original.name.endswith(SUFFIX):
         _live.setdefault(original.name, original)  # Paddle may have named it
     name_as_distributed(parameter, name or original.name)
     return parameter
-
-
-def replace_value(tensor: paddle.Tensor, value: paddle.Tensor) -> None:
-    """Make `tensor` an alias of `value`, whatever its layout was. Everything that refers to `tensor` follows."""
-    tensor._set_impl(value)
 
 
 def convert_gradient(parameter: paddle.Tensor, convert: Callable[[paddle.Tensor], paddle.Tensor]) -> None:

@@ -12,7 +12,7 @@ from paddle.base import unique_name
 
 from ..errors import kind_of
 from ..runtime import convert, memory, tensors, version
-from . import optimizers, parameters
+from . import optimizers
 
 _FULLY_SHARD_FUSION = "paddle.distributed.auto_parallel.fully_shard_fusion"
 _STATE_TABLES = (
@@ -47,7 +47,7 @@ def restore_meshes(optimizer: Any) -> None:
         for tensor in optimizers.state_of(optimizer, parameter).values():
             if tensor.is_dist() and not tensor.process_mesh.process_ids:
                 layout = convert.layout_from(tuple(tensor.shape), tensors.layout_of(parameter).mesh, ())
-                parameters.replace_value(tensor, tensors.wrap(memory.detached(tensor), layout))
+                tensor._set_impl(tensors.wrap(memory.detached(tensor), layout))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """install(): this package's behaviour behind Paddle's own names. Each module implements a row of `hooks`."""
 
 from ..runtime import hooks, native
-from ..static import to_static  # noqa: F401
-from . import accumulation, cpu_ranks, functions, loading, methods, operators, training  # noqa: F401
+from ..static import to_static
+from . import accumulation, cpu_ranks, functions, loading, methods, operators, training
 
 __all__ = ["install", "uninstall"]
 

@@ -89,7 +89,7 @@ def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.T
     value = (
         spec.wrap(memory.copy_of(spec.unwrap(self))) if is_filled else spec.unallocated(memory.dtype_of(self))
     )
-    name = self.name.removesuffix(".dist") + unique_name.generate("_deepcopy")
+    name = parameters.stem(self.name) + unique_name.generate("_deepcopy")
     if not tensors.is_parameter(self):
         value.name, value.stop_gradient, value.persistable = name, self.stop_gradient, self.persistable
         memo[id(self)] = value

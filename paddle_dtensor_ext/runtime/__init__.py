@@ -1,1 +1,1 @@
-"""All that depends on the Paddle build: versions, the native module, memory and communication."""
+"""All that depends on the Paddle build: versions, the native module, memory, and the table of hooks."""

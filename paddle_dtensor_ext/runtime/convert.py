@@ -32,6 +32,9 @@ _LEGACY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16"
 
 # csrc/bindings/dist_tensor.cc has the same codes.
 _REPLICATE, _SHARD, _PARTIAL, _STRIDED_SHARD = range(4)
+_CODES: dict[Placement, tuple[int, int, int]] = {REPLICATE: (_REPLICATE, 0, 0)}
+_CODES |= {Partial(op): (_PARTIAL, code, 0) for code, op in enumerate(REDUCTIONS)}
+_BY_CODE = {code: placement for placement, code in _CODES.items()}
 
 _shared_mesh = functools.lru_cache(maxsize=256)(Mesh)
 _shard = functools.cache(Shard)
@@ -192,25 +195,13 @@ def to_paddle_placements(placements: Sequence[Placement]) -> list[Any]:
 
 def encode(placements: Placements) -> list[tuple[int, int, int]]:
     """Placements as plain integers, for the native module and for other ranks."""
-    return list(map(_encode, placements))
+    return [(_SHARD, p.dim, p.order) if isinstance(p, Shard) else _CODES[p] for p in placements]
 
 
 def decode(codes: Sequence[Sequence[int]]) -> Placements:
-    return tuple(map(_decode, codes))
-
-
-def _encode(placement: Placement) -> tuple[int, int, int]:
-    if isinstance(placement, Shard):
-        return _SHARD, placement.dim, placement.order
-    if isinstance(placement, Partial):
-        return _PARTIAL, REDUCTIONS.index(placement.op), 0
-    return _REPLICATE, 0, 0
-
-
-def _decode(code: Sequence[int]) -> Placement:
-    kind, value, order = code
-    if kind == _STRIDED_SHARD:
+    if any(kind == _STRIDED_SHARD for kind, _, _ in codes):
         raise _split_factor_error()
-    if kind == _SHARD:
-        return Shard(value, order)
-    return Partial(REDUCTIONS[value]) if kind == _PARTIAL else REPLICATE
+    return tuple(
+        Shard(value, order) if kind == _SHARD else _BY_CODE[kind, value, order]
+        for kind, value, order in codes
+    )

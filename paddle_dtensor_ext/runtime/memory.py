@@ -339,7 +339,7 @@ def _pattern(device: Device, dtype: np.dtype, element: bytes) -> paddle.Tensor:
     pattern = allocate(values.shape, dtype, device)
     write_array(pattern, values)
     # Later calls may be on another stream.
-    if (written := streams.mark(device)) is not None:
+    if (written := streams.record_event(device)) is not None:
         written.synchronize()
     return pattern
 

@@ -25,7 +25,7 @@ def handle(device: Device) -> int:
     return stream.cuda_stream if device.is_gpu else stream.raw_stream
 
 
-def mark(device: Device) -> Any:
+def record_event(device: Device) -> Any:
     """An event behind the copy that was just enqueued, which made its GPU the thread's current one; or None."""
     stream = _current_stream(device)
     if stream is None:
@@ -66,7 +66,7 @@ class Buffer:
 
     def mark_busy(self) -> None:
         """Call this after enqueueing a copy to or from the buffer."""
-        self._event = mark(self._key[0])
+        self._event = record_event(self._key[0])
 
     def wait(self) -> None:
         if self._event is not None:

@@ -1,4 +1,4 @@
-"""The boundary in static programs. `run` is the public part; the tensor functions build on the rest."""
+"""All of static mode. `run` is the public part; `api` calls the rest while a program is being built."""
 
 from .running import run
 

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.distributed.auto_parallel import interface
 
 from ..eager import from_callback as eager
 from ..eager import sharding
 from ..eager.boundary import gradient_rule
 from ..eager.from_fn import shard_result_of
+from ..errors import UnsupportedError
 from ..fill.factories import FactoryCall, read_factory_call
 from ..layout import Layout, Mesh, Placements, Sharding
-from ..runtime import hooks, modes, tensors
+from ..runtime import convert, hooks, modes, tensors
 from ..runtime.devices import Device
-from . import constants, crossing, legacy, parameters, programs, values
+from . import constants, crossing, parameters, programs, values
 from .boundary import reshard
 from .values import Value
 
@@ -30,9 +32,7 @@ def shard_tensor(
 ) -> Value:
     if programs.is_legacy():
         programs.refuse_plain_to_static()
-        result = legacy.annotate(
-            legacy.as_variable(data, None if dtype is None else dtype.name), mesh, placements
-        )
+        result = _annotate(_as_variable(data, None if dtype is None else dtype.name), mesh, placements)
     else:
         programs.require_distributed_pir()
         data = values.captured(data)
@@ -84,21 +84,18 @@ def from_callback(
 def from_fn(fn: Callable[..., Any], target: Sharding, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
     if programs.is_legacy():
         programs.refuse_plain_to_static()
-        variable = legacy.as_variable(fn(*args, **kwargs))
-        return legacy.annotate(variable, target.mesh, _layout(target, variable.shape).placements)
+        variable = _as_variable(fn(*args, **kwargs))
+        return _annotate(
+            variable, target.mesh, values.static_layout(*target.with_shape(variable.shape)).placements
+        )
     programs.require_distributed_pir()
     call = _factory_call(fn, args, kwargs)
     if call is None:
         return _shard_result(values.captured(programs.converted(fn)(*args, **kwargs)), target)
-    layout = _layout(target, call.shape)
+    layout = values.static_layout(*target.with_shape(call.shape))
     result = constants.from_formula(call.formula, layout, call.dtype, "dtensor_from_fn", call.seed)
     result.stop_gradient = not call.requires_grad
     return result
-
-
-def _layout(target: Sharding, shape: Sequence[int]) -> Layout:
-    target.require_ndim(shape)
-    return values.static_layout(shape, target.mesh, target.placements)
 
 
 def _factory_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> FactoryCall | None:
@@ -123,7 +120,7 @@ def _shard_result(whole: Any, target: Sharding) -> Value:
         with modes.dygraph():
             constant = shard_result_of(lambda: whole, target)
         return constants.from_tensor(constant, "dtensor_from_fn")
-    layout = _layout(target, whole.shape)
+    layout = values.static_layout(*target.with_shape(whole.shape))
     if whole.is_dist() or values.made_by(whole, "builtin.parameter"):
         return _shard_value(whole, layout.mesh, layout.placements, None)
 
@@ -133,3 +130,26 @@ def _shard_result(whole: Any, target: Sharding) -> Value:
 
     source = values.static_layout(whole.shape, layout.mesh, ())
     return crossing.moved(whole, source, layout, "dtensor_from_fn", run=agreed)
+
+
+def _as_variable(data: Any, dtype: Any = None) -> Any:
+    if isinstance(data, paddle.static.Variable):
+        return data if dtype is None else data.astype(dtype)
+    return paddle.to_tensor(convert.as_array(data) if isinstance(data, paddle.Tensor) else data, dtype)
+
+
+def _annotate(variable: Any, mesh: Mesh, placements: Placements) -> Any:
+    """In the IR before PIR, a layout is an annotation of the Variable, which Paddle's planner reads."""
+    layout = values.static_layout(variable.shape, mesh, placements)
+    if layout.partials:
+        raise UnsupportedError(
+            f"a legacy static program has no {next(iter(layout.partials.values()))}. "
+            "Use Shard or Replicate, or set FLAGS_enable_pir_api=1 on Paddle 3."
+        )
+    if values.uneven_axes(layout):
+        raise UnsupportedError(
+            f"a legacy static program cannot split {layout} unevenly. "
+            "Pad the dim, or set FLAGS_enable_pir_api=1 on Paddle 3."
+        )
+    specs = [mesh.names[axes[0]] if axes else None for axes in layout.dim_axes]
+    return interface.shard_tensor(variable, convert.to_paddle_mesh(mesh), specs)

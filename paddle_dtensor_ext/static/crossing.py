@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 
 import paddle
 
-from ..comm.agreement import Piece, check_replicas, global_shapes
+from ..comm.agreement import Piece, check_replicas, even_shapes, global_shapes
 from ..eager.gradients import GradientRule, averaged_over
 from ..errors import about
 from ..layout import Layout, Mesh, Shape
-from ..layout.pieces import even_shape
 from ..runtime import memory, modes, world
 from . import moves, steps, values
 from .steps import Step, StepResult
@@ -121,13 +120,8 @@ def joined_shapes(
         with modes.dygraph():
             return [piece._replace(local=values.stand_in(piece.local)) for piece in found]
 
-    if ask and world.rank() in mesh:
-        shapes = global_shapes(mesh, stand_ins, purpose)
-    else:
-        shapes = []
-        for name, local, placements in stand_ins():
-            with about(name):
-                shapes.append(even_shape(memory.shape_of(local), mesh, placements))
+    is_asked = ask and world.rank() in mesh
+    shapes = global_shapes(mesh, stand_ins, purpose) if is_asked else even_shapes(mesh, stand_ins())
     return [
         tuple(-1 if built < 0 else size for built, size in zip(piece.local.shape, shape, strict=True))
         for piece, shape in zip(found, shapes, strict=True)

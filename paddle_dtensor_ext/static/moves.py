@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 
 from ..comm.transfer import ranks_of, transfer
-from ..comm.transport import transport_for
+from ..comm.transport import current_transport
 from ..errors import LayoutError, UnsupportedError
 from ..layout import Layout, Mesh
 from ..layout.pieces import even_shape, joined_shape
@@ -88,7 +88,7 @@ def sized(layout: Layout, local: paddle.Tensor) -> Layout:
     elif world.is_single_process() or not layout.shard_axes:
         found = even_shape(piece, mesh, placements)
     else:
-        pieces = transport_for(local).share_integers(piece, mesh.ranks)
+        pieces = current_transport().share_integers(piece, mesh.ranks)
         found = joined_shape(pieces, mesh, placements, layout.rule)
     shape = tuple(run if built < 0 else built for built, run in zip(layout.shape, found, strict=True))
     known = convert.layout_from(shape, mesh, placements)

@@ -9,10 +9,9 @@ from ..errors import ArgumentError
 from ..fill import formulas
 from ..fill.formulas import Formula
 from ..layout import Layout
+from ..params.parameters import SUFFIX, stem
 from . import constants, moves, values
 from .values import Operation, Value
-
-_SUFFIX = ".dist"
 
 
 def shard(parameter: Value, layout: Layout) -> Value:
@@ -24,7 +23,7 @@ def shard(parameter: Value, layout: Layout) -> Value:
             f"the parameter {name!r} is in use already, or is not made by the current startup program. "
             "Shard it right after creating it, under the same program_guard."
         )
-    name = name.removesuffix(_SUFFIX) + _SUFFIX
+    name = stem(name) + SUFFIX
     with paddle.static.program_guard(startup):
         whole = setter.operand_source(0)
         pir.set_insertion_point(setter)

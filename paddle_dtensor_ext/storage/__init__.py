@@ -5,14 +5,3 @@ from .exporting import export
 from .opening import open_checkpoint
 from .tensors.base import StoredTensor, can_cast
 from .tensors.pieces import concat
-
-__all__ = [
-    "Checkpoint",
-    "StoredTensor",
-    "can_cast",
-    "concat",
-    "export",
-    "flat_key",
-    "near_keys",
-    "open_checkpoint",
-]

@@ -1,6 +1,5 @@
 """`run_ranks`."""
 
-import contextlib
 import functools
 import os
 import pickle
@@ -66,7 +65,10 @@ def run_ranks(
             ):
                 job.spawn(functools.partial(target, *args, **(kwargs or {})))
             else:
-                _import_public_names()
+                # Or each fork would import them anew.
+                from .. import collectives  # noqa: F401
+                from ..checkpoint import loading, saving  # noqa: F401
+
                 job.fork(
                     functools.partial(target, *args, **(kwargs or {})), native.load().forget_other_threads
                 )
@@ -117,14 +119,6 @@ def _uses_gpus(device: str | None, ranks: int, gpus: int) -> bool:
             f"run_ranks: {ranks} ranks need a GPU each, and Paddle sees {gpus}. Use fewer ranks, or the cpu."
         )
     return device != "cpu" and gpus >= ranks
-
-
-def _import_public_names() -> None:
-    """They are lazy, so each fork would otherwise import them anew."""
-    package = sys.modules[__name__.partition(".")[0]]
-    for name in package.__all__:
-        with contextlib.suppress(ImportError):  # A rank that needs the name will show the error.
-            getattr(package, name)
 
 
 def _replay_output(job: Job) -> None:

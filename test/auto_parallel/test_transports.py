@@ -19,7 +19,7 @@ from support import P, R, S, dense, local, mesh_of
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.comm import store
-from paddle_dtensor_ext.comm.transport import communicator, gloo, groups, nccl, transport_for
+from paddle_dtensor_ext.comm.transport import communicator, current_transport, gloo, groups, nccl
 from paddle_dtensor_ext.runtime import convert, devices, memory
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -98,8 +98,8 @@ def test_reductions_equal_numpy_for_every_dtype_order_and_split(transport):
             expected = (np.trunc(expected) if dtype.kind in "biu" else expected).astype(dtype)
             index, label = ranks.index(dist.get_rank()), (op, ranks, shape, dim, sizes, dtype)
             own = maybe_strided(addends[index], index == 1)
-            same(transport_for(own).all_reduce(own, ranks, op), expected, label)
-            piece = transport_for(own).reduce_scatter(own, ranks, op, dim, sizes)
+            same(current_transport().all_reduce(own, ranks, op), expected, label)
+            piece = current_transport().reduce_scatter(own, ranks, op, dim, sizes)
             same(piece, split(expected, sizes, dim)[index], label)
             assert_array_equal(local(own), addends[index])
 
@@ -114,8 +114,8 @@ def test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split(tra
             index, label = ranks.index(dist.get_rank()), (ranks, shape, dim, sizes, dtype)
             pieces = split(values, sizes, dim)
             own = maybe_strided(pieces[index], index == 1)
-            assert transport_for(own).share_integers([sizes[index]], ranks) == [[size] for size in sizes]
-            same(transport_for(own).all_gather(own, ranks, dim, sizes), values, label)
+            assert current_transport().share_integers([sizes[index]], ranks) == [[size] for size in sizes]
+            same(current_transport().all_gather(own, ranks, dim, sizes), values, label)
 
             # Along the gathered dim itself, each rank splits its piece in its own way.
             other = draw.randrange(len(shape))
@@ -123,7 +123,7 @@ def test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split(tra
             splits = splits if other == dim else [splits[0]] * len(ranks)
             arriving = [split(piece, cut, other)[index] for piece, cut in zip(pieces, splits, strict=True)]
             arriving_sizes = [piece.shape[dim] for piece in arriving]
-            result = transport_for(own).all_to_all(own, ranks, other, splits[index], dim, arriving_sizes)
+            result = current_transport().all_to_all(own, ranks, other, splits[index], dim, arriving_sizes)
             same(result, np.concatenate(arriving, dim), (*label, other, splits))
 
     run_ranks(worker, 3)
@@ -139,8 +139,8 @@ def uneven(draw, length, count):
 def test_half_types_are_added_in_float32(transport):
     def worker():
         own = dense([[256] * 3, [1] * 3, [1] * 3][dist.get_rank()], dtypes.BFLOAT16)
-        total = transport_for(own).all_reduce(own, [0, 1, 2], "sum")
-        piece = transport_for(own).reduce_scatter(own, [0, 1, 2], "sum", 0, [1, 1, 1])
+        total = current_transport().all_reduce(own, [0, 1, 2], "sum")
+        piece = current_transport().reduce_scatter(own, [0, 1, 2], "sum", 0, [1, 1, 1])
         return [local(result).astype("float32").tolist() for result in (total, piece)]
 
     assert run_ranks(worker, 3, device="cpu") == [[[258] * 3, [258]]] * 3
@@ -158,7 +158,7 @@ def test_sizes_go_through_the_store_where_gloo_might_not_connect(
             groups._network = lambda: rank
         with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=interface):
             groups.gloo_connects((0, 1))
-        return transport_for(dense([0])).share_integers([rank, 7], [1, 0]), bool(groups._groups)
+        return current_transport().share_integers([rank, 7], [1, 0]), bool(groups._groups)
 
     assert run_ranks(worker, device="cpu") == [([[1, 7], [0, 7]], over_gloo)] * 2
 

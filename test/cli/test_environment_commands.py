@@ -7,10 +7,9 @@ from pathlib import Path
 
 import paddle.distributed as dist
 import pytest
-from support import dense
 
 from paddle_dtensor_ext.cli import main
-from paddle_dtensor_ext.comm.transport import transport_for
+from paddle_dtensor_ext.comm.transport import current_transport
 from paddle_dtensor_ext.runtime import build, memory, native, version
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -82,7 +81,7 @@ def test_doctor_on_ranks_tries_the_job_and_leaves_nothing_behind(tmp_path):
 
 def test_doctor_reports_wrong_values_and_an_unshared_folder_on_every_rank(tmp_path):
     def worker():
-        transport = type(transport_for(dense([0.0])))
+        transport = type(current_transport())
         all_reduce = transport.all_reduce
         if dist.get_rank() == 1:
             transport.all_reduce = lambda *args: memory.fill(all_reduce(*args), 0)

@@ -6,7 +6,8 @@ already is passed as it is. Any other goes in rounds, through device buffers of 
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -26,6 +27,16 @@ _MAX_ROUND_BYTES = 256 << 20
 _BYTE, _BOOL, _INT32, _INT64, _FLOAT32 = map(np.dtype, ("uint8", "bool", "int32", "int64", "float32"))
 # By peer.
 _Boxes = dict[int, Box]
+
+
+def _on_current_device(collective: Callable[..., paddle.Tensor]) -> Callable[..., paddle.Tensor]:
+    """A tensor that is elsewhere, such as on the CPU, is copied over, and the result is copied back."""
+
+    def run(self: Transport, local: paddle.Tensor, *args: Any) -> paddle.Tensor:
+        result = collective(self, memory.on_device(local, devices.current()), *args)
+        return memory.on_device(result, devices.device_of(local))
+
+    return run
 
 
 class NcclTransport(Transport):
@@ -58,6 +69,7 @@ class NcclTransport(Transport):
         ):
             _swap(group, source, sent, target, received)
 
+    @_on_current_device
     def all_reduce(self, local: paddle.Tensor, ranks: Ranks, op: str) -> paddle.Tensor:
         whole, reduction = Box.whole(memory.shape_of(local)), _Reduction.of(local, op, len(ranks))
         if reduction is None:
@@ -77,6 +89,7 @@ class NcclTransport(Transport):
             memory.copy_box(result, part, reduction.finished(values), inner)
         return result
 
+    @_on_current_device
     def reduce_scatter(
         self, local: paddle.Tensor, ranks: Ranks, op: str, dim: int, sizes: Sequence[int]
     ) -> paddle.Tensor:
@@ -107,6 +120,7 @@ class NcclTransport(Transport):
                 memory.copy_box(result, kept, reduction.finished(slot), kept.relative_to(part))
         return result
 
+    @_on_current_device
     def all_gather(self, local: paddle.Tensor, ranks: Ranks, dim: int, sizes: Sequence[int]) -> paddle.Tensor:
         if len(ranks) == 1 or len(set(sizes)) > 1:
             return super().all_gather(local, ranks, dim, sizes)
@@ -128,6 +142,8 @@ class NcclTransport(Transport):
             for member, slot in zip(group.members, slots, strict=True):
                 memory.copy_box(result, part.placed_in(places[member]), slot, Box.whole(part.shape))
         return result
+
+    all_to_all = _on_current_device(Transport.all_to_all)
 
     def _move_all_to_all(
         self,

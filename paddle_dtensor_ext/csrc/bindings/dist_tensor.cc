@@ -242,53 +242,35 @@ py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
   return key.bytes();
 }
 
-// Unwraps all arguments, and wraps all results, of a call that is like an earlier one.
-class Route {
- public:
-  Route(std::vector<std::optional<Spec>> inputs, std::vector<Spec> outputs, std::vector<int> dtypes)
-      : inputs_(std::move(inputs)), outputs_(std::move(outputs)), dtypes_(std::move(dtypes)) {}
-
-  py::object Unwrap(const py::tuple& arguments) const {
-    py::tuple pieces(inputs_.size());
-    for (size_t index = 0; index < inputs_.size(); ++index) {
+// For a call like an earlier one. A closure spares each call the search for an object's type.
+py::cpp_function Unwrapper(std::vector<std::optional<Spec>> specs) {
+  return py::cpp_function([specs = std::move(specs)](const py::tuple& arguments) -> py::object {
+    py::tuple pieces(specs.size());
+    for (size_t index = 0; index < specs.size(); ++index) {
       py::object piece = arguments[index];
-      if (inputs_[index] && (piece = inputs_[index]->Unwrap(piece)).is_none()) return py::none();
+      if (specs[index] && (piece = specs[index]->Unwrap(piece)).is_none()) return py::none();
       pieces[index] = piece;
     }
     return std::move(pieces);
-  }
+  });
+}
 
-  // None if a value is not like the earlier call's, or is to be constant and needs a gradient.
-  py::object Wrap(const py::tuple& values, bool constant) const {
-    if (values.size() != outputs_.size()) return py::none();
-    py::tuple results(outputs_.size());
-    for (size_t index = 0; index < outputs_.size(); ++index) {
-      const py::object value = values[index], result = outputs_[index].Wrap(value);
-      if (result.is_none() || static_cast<int>(Local(value).dtype()) != dtypes_.at(index) ||
+// It gives None if a value is not like the earlier call's, or is to be constant and needs a
+// gradient.
+py::cpp_function Wrapper(std::vector<Spec> specs, std::vector<int> dtypes) {
+  return py::cpp_function([=](const py::tuple& values, bool constant) -> py::object {
+    if (values.size() != specs.size()) return py::none();
+    py::tuple results(specs.size());
+    for (size_t index = 0; index < specs.size(); ++index) {
+      const py::object value = values[index], result = specs[index].Wrap(value);
+      if (result.is_none() || static_cast<int>(Local(value).dtype()) != dtypes.at(index) ||
           (constant && NeedsGradient(value))) {
         return py::none();
       }
       results[index] = result;
     }
     return std::move(results);
-  }
-
- private:
-  std::vector<std::optional<Spec>> inputs_;
-  std::vector<Spec> outputs_;
-  std::vector<int> dtypes_;
-};
-
-// A route's two methods as closures, which spares each call the search for its object's type.
-py::tuple MakeRoute(std::vector<std::optional<Spec>> inputs, std::vector<Spec> outputs,
-                    std::vector<int> dtypes) {
-  const auto route =
-      std::make_shared<Route>(std::move(inputs), std::move(outputs), std::move(dtypes));
-  return py::make_tuple(
-      py::cpp_function([route](const py::tuple& arguments) { return route->Unwrap(arguments); }),
-      py::cpp_function([route](const py::tuple& values, bool constant) {
-        return route->Wrap(values, constant);
-      }));
+  });
 }
 
 }  // namespace
@@ -302,7 +284,8 @@ void BindDistTensor(py::module_& module) {
       .def("wrap", &Spec::Wrap)
       .def("unwrap", &Spec::Unwrap)
       .def("unallocated", &Spec::Unallocated);
-  module.def("route", &MakeRoute);
+  module.def("unwrapper", &Unwrapper);
+  module.def("wrapper", &Wrapper);
   module.def("arguments_key", &ArgumentsKey);
   module.def("describe", &Describe);
   module.def("layout_key", &LayoutKey);

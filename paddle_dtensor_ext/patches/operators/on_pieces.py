@@ -12,7 +12,6 @@ import paddle
 from ...eager import boundary, resharding
 from ...eager.gradients import needs_gradient
 from ...layout import REPLICATE, Layout, Mesh, Partial, Placement, Shard
-from ...params import parameters
 from ...runtime import convert, memory, tensors, version, world
 from ...runtime.patcher import Patcher
 from . import operands
@@ -200,5 +199,5 @@ def _distributed(factor: paddle.Tensor, mesh: Mesh) -> paddle.Tensor:
     if not needs_gradient(factor):
         return replica
     # In place, as Paddle's operators do it, so that all of its gradients are of one kind.
-    parameters.replace_value(factor, replica)
+    factor._set_impl(replica)
     return factor

@@ -63,8 +63,8 @@ def reshard_functions() -> list[Any]:
     return base_reshard_func._g_reshard_func_list
 
 
-def lower(program: Any, mark: Callable[[], object]) -> None:
-    """Lower `program` in place. `mark` is called while it still has this rank's distributed values."""
+def lower(program: Any, before_dense: Callable[[], object]) -> None:
+    """Lower `program` in place. `before_dense` is called while it still has this rank's distributed values."""
     from paddle.distributed.auto_parallel.static import mix_to_dist_pass, pir_pass, utils
 
     with paddle.static.program_guard(program):
@@ -78,7 +78,7 @@ def lower(program: Any, mark: Callable[[], object]) -> None:
         utils._complete_op_dist_attr(program)
         mark_other_ranks_ops(program)
         pir_pass.RemovePasses.remove_other_rank_op_pass(program)
-        mark()
+        before_dense()
         make_dense(program, getattr(pir.apply_dist2dense_pass, "__wrapped__", pir.apply_dist2dense_pass))
 
 

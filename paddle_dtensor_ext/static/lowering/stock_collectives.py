@@ -10,7 +10,7 @@ import paddle
 from paddle.distributed import collective
 from paddle.distributed.auto_parallel.static import process_group
 
-from ...comm.transport import transport_for
+from ...comm.transport import current_transport
 from ...errors import UnsupportedError
 from ...layout import Box, Move
 from ...runtime import convert, memory, world
@@ -68,13 +68,15 @@ def _equivalent(op: Operation, ranks: Sequence[int]) -> Run:
 
     if kind in ("all_reduce", "c_allreduce_sum", "mp_allreduce_sum"):
         reduction = convert.REDUCTIONS[attrs.get("reduce_type", 0)]
-        return lambda x: transport_for(x).all_reduce(x, ranks, reduction)
+        return lambda x: current_transport().all_reduce(x, ranks, reduction)
     if kind == "all_gather":
-        return lambda x: transport_for(x).all_gather(x := _with_rows(x), ranks, 0, rows(x, 1))
+        return lambda x: current_transport().all_gather(x := _with_rows(x), ranks, 0, rows(x, 1))
     if kind == "reduce_scatter":
-        return lambda x: transport_for(x).reduce_scatter(x, ranks, "sum", 0, rows(x, len(ranks)))
+        return lambda x: current_transport().reduce_scatter(x, ranks, "sum", 0, rows(x, len(ranks)))
     if kind == "all_to_all":
-        return lambda x: transport_for(x).all_to_all(x, ranks, 0, rows(x, len(ranks)), 0, rows(x, len(ranks)))
+        return lambda x: current_transport().all_to_all(
+            x, ranks, 0, rows(x, len(ranks)), 0, rows(x, len(ranks))
+        )
     if kind == "broadcast":
         return functools.partial(_broadcast, ranks=ranks, root=ranks[attrs["root"]])
     raise UnsupportedError(
@@ -90,5 +92,5 @@ def _with_rows(x: paddle.Tensor) -> paddle.Tensor:
 def _broadcast(x: paddle.Tensor, ranks: Sequence[int], root: int) -> paddle.Tensor:
     result, whole = memory.allocate_like(x), Box.whole(memory.shape_of(x))
     sends = [Move(rank, whole) for rank in ranks] if world.rank() == root else []
-    transport_for(x).move(x, sends, result, [Move(root, whole)], ranks)
+    current_transport().move(x, sends, result, [Move(root, whole)], ranks)
     return result
