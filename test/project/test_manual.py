@@ -4,18 +4,17 @@ import doctest
 import inspect
 import os
 import re
-from pathlib import Path
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from paths import ROOT
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 pytestmark = pytest.mark.skipif(

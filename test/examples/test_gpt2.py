@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from paths import EXAMPLES
 from programs import needs_pir
 from support import MIB, peak_memory, whole
 
@@ -16,13 +17,12 @@ import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
-from gpt2 import run, text, weights  # noqa: E402
-from gpt2.dense import DenseGPT2  # noqa: E402
-from gpt2.model import build, make_mesh  # noqa: E402
-from gpt2.training import make_optimizer, train_step  # noqa: E402
+from gpt2 import run, text, weights
+from gpt2.dense import DenseGPT2
+from gpt2.model import build, make_mesh
+from gpt2.training import make_optimizer, train_step
 
 PROMPT_IDS = [464, 2068, 7586, 21831, 18045, 625, 262, 16931]
 needs_empty_tensors = pytest.mark.skipif(

@@ -3,24 +3,24 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from paddle.base import core
+from paths import ROOT
 
 from paddle_dtensor_ext.runtime import native, version
 
-TESTS = Path(__file__).parents[1]
+TESTS = ROOT / "test/auto_parallel"
 CHOSEN = [
-    "fake_device/check_memory.py",
-    "auto_parallel/test_transports.py::test_reductions_equal_numpy_for_every_dtype_order_and_split",
-    "auto_parallel/test_transports.py::test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split[nccl]",
-    "auto_parallel/test_reshard.py::test_any_two_layouts_give_the_same_value_and_gradient[0]",
-    "auto_parallel/test_collectives.py::test_mapped_functions_have_the_values_and_gradients_of_dense_paddle[0]",
-    "auto_parallel/test_assignment.py::test_set_value_takes_the_global_value_of_any_source",
-    "auto_parallel/test_creation.py::test_any_other_callable_gives_the_lowest_ranks_result",
-    "auto_parallel/test_checkpoint_load.py::test_views_of_a_hub_file_fill_any_layout",
-    "auto_parallel/test_checkpoint_save.py::test_a_partial_is_saved_as_its_value",
+    "runtime/check_device_memory.py",
+    "comm/transport/test_transports.py::test_reductions_equal_numpy_for_every_dtype_order_and_split",
+    "comm/transport/test_transports.py::test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split[nccl]",
+    "eager/test_reshard.py::test_any_two_layouts_give_the_same_value_and_gradient[0]",
+    "mapping/test_collectives.py::test_mapped_functions_have_the_values_and_gradients_of_dense_paddle[0]",
+    "eager/test_assignment.py::test_set_value_takes_the_global_value_of_any_source",
+    "api/test_creation.py::test_any_other_callable_gives_the_lowest_ranks_result",
+    "checkpoint/test_load.py::test_views_of_a_hub_file_fill_any_layout",
+    "checkpoint/test_save.py::test_a_partial_is_saved_as_its_value",
     "cli/test_environment_commands.py::test_doctor_on_ranks_tries_the_job_and_leaves_nothing_behind",
 ]
 
@@ -31,7 +31,7 @@ CHOSEN = [
 )
 def test_the_features_work_on_a_device_whose_memory_the_host_cannot_touch():
     native.load()
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent)))}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "test/helpers", ROOT)))}
     command = [
         sys.executable,
         "-m",

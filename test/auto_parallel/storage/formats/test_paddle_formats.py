@@ -6,10 +6,10 @@ import math
 import os
 import pickle
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import FIXTURES
 from safetensors.numpy import save_file
 
 from paddle_dtensor_ext import dtypes
@@ -17,7 +17,6 @@ from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.storage import concat, open_checkpoint
 from paddle_dtensor_ext.storage.pickles import pickled
 
-FIXTURES = Path(__file__).parent / "fixtures"
 BFLOAT16 = np.array([1.5, -2], dtypes.BFLOAT16)
 
 

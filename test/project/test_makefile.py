@@ -2,9 +2,9 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_only_the_tests_take_the_gpu_wheel_unasked_and_only_with_two_gpus(
     (tmp_path / "nvidia-smi").chmod(0o755)
     commands = subprocess.check_output(
         ["make", "--dry-run", *arguments],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         env={"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"},
         text=True,
     )

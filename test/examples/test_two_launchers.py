@@ -7,12 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
+
+from paths import ROOT
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import native
 
-ROOT = Path(__file__).parents[2]
 HOST = "127.0.0.1"
 
 

@@ -1,9 +1,8 @@
 """Optimizer state from files that Paddle and PaddleNLP wrote."""
 
-from pathlib import Path
-
 import paddle
 import pytest
+from paths import FIXTURES
 from resuming import adamw, all_tensors, bits, network, train
 from support import S, local, mesh_of
 
@@ -12,8 +11,6 @@ from paddle_dtensor_ext import checkpoint
 from paddle_dtensor_ext.params import optimizers
 from paddle_dtensor_ext.runtime import memory
 from paddle_dtensor_ext.testing import run_ranks
-
-FIXTURES = Path(__file__).parents[1] / "storage/fixtures"
 
 
 def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path):

@@ -6,11 +6,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from fake_device import counters, reset_counters
 from numpy.testing import assert_array_equal
 from support import MIB, P, R, S, dense, local, mesh_of
 
 import paddle_dtensor_ext as dtx
-from fake_device import counters, reset_counters
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.comm.transport import communicator
 from paddle_dtensor_ext.layout import Box

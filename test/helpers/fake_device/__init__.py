@@ -2,7 +2,7 @@
 
 Paddle finds devices only as it starts, so tests get them in a pytest of their own, which can run any test file:
 
-    PYTHONPATH=test python -m pytest -p fake_device.session --transport nccl test/auto_parallel/test_reshard.py
+    PYTHONPATH=test/helpers python -m pytest -p fake_device.session --transport nccl test/auto_parallel/eager
 """
 
 import ctypes

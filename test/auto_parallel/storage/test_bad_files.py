@@ -4,10 +4,10 @@ import json
 import os
 import pickle
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import FIXTURES, TOOLS
 
 from paddle_dtensor_ext.errors import CheckpointError, DTensorError
 from paddle_dtensor_ext.storage import export, open_checkpoint
@@ -145,7 +145,8 @@ def test_a_count_over_its_limit_is_refused(tmp_path, monkeypatch, module, limit,
 
 
 def test_random_damage_is_read_or_refused_and_nothing_else():
-    fuzz = runpy.run_path(str(Path(__file__).parents[2] / "tools/fuzz_formats.py"))["fuzz"]
+    fuzz = runpy.run_path(str(TOOLS / "fuzz_formats.py"))["fuzz"]
+    fuzz.__globals__["FIXTURES"] = FIXTURES
     outcomes, failures = fuzz([], cases=800, seed=0)
     assert not failures
     assert outcomes["read"] > 40 and outcomes["refused"] > 400

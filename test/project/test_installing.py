@@ -2,14 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from paths import TOOLS
 
 from paddle_dtensor_ext.runtime import version
 from tools import matrix
 
-TOOLS = Path(__file__).parents[1] / "tools"
 SAMPLE = """
 import pytest
 def test_passes(): pass

@@ -14,11 +14,11 @@ from pathlib import Path
 import filelock
 import paddle
 import pytest
+from paths import ROOT
 
 from paddle_dtensor_ext.errors import SetupError
 from paddle_dtensor_ext.runtime import build, native, self_check, version
 
-ROOT = Path(__file__).parents[2]
 NOTICE = "building the native module"
 USE = """
 import numpy, paddle.distributed as dist, paddle_dtensor_ext as dtx

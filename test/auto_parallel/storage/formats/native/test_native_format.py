@@ -5,12 +5,12 @@ import os
 import runpy
 import shutil
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors
 import xxhash
+from paths import FIXTURES, TOOLS
 
 from paddle_dtensor_ext import DTensorError, dtypes
 from paddle_dtensor_ext.layout import Box
@@ -18,9 +18,8 @@ from paddle_dtensor_ext.storage import open_checkpoint
 from paddle_dtensor_ext.storage.formats.native import series
 from paddle_dtensor_ext.storage.formats.native.manifest import MANIFEST_NAME, checksum
 
-TOOLS = Path(__file__).parents[2] / "tools"
 # Saved by 4 ranks, with blocks of 32 bytes. Users hold files like these, so never write it again.
-FIXTURE = Path(__file__).parent / "fixtures/native/version-1"
+FIXTURE = FIXTURES / "native/version-1"
 GRID = np.arange(35, dtype="float32").reshape(5, 7)
 TENSORS = {
     "model.grid": GRID,

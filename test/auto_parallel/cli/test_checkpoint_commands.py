@@ -11,14 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import FIXTURES, ROOT
 from safetensors.numpy import load_file
 
 from paddle_dtensor_ext.cli import main
 from paddle_dtensor_ext.storage import export, open_checkpoint, progress
 from paddle_dtensor_ext.storage.formats.safetensors import encode_header
-
-ROOT = Path(__file__).parents[2]
-FIXTURES = ROOT / "test/storage/fixtures"
 
 
 @pytest.fixture

@@ -3,11 +3,8 @@
 import paddle
 import paddle.distributed as dist
 import pytest
-import test_assignment
-import test_boundary
-import test_gradients
-import test_local_map
-import test_reshard
+from auto_parallel.eager import test_assignment, test_boundary, test_reshard
+from auto_parallel.mapping import test_gradients, test_local_map
 from paddle.distributed.auto_parallel import api
 
 import paddle_dtensor_ext as dtx

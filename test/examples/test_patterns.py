@@ -1,16 +1,16 @@
 import sys
-from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+from paths import EXAMPLES
 from support import R, S, dense, mesh_of, sharded, whole
 
 from paddle_dtensor_ext import full_tensor
 from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+sys.path.insert(0, str(EXAMPLES))
 
 import expert_routing
 import ring_attention

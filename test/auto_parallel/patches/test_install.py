@@ -7,7 +7,6 @@ import inspect
 import re
 import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -16,6 +15,7 @@ import pytest
 from paddle import nn
 from paddle.base import core
 from paddle.distributed.auto_parallel import api
+from paths import ROOT
 from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
@@ -70,7 +70,7 @@ def test_uninstall_restores_everything_and_the_manual_lists_what_changed():
         return {name for _, name in changes(before, installed)}
 
     (changed,) = run_ranks(check, 1)
-    manual = (Path(__file__).parents[2] / "docs" / "install.md").read_text()
+    manual = (ROOT / "docs" / "install.md").read_text()
     assert changed >= {
         "shard_tensor",
         "dtensor_from_local",
