@@ -6,8 +6,9 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from paddle import nn, optimizer
-from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, sharded, whole
+from paddle import nn
+from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, whole
+from training import OPTIMIZERS, dense_run, linear, train
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.params import optimizers
@@ -15,43 +16,6 @@ from paddle_dtensor_ext.runtime import memory, version
 from paddle_dtensor_ext.testing import run_ranks
 
 needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no sharding stages")
-BATCH = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
-OPTIMIZERS = {
-    "SGD": lambda parameters, **more: optimizer.SGD(0.1, parameters, **more),
-    "Momentum": lambda parameters, **more: optimizer.Momentum(0.1, parameters=parameters, **more),
-    "Adam": lambda parameters, **more: optimizer.Adam(0.1, parameters=parameters, **more),
-    "AdamW": lambda parameters, **more: optimizer.AdamW(0.1, parameters=parameters, **more),
-}
-
-
-def linear(dtype="float32", shape=(4, 6)):
-    paddle.seed(3)
-    layer = nn.Layer()
-    with paddle.LazyGuard():
-        layer.weight = layer.create_parameter(list(shape), dtype=dtype)
-        layer.bias = layer.create_parameter([shape[1]], dtype=dtype, is_bias=True)
-    return layer
-
-
-def backward(layer):
-    batch = sharded(BATCH, layer.weight.process_mesh) if layer.weight.is_dist() else paddle.to_tensor(BATCH)
-    # Stage 3 splits the rows, whose product a CPU rank cannot scatter without install().
-    weight = dtx.reshard(layer.weight, batch.process_mesh, []) if batch.is_dist() else layer.weight
-    result = paddle.matmul(batch, weight) + layer.bias
-    (result * result).sum().backward()
-
-
-def train(layer, opt, steps):
-    for _ in range(steps):
-        backward(layer)
-        opt.step()
-        opt.clear_grad()
-    return whole(layer.weight) if layer.weight.is_dist() else local(layer.weight)
-
-
-def dense_run(kind, steps=3, shape=(4, 6)):
-    layer = dtx.materialize(linear(shape=shape))
-    return train(layer, OPTIMIZERS[kind](layer.parameters()), steps)
 
 
 def in_stage(stage, opt, mesh):
@@ -280,49 +244,3 @@ def test_one_parameter_sharded_twice_has_two_sets_of_moments():
         return [whole(parameter)[0] for parameter in pair]
 
     assert run_ranks(run, 2)[0] == pytest.approx([-0.3, 0.3], abs=1e-4)
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("steps_before", [0, 2])
-def test_an_optimizer_built_before_shard_parameters_goes_on_as_if_dense(steps_before):
-    def run():
-        layer = dtx.materialize(linear())
-        opt = OPTIMIZERS["AdamW"](layer.parameters())
-        train(layer, opt, steps_before)
-        backward(layer)
-        dtx.shard_parameters(layer, mesh_of(), {"*": [S(-1)]})
-        assert placements_of(layer.weight.grad) == "[Shard(1)]"
-        opt.step()
-        opt.clear_grad()
-        return train(layer, opt, 3 - steps_before)
-
-    np.testing.assert_allclose(run_ranks(run, 2)[1], dense_run("AdamW", 4), rtol=1e-4, atol=1e-5)
-
-
-def test_renaming_that_would_change_weight_decay_is_refused():
-    layer = nn.Linear(2, 2)
-    decayed = [layer.weight.name]
-    opt = OPTIMIZERS["AdamW"](layer.parameters(), apply_decay_param_fun=lambda name: name in decayed)
-    with pytest.raises(dtx.DTensorError, match="apply_decay_param_fun"):
-        dtx.shard_parameters(layer, mesh_of(1), {})
-    del opt
-    assert dtx.shard_parameters(layer, mesh_of(1), {}).weight.is_dist()
-
-
-@pytest.mark.parametrize("times_sharded", [1, 2])
-def test_an_optimizer_built_before_shard_tensor_raises_at_its_step(times_sharded):
-    layer = dtx.materialize(linear())
-    opt = OPTIMIZERS["SGD"](layer.parameters())
-    train(layer, opt, 1)
-    for _ in range(times_sharded):
-        layer.weight = dtx.shard_tensor(layer.weight, mesh_of(1), [S(0)])
-    with pytest.raises(dtx.DTensorError, match="Build the optimizer after sharding"):
-        train(layer, opt, 1)
-
-
-def test_an_optimizer_may_go_on_training_a_parameter_that_was_copied():
-    layer = dtx.materialize(linear())
-    opt = OPTIMIZERS["SGD"](layer.parameters())
-    copied = dtx.shard_tensor(layer.weight, mesh_of(1), [S(0)])
-    dtx.dtensor_to_local(copied).sum().backward()
-    np.testing.assert_array_equal(train(layer, opt, 3), dense_run("SGD"))

@@ -1,40 +1,18 @@
-"""Files that real Paddle versions wrote (tools/make_format_fixtures.py), and other pickles of arrays."""
+"""Files that real Paddle versions wrote (tools/make_format_fixtures.py), and others in their formats."""
 
-import argparse
-import collections
-import math
-import os
-import pickle
 import shutil
 
 import numpy as np
 import pytest
 from paths import FIXTURES
 from safetensors.numpy import save_file
+from stored import assert_holds, counting, dump
 
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.storage import concat, open_checkpoint
-from paddle_dtensor_ext.storage.pickles import pickled
 
 BFLOAT16 = np.array([1.5, -2], dtypes.BFLOAT16)
-
-
-def counting(*shape):
-    return np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
-
-
-def assert_holds(stored, expected):
-    assert set(stored) == set(expected)
-    for key, array in expected.items():
-        np.testing.assert_array_equal(stored[key].numpy(), array, strict=True)
-        inner = tuple(slice(1, None) for _ in array.shape)
-        np.testing.assert_array_equal(stored[key][inner].numpy(), array[inner])
-
-
-def dump(path, value, protocol=4):
-    path.write_bytes(pickle.dumps(value, protocol))
-    return path
 
 
 @pytest.fixture(params=["2.6.2", "3.0.0", "3.2.2", "3.3.1"])
@@ -173,42 +151,6 @@ def test_the_families_of_a_unified_checkpoint_open_together(tmp_path):
     assert_holds(open_checkpoint(tmp_path / "model.safetensors.index.json"), {"w": BFLOAT16})
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
-def test_a_large_pickled_array_stays_in_the_file_until_it_is_read(tmp_path, monkeypatch, protocol):
-    monkeypatch.setattr(pickled, "_TEXT_BLOCK_BYTES", 1001)
-    array = np.random.default_rng(0).standard_normal((300, 500), "f4")
-    dump(tmp_path / "model.pdmodel", collections.OrderedDict(c=array, f=array.T), protocol)
-    counts, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
-    stored = open_checkpoint(tmp_path)
-    assert sum(counts) < array.nbytes / 5
-    assert_holds(stored, {"c": array, "f": array.T})
-    for row in range(0, 300, 7):
-        np.testing.assert_array_equal(stored["c"][row, row:].numpy(), array[row, row:])
-
-
-@pytest.mark.parametrize("size", [3, 3000])
-def test_bytes_that_python_2_pickled_as_strings_are_read(tmp_path, size):
-    array = -counting(size)
-    data, payload = pickle.dumps({"w": array}, 3), array.tobytes()
-    opcodes = (
-        (pickle.SHORT_BINBYTES, pickle.SHORT_BINSTRING, 1)
-        if size == 3
-        else (pickle.BINBYTES, pickle.BINSTRING, 4)
-    )
-    at = data.index(payload) - opcodes[2] - 1
-    assert data[at : at + 1] == opcodes[0]
-    (tmp_path / "w").write_bytes(data[:at] + opcodes[1] + data[at + 1 :])
-    assert_holds(open_checkpoint(tmp_path / "w"), {"w": array})
-
-
-def test_every_dtype_is_read_from_a_pickle(tmp_path):
-    arrays = {
-        name: counting(2, 2).astype(dtype) for name, dtype in dtypes.BY_NAME.items() if name != "uint16"
-    }
-    assert_holds(open_checkpoint(dump(tmp_path / "all", arrays)), arrays)
-
-
 def test_an_array_that_was_cut_into_parts_is_whole_again(tmp_path):
     parts = {"w@@.0": counting(12)[:7], "w@@.1": counting(12)[7:]}
     table = {"UnpackBigParamInfor@@": {"w": {"OriginShape": (3, 4), "slices": list(parts)}}}
@@ -216,30 +158,3 @@ def test_an_array_that_was_cut_into_parts_is_whole_again(tmp_path):
     stored = open_checkpoint(dump(tmp_path / "w", {**parts, **table, **names}, 3))
     assert_holds(stored, {"w": counting(3, 4)})
     assert stored.parameter_names == {"w": "linear_0.w_0"}
-
-
-def test_objects_beside_the_tensors_are_listed_and_not_read(tmp_path):
-    state = {
-        "w": counting(2),
-        "args": argparse.Namespace(lr=1),
-        "words": np.array(["a"]),
-        "big": np.ones(1, ">f4"),
-    }
-    stored = open_checkpoint(dump(tmp_path / "w", state))
-    assert_holds(stored, {"w": counting(2)})
-    assert set(stored.skipped) == {"args", "words", "big"} and stored.skipped["args"] == "argparse.Namespace"
-
-
-def test_no_callable_that_a_pickle_names_is_run(tmp_path):
-    class Call:
-        def __init__(self, *call):
-            self.call = call
-
-        def __reduce__(self):
-            return self.call
-
-    made = str(tmp_path / "made")
-    for call in (Call(os.mkdir, (made,)), Call(eval, (f"open({made!r}, 'w')", {"data": counting(1)}))):
-        with pytest.raises(CheckpointError, match="only by calling '(posix.mkdir|builtins.eval)'"):
-            open_checkpoint(dump(tmp_path / "w", {"w": call}))
-    assert not os.path.exists(made)
