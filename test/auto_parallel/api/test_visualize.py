@@ -55,13 +55,13 @@ def test_a_dist_tensor_is_drawn_with_its_ranks_boxes_and_sizes(capsys):
 
 
 def test_the_boxes_drawn_are_those_that_real_ranks_hold():
-    whole, placements = np.arange(3 * 5 * 7).reshape(3, 5, 7), [Shard(2), Shard(1)]
-    held = dtx.testing.run_ranks(
-        lambda: dtx.dtensor_to_local(dtx.shard_tensor(whole, mesh_of(2, 2), placements)).numpy(), 4
-    )
-    named = {
-        int(name[5:]): box for row in cells(whole.shape, mesh_of(2, 2), placements) for name, box, _ in row
-    }
+    whole = np.arange(3 * 5 * 7).reshape(3, 5, 7)
+
+    def layout():
+        return mesh_of(2, 2), [Shard(2), Shard(1)]
+
+    held = dtx.testing.run_ranks(lambda: dtx.dtensor_to_local(dtx.shard_tensor(whole, *layout())).numpy(), 4)
+    named = {int(name[5:]): box for row in cells(whole.shape, *layout()) for name, box, _ in row}
     assert sorted(named) == [0, 1, 2, 3]
     for rank, box in named.items():
         index = tuple(slice(int(start), int(stop)) for start, stop in re.findall(r"(\d+):(\d+)", box))

@@ -21,7 +21,7 @@ def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path)
     paddle.save(model.state_dict(), str(parts["model"]))
     paddle.save(optimizer.state_dict(), parts["optimizer"])
     paddle.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, str(tmp_path / "nested"))
-    expected = bits(model, optimizer)
+    expected, rate = bits(model, optimizer), optimizer.get_lr()
 
     def check():
         opened = {name: checkpoint.open(path) for name, path in parts.items()}
@@ -30,7 +30,7 @@ def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path)
             state = {"optimizer": adamw(fresh), "model": fresh}
             assert checkpoint.load(state, source) == ([], [])
             assert bits(fresh, state["optimizer"]) == expected
-            assert state["optimizer"].get_lr() == optimizer.get_lr()
+            assert state["optimizer"].get_lr() == rate
         with pytest.raises(dtx.DTensorError, match="Put the model in the state too"):
             checkpoint.load(adamw(fresh), parts["optimizer"])
 

@@ -38,10 +38,10 @@ def random_layout(rng, ndim):
 
 
 @pytest.mark.core
-def test_any_layout_on_4_ranks_comes_back_in_any_layout_on_3(tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "MIN_SLAB_BYTES", 8)
-    monkeypatch.setattr(planning, "BLOCK_BYTES", 32)
-    monkeypatch.setattr(save_job, "_REDUCED_BYTES", 24)
+def test_any_layout_on_4_ranks_comes_back_in_any_layout_on_3(tmp_path, patch_on_ranks):
+    patch_on_ranks(planning, "MIN_SLAB_BYTES", 8)
+    patch_on_ranks(planning, "BLOCK_BYTES", 32)
+    patch_on_ranks(save_job, "_REDUCED_BYTES", 24)
     rng, arrays = random.Random(0), {}
     kinds = [dtype for dtype in convert.DTYPE_CODES if dtype.name != "uint16"]
     for number in range(100):
@@ -87,8 +87,8 @@ def test_a_partial_is_saved_as_its_value(tmp_path, blocking):
     }
 
 
-def test_replicas_and_ties_are_written_once_and_evenly_as_plain_safetensors(tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "MIN_SLAB_BYTES", 1024)
+def test_replicas_and_ties_are_written_once_and_evenly_as_plain_safetensors(tmp_path, patch_on_ranks):
+    patch_on_ranks(planning, "MIN_SLAB_BYTES", 1024)
     large = np.arange(4096, dtype="float32").reshape(64, 64)
 
     def save():
@@ -238,11 +238,10 @@ def test_a_grad_scaler_gets_its_scale_back(tmp_path):
     assert (state["on"].state_dict()["scale"], state["on"].state_dict()["incr_count"]) == ([512.0], 7)
 
 
-def test_a_non_blocking_save_holds_the_state_of_its_call_while_training_goes_on(tmp_path, monkeypatch):
-    may_write, write_pieces = threading.Event(), save_job.write_pieces
-    monkeypatch.setattr(save_job, "write_pieces", lambda *args: may_write.wait(60) and write_pieces(*args))
-
+def test_a_non_blocking_save_holds_the_state_of_its_call_while_training_goes_on(tmp_path):
     def check():
+        may_write, write_pieces = threading.Event(), save_job.write_pieces
+        save_job.write_pieces = lambda *args: may_write.wait(60) and write_pieces(*args)
         state = {"w": sharded(W, mesh_of(), S(0)), "array": W.copy(), "losses": [1.0]}
         handle = checkpoint.save(state, tmp_path / "step-1", blocking=False)
         dtx.set_value(state["w"], -W)
@@ -303,8 +302,8 @@ def test_a_save_in_flight_ends_before_the_process_does(tmp_path):
     assert checkpoint.open(tmp_path / "run")["w"].numpy().tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_folder_that_the_ranks_do_not_share_is_explained(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "SECONDS_TO_APPEAR", 0.1)
+def test_a_folder_that_the_ranks_do_not_share_is_explained(tmp_path, patch_on_ranks):
+    patch_on_ranks(folder, "SECONDS_TO_APPEAR", 0.1)
     checkpoint.save({"step": 1}, tmp_path / "machine0/run/step-1")
     (tmp_path / "machine1").mkdir()
 
@@ -378,7 +377,7 @@ def test_ranks_that_differ_in_blocking_are_told_so(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
-def test_latest_does_not_pass_over_a_checkpoint_that_it_may_not_read(pattern, tmp_path, monkeypatch):
+def test_latest_does_not_pass_over_a_checkpoint_that_it_may_not_read(pattern, tmp_path):
     for step in (1, 2):
         dtx.checkpoint.save({"w": np.full(2, step)}, tmp_path / f"step-{step}")
     (locked,), real_open = (tmp_path / "step-2").glob(pattern), os.open
@@ -389,7 +388,7 @@ def test_latest_does_not_pass_over_a_checkpoint_that_it_may_not_read(pattern, tm
         return real_open(path, *args, **kwargs)
 
     def worker():
-        monkeypatch.setattr(os, "open", guarded_open)
+        os.open = guarded_open
         with pytest.raises(dtx.DTensorError, match="step-2.*Permission denied"):
             dtx.checkpoint.latest(tmp_path)
 

@@ -86,18 +86,19 @@ def test_a_rank_that_never_comes_to_open_a_group_is_named(tmp_path):
     assert TIMEOUT <= max(seconds) < TIMEOUT + SLACK
 
 
-def test_an_interrupted_reshard_leaves_the_ranks_idle_and_able_to_save(monkeypatch, tmp_path):
-    values, start, chunks = np.arange(1 << 23, dtype="float32").reshape(2048, -1), links.Link.start, []
-
-    def interrupted_start(*arguments):
-        chunks.append(None)
-        if len(chunks) == 2 + dist.get_rank():
-            raise KeyboardInterrupt
-        return start(*arguments)
-
-    monkeypatch.setattr(links.Link, "start", interrupted_start)
+def test_an_interrupted_reshard_leaves_the_ranks_idle_and_able_to_save(tmp_path):
+    values = np.arange(1 << 23, dtype="float32").reshape(2048, -1)
 
     def worker():
+        start, chunks = links.Link.start, []
+
+        def interrupted_start(*arguments):
+            chunks.append(None)
+            if len(chunks) == 2 + dist.get_rank():
+                raise KeyboardInterrupt
+            return start(*arguments)
+
+        links.Link.start = interrupted_start
         x = sharded(values, mesh_of(), S(0))
         with pytest.raises(KeyboardInterrupt):
             dtx.reshard(x, mesh_of(), [S(1)])
@@ -112,12 +113,13 @@ def test_an_interrupted_reshard_leaves_the_ranks_idle_and_able_to_save(monkeypat
     np.testing.assert_array_equal(dtx.checkpoint.open(tmp_path)["x"].numpy(), values)
 
 
-def test_an_nccl_call_that_never_completes_ends_the_process_and_completed_ones_do_not(monkeypatch, capsys):
-    strict_nccl.install(monkeypatch, lambda device: True)
+def test_an_nccl_call_that_never_completes_ends_the_process_and_completed_ones_do_not(capsys):
+    fake_device.path()  # Compiled here, once for all ranks.
 
     def worker():
+        strict_nccl.install(lambda device: True)
         CALLS["an all-reduce"]()
-        monkeypatch.setattr(communicator, "world", SimpleNamespace(rank=world.rank, timeout=lambda: TIMEOUT))
+        communicator.world = SimpleNamespace(rank=world.rank, timeout=lambda: TIMEOUT)
         CALLS["an all-reduce"]()
         time.sleep(2 * TIMEOUT)
         print("still running")

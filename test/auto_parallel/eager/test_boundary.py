@@ -52,8 +52,8 @@ def test_faulty_pieces_are_refused_on_every_rank():
     assert run_ranks(worker, 4) == [[8]] * 4
 
 
-def test_a_declared_shape_is_checked_without_communicating(monkeypatch):
-    monkeypatch.setattr(control, "_exchange", None)
+def test_a_declared_shape_is_checked_without_communicating(patch_on_ranks):
+    patch_on_ranks(control, "_exchange", None)
 
     def worker():
         piece = paddle.ones([3 - dist.get_rank(), 2])

@@ -1,5 +1,7 @@
 """dtensor_from_callback on real ranks."""
 
+import os
+
 import numpy as np
 import paddle
 import pytest
@@ -38,7 +40,7 @@ def test_a_callback_is_asked_once_for_this_ranks_box_and_its_result_is_copied():
     run_ranks(check, 4)
 
 
-def test_a_callbacks_wrong_shape_dtype_or_error_is_raised_on_every_rank(monkeypatch):
+def test_a_callbacks_wrong_shape_dtype_or_error_is_raised_on_every_rank():
     def check():
         rank = world.rank()
         for callback, options, message in [
@@ -52,7 +54,7 @@ def test_a_callbacks_wrong_shape_dtype_or_error_is_raised_on_every_rank(monkeypa
         ]:
             with pytest.raises(dtx.DTensorError, match=f"^dtensor_from_callback: .*{message}"):
                 dtx.dtensor_from_callback(callback, [5, 7], mesh_of(), [S(0)], **options)
-        monkeypatch.setenv("PADDLE_DTENSOR_CHECK", "1")
+        os.environ["PADDLE_DTENSOR_CHECK"] = "1"
         with pytest.raises(dtx.DTensorError, match="differs between rank 0 and rank 1"):
             dtx.dtensor_from_callback(lambda _: VALUES + rank, [5, 7], mesh_of(), [R()])
 

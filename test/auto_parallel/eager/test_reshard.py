@@ -17,8 +17,8 @@ from paddle_dtensor_ext.testing import run_ranks
 
 @pytest.mark.core
 @pytest.mark.parametrize("seed", range(2))
-def test_any_two_layouts_give_the_same_value_and_gradient(seed, monkeypatch):
-    monkeypatch.setattr(gloo, "_CHUNK_BYTES", 64)
+def test_any_two_layouts_give_the_same_value_and_gradient(seed, patch_on_ranks):
+    patch_on_ranks(gloo, "_CHUNK_BYTES", 64)
 
     def worker():
         draw, rank = random.Random(seed), dist.get_rank()
@@ -109,16 +109,20 @@ def test_a_placeholder_learns_its_shape_and_dtype_from_the_other_mesh():
     assert run_ranks(worker, 3) == [([2, 6], [0, 1, 2]), ([2, 6], [3, 4, 5]), ([2, 6], [0, 0, 0, 1, 1, 1])]
 
 
-def test_only_the_missing_boxes_travel_and_memory_stays_near_the_shard(monkeypatch):
+def count_sent_bytes():
     sent, start = [], links.Link.start
 
     def counting_start(link, outgoing, incoming):
         sent.append(0 if outgoing is None else outgoing.shape[0])
         return start(link, outgoing, incoming)
 
-    monkeypatch.setattr(links.Link, "start", counting_start)
+    links.Link.start = counting_start
+    return sent
 
+
+def test_only_the_missing_boxes_travel_and_memory_stays_near_the_shard():
     def worker():
+        sent = count_sent_bytes()
         line, grid = mesh_of(), mesh_of(2, 2)
         cases = [
             (line, [S(0)], line, [S(1)], 12),

@@ -304,13 +304,13 @@ def test_gradients_flow_back_through_a_pipeline_of_two_meshes():
     assert run_ranks(worker, 4) == [21, 21, 14, 14]
 
 
-def test_no_collective_in_a_steady_forward_nor_in_a_replicated_backward(monkeypatch):
-    calls = []
-    for module, name in ((control, "_exchange"), (gloo, "gloo_group"), (links, "gloo_group")):
-        original = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args, run=original: calls.append(args) or run(*args))
-
+def test_no_collective_in_a_steady_forward_nor_in_a_replicated_backward():
     def worker():
+        calls = []
+        for module, name in ((control, "_exchange"), (gloo, "gloo_group"), (links, "gloo_group")):
+            original = getattr(module, name)
+            setattr(module, name, lambda *args, run=original: calls.append(args) or run(*args))
+
         def step(x, w, placements):
             calls.clear()
             y = dtx.local_map(lambda x, w: x * w, [placements])(x, w)

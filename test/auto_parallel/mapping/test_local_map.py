@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 
 import numpy as np
 import paddle
@@ -171,16 +172,16 @@ def test_a_rank_outside_the_mesh_gets_placeholders_and_does_not_run_the_function
     assert run_ranks(worker, 3) == [inside, inside, (False, False, [5], None, [1, 2, 3, 4, 5])]
 
 
-def count_exchanges(monkeypatch):
+def count_exchanges():
     exchanges, exchange = [], control._exchange
-    monkeypatch.setattr(control, "_exchange", lambda *args: exchanges.append(args) or exchange(*args))
+    control._exchange = lambda *args: exchanges.append(args) or exchange(*args)
     return exchanges
 
 
-def test_shapes_are_exchanged_once_per_signature(monkeypatch):
-    exchanges = count_exchanges(monkeypatch)
-
+def test_shapes_are_exchanged_once_per_signature():
     def worker():
+        exchanges = count_exchanges()
+
         def first(k, x, **options):
             head = dtx.local_map(
                 lambda x, k: x[: max(k - 3 * collectives.axis_index("x"), 0)][:3], [[S(0)]], **options
@@ -250,16 +251,16 @@ def test_a_repeated_call_notices_whatever_has_changed():
 
 
 def test_repeated_calls_tell_layers_and_keywords_apart():
-    class Head(paddle.nn.Layer):
-        def __init__(self, k):
-            super().__init__()
-            self.k = k
-
-        @dtx.local_map(out_placements=[[S(0)]])
-        def forward(self, x, plus=0.0, minus=0.0):
-            return (x + plus - minus)[: self.k - 3 * collectives.axis_index("x")]
-
     def worker():
+        class Head(paddle.nn.Layer):
+            def __init__(self, k):
+                super().__init__()
+                self.k = k
+
+            @dtx.local_map(out_placements=[[S(0)]])
+            def forward(self, x, plus=0.0, minus=0.0):
+                return (x + plus - minus)[: self.k - 3 * collectives.axis_index("x")]
+
         values, five, six = np.arange(6), Head(5), Head(6)
         for step in range(3):
             for head in (five, six):
@@ -288,8 +289,8 @@ def test_partial_outputs_must_agree_in_shape_and_dtype():
     assert run_ranks(worker) == [0.75] * 2
 
 
-def test_the_memory_of_shapes_is_bounded(monkeypatch):
-    monkeypatch.setattr(output_shapes, "_MAX_SIGNATURES", 8)
+def test_the_memory_of_shapes_is_bounded(patch_on_ranks):
+    patch_on_ranks(output_shapes, "_MAX_SIGNATURES", 8)
 
     def worker():
         for step in range(30):
@@ -321,11 +322,11 @@ def test_shapes_that_depend_on_data_are_right_or_refused():
 
 
 @pytest.mark.parametrize("peer_exchanges_later", [False, True])
-def test_a_shape_that_changes_on_one_rank_only_ends_in_an_error(peer_exchanges_later, monkeypatch):
+def test_a_shape_that_changes_on_one_rank_only_ends_in_an_error(peer_exchanges_later):
     def worker():
         mesh, advice = mesh_of(), 'out_shapes="dynamic"'
         positives()(sharded([1] * 6, mesh, S(0)))
-        monkeypatch.setenv("PADDLE_DTENSOR_TIMEOUT", "60" if peer_exchanges_later else "0.3")
+        os.environ["PADDLE_DTENSOR_TIMEOUT"] = "60" if peer_exchanges_later else "0.3"
         changed = sharded([1, 1, 1, 1, 1, 0], mesh, S(0))
         if dist.get_rank() == 1:
             with pytest.raises(dtx.DTensorError, match=advice):
@@ -338,7 +339,7 @@ def test_a_shape_that_changes_on_one_rank_only_ends_in_an_error(peer_exchanges_l
     run_ranks(worker)
 
 
-def test_check_names_the_output_and_the_ranks_that_are_not_replicas(monkeypatch):
+def test_check_names_the_output_and_the_ranks_that_are_not_replicas():
     def worker():
         tensor = sharded(range(4), mesh_of(2, 2), R(), S(0))
 
@@ -351,7 +352,7 @@ def test_check_names_the_output_and_the_ranks_that_are_not_replicas(monkeypatch)
         with pytest.raises(dtx.DTensorError, match=expected):
             dtx.local_map(function, [R(), R()], check=True)(tensor)
         dtx.local_map(function, {"total": [R(), R()], "wrong": [R(), P()]}, check=True)(tensor)
-        monkeypatch.setenv("PADDLE_DTENSOR_CHECK", "1")
+        os.environ["PADDLE_DTENSOR_CHECK"] = "1"
         with pytest.raises(dtx.DTensorError, match=expected):
             dtx.local_map(function, [R(), R()])(tensor)
         with pytest.raises(dtx.DTensorError, match=r"different calls.*float32 \[1\].*float32 \[2\]"):

@@ -191,7 +191,7 @@ def test_master_weights_are_sharded_and_follow_their_parameter(stage, dtype):
 def test_stage_3_takes_a_lazy_model_that_paddle_sharded():
     def run():
         stage = dist.ShardingStage3
-        stage._shard_parameter = inspect.unwrap(stage._shard_parameter)  # undo what earlier tests attached
+        stage._shard_parameter = inspect.unwrap(stage._shard_parameter)  # as Paddle has it
         layer = dtx.shard_parameters(dist.shard_layer(linear(), mesh_of()), mesh_of(), {})
         opt = in_stage(3, OPTIMIZERS["AdamW"](layer.parameters()), mesh_of())
         return train(dtx.materialize(layer), dtx.materialize(opt), 3)

@@ -50,12 +50,10 @@ def use_paddles_names():
 @pytest.mark.parametrize(
     "case", [pytest.param(case, id=case[0].__name__, marks=version_skips(case[0])) for case in CASES]
 )
-def test_it_holds_through_paddles_names(case):
+def test_it_holds_through_paddles_names(case, on_each_rank):
     test, *arguments = case
-
-    # In a process of its own, whose ranks inherit the swapped names.
-    def worker():
-        use_paddles_names()
+    on_each_rank(use_paddles_names)
+    if "run_ranks" in test.__code__.co_names:
         test(*arguments)
-
-    run_ranks(worker, 1, device="cpu")
+    else:  # It gets a process too, so that this one keeps its names.
+        run_ranks(test, 1, args=arguments, device="cpu")

@@ -108,8 +108,8 @@ def test_a_tensor_on_the_device_is_sharded_without_a_visit_to_the_host():
 
 
 @pytest.mark.parametrize(("current", "nccl"), [("fake:0", True), ("fake:0", False), ("cpu", False)])
-def test_ranks_whose_tensors_are_on_different_places_still_meet(current, nccl, monkeypatch):
-    monkeypatch.setattr(communicator, "reaches", lambda device: nccl)
+def test_ranks_whose_tensors_are_on_different_places_still_meet(current, nccl, patch_on_ranks):
+    patch_on_ranks(communicator, "reaches", lambda device: nccl)
 
     def worker():
         paddle.set_device(current)

@@ -29,7 +29,7 @@ CHOSEN = [
 @pytest.mark.skipif(
     version.NUMBERS < (3, 3), reason="this Paddle has no CPU fallback known to round half types as a GPU does"
 )
-def test_the_features_work_on_a_device_whose_memory_the_host_cannot_touch():
+def test_the_features_work_on_a_device_whose_memory_the_host_cannot_touch(request):
     native.load()
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "test/helpers", ROOT)))}
     command = [
@@ -41,6 +41,7 @@ def test_the_features_work_on_a_device_whose_memory_the_host_cannot_touch():
         "-p",
         "no:cacheprovider",
         "-q",
+        f"--ranks={request.config.getoption('ranks')}",
         *CHOSEN,
     ]
     result = subprocess.run(command, cwd=TESTS, env=environment, capture_output=True, text=True, timeout=900)

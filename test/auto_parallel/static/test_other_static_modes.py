@@ -52,7 +52,7 @@ FUNCTIONS = (mapped, mapped_earlier, resharded, created, through_pieces, gathere
 
 def test_jit_to_static_of_the_full_graph_is_refused():
     def on_rank():
-        x, weight = sharded(ROWS, MESH, S(0)), sharded(WEIGHT, MESH, R())
+        x, weight = sharded(ROWS, mesh_of(2), S(0)), sharded(WEIGHT, mesh_of(2), R())
         for function in FUNCTIONS:
             with pytest.raises(
                 Exception, match="bare local shard|this Paddle|no distributed PIR|legacy static"
@@ -64,7 +64,7 @@ def test_jit_to_static_of_the_full_graph_is_refused():
 
 def test_jit_to_static_by_default_gives_the_dygraph_result():
     def on_rank():
-        x, weight = sharded(ROWS, MESH, S(0)), sharded(WEIGHT, MESH, R(), grad=True)
+        x, weight = sharded(ROWS, mesh_of(2), S(0)), sharded(WEIGHT, mesh_of(2), R(), grad=True)
         for function in FUNCTIONS:
             converted = paddle.jit.to_static(function)
             for _ in range(2):

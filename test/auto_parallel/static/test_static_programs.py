@@ -85,9 +85,10 @@ def test_creation_and_parameters_allocate_the_shard_only():
 
 @pytest.mark.core
 def test_a_sharded_parameter_is_named_dist_and_trains_as_the_dense_one():
-    x, mesh = numbers(5, 4).astype("float32"), mesh_of(2)
+    x = numbers(5, 4).astype("float32")
 
     def on_rank():
+        mesh = mesh_of(2)
         with building() as program:
             layer = paddle.nn.Linear(
                 4, 3, paddle.ParamAttr("w"), paddle.nn.initializer.Assign(np.arange(3.0))

@@ -109,17 +109,6 @@ def compare(
     return static
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _converted_once():
-    """Paddle's rewriting of the source takes seconds, which the forked ranks are spared."""
-    from paddle.distributed.auto_parallel.static.helper import ProxyLayer
-
-    proxy = (ProxyLayer._train, ProxyLayer._eval, ProxyLayer.call_loss, ProxyLayer.call_metrics)
-    paddle.jit.dy2static.convert_call_func.is_unsupported(squared_error)
-    for function in (*proxy, Net.forward, Net.centred, centred_and_scaled, squared_error):
-        paddle.jit.dy2static.program_translator.convert_to_static(function)
-
-
 @pytest.mark.parametrize("shape", [pytest.param((2,), marks=pytest.mark.core), (2, 2)], ids=str)
 def test_a_model_with_mapped_functions_trains_as_the_dense_one(shape):
     def on_rank():
@@ -332,6 +321,7 @@ def test_micro_batches_go_through_a_pipeline_in_the_one_schedule_that_cpus_can_r
     for x, labels in batches(2):
         (squared_error(dense(x), labels) / 2).backward()
     sgd(dense).step()
+    expected = {key: tensor.numpy() for key, tensor in dense.state_dict().items()}
 
     def on_rank():
         dtx.install()
@@ -349,7 +339,7 @@ def test_micro_batches_go_through_a_pipeline_in_the_one_schedule_that_cpus_can_r
         static, joined = build("FThenB"), map(paddle.concat, zip(*batches(2), strict=True))
         static(*(dtx.shard_tensor(part, mesh, [S(0)]) for part, mesh in zip(joined, meshes, strict=True)))
         key = ("first.up", "second.up")[dist.get_rank()]
-        assert_allclose(whole(static.state_dict()[key]), dense.state_dict()[key].numpy(), atol=1e-5)
+        assert_allclose(whole(static.state_dict()[key]), expected[key], atol=1e-5)
 
     run_ranks(on_rank, 2)
 

@@ -1,3 +1,5 @@
+"""The runner itself, not the stand-in that conftest.py gives the other tests."""
+
 import concurrent.futures
 import contextlib
 import ctypes
@@ -16,7 +18,8 @@ import paddle.distributed as dist
 import pytest
 
 from paddle_dtensor_ext import DTensorError
-from paddle_dtensor_ext.testing import MultiRankTestCase, RankFailure, run_ranks
+from paddle_dtensor_ext.testing import MultiRankTestCase, RankFailure
+from paddle_dtensor_ext.testing.running import run_ranks
 
 
 def sum_of_ranks():
@@ -89,6 +92,7 @@ def test_a_large_result_and_much_output_do_not_block(capsys):
 
 
 @pytest.mark.core
+@pytest.mark.forks
 def test_a_parent_that_has_used_paddle_does_not_confuse_the_ranks():
     mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     dist.shard_tensor(paddle.ones([4, 4]), mesh, [dist.Shard(0)])
@@ -108,6 +112,7 @@ def test_a_parent_that_has_used_paddle_does_not_confuse_the_ranks():
         release.set()
 
 
+@pytest.mark.forks
 def test_ranks_can_use_threads_after_another_thread_of_the_parent_freed_a_tensor():
     garbage, freed, finished = [paddle.ones([1 << 20])], threading.Event(), threading.Event()
     allocated = getattr(paddle.base.core, "host_memory_stat_current_value", None)
@@ -232,6 +237,7 @@ def test_a_hang_shows_where_each_rank_was_and_leaves_no_process(tmp_path):
     assert eventually(lambda: not any(map(is_running, noted_processes(tmp_path))), 5)
 
 
+@pytest.mark.forks  # The caller is a fork.
 @pytest.mark.parametrize("kind", ["function", "script"])
 def test_killing_the_caller_leaves_no_process(tmp_path, kind):
     script = write_script(

@@ -22,7 +22,7 @@ class Counters(ctypes.Structure):
 
 
 @functools.cache
-def _folder():
+def _compiled():
     folder = tempfile.TemporaryDirectory(prefix="fake-device-")
     include = Path(importlib.util.find_spec("paddle").origin).with_name("include")
     source, target = Path(__file__).with_name("plugin.cc"), Path(folder.name, "libfake.so")
@@ -34,8 +34,10 @@ def _folder():
 
 
 def path():
-    """The plug-in, compiled on first use."""
-    return Path(_folder().name, "libfake.so")
+    """The plug-in, compiled on first use. Processes that start later load the same file."""
+    if "FAKE_DEVICE_FOLDER" not in os.environ:
+        os.environ["FAKE_DEVICE_FOLDER"] = _compiled().name
+    return Path(os.environ["FAKE_DEVICE_FOLDER"], "libfake.so")
 
 
 @functools.cache

@@ -16,20 +16,17 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
-def on_fake_device(request, monkeypatch):
-    import paddle
+def on_fake_device(request, on_each_rank):
+    over_nccl = request.config.getoption("transport") == "nccl"
+    _use_device(over_nccl)
+    on_each_rank(lambda: _use_device(over_nccl))
 
-    from paddle_dtensor_ext.comm import startup
+
+def _use_device(over_nccl):
+    import paddle
 
     from . import strict_nccl
 
-    join_job = startup.join_job
-
-    def join_job_on_device():
-        join_job()
-        paddle.set_device("fake:0")
-
-    monkeypatch.setattr(startup, "join_job", join_job_on_device)
     paddle.set_device("fake:0")
-    if request.config.getoption("transport") == "nccl":
-        strict_nccl.install(monkeypatch, lambda device: not device.is_host)
+    if over_nccl:
+        strict_nccl.install(lambda device: not device.is_host)

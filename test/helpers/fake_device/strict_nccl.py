@@ -9,6 +9,7 @@ import ctypes
 import functools
 import math
 import zlib
+from unittest import mock
 
 import numpy as np
 from paddle.base import core
@@ -37,11 +38,11 @@ def require(condition, rule):
         raise BrokenRule(rule)
 
 
-def install(monkeypatch, reaches):
-    """Send the collectives of devices for which `reaches` is true through the NCCL transport."""
-    monkeypatch.setattr(communicator, "reaches", reaches)
-    monkeypatch.setattr(communicator, "_create_group", StrictGroup)
-    monkeypatch.setattr(communicator, "_CUDA_DRIVER", str(path()))
+def install(reaches):
+    """Send this process's collectives through the NCCL transport, on devices for which `reaches` is true."""
+    mock.patch.multiple(
+        communicator, reaches=reaches, _create_group=StrictGroup, _CUDA_DRIVER=str(path())
+    ).start()
 
 
 def flat(tensor):

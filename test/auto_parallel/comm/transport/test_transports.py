@@ -8,6 +8,7 @@ import random
 import re
 from unittest import mock
 
+import fake_device
 import numpy as np
 import paddle.distributed as dist
 import pytest
@@ -36,16 +37,18 @@ ORACLES = {
 
 
 @pytest.fixture
-def over_nccl(monkeypatch):
-    strict_nccl.install(monkeypatch, lambda device: True)
+def over_nccl(on_each_rank):
+    fake_device.path()  # Compiled here, once for all ranks.
+    on_each_rank(lambda: strict_nccl.install(lambda device: True))
 
 
 @pytest.fixture(params=["gloo", "nccl"])
-def transport(request, monkeypatch):
-    strict_nccl.install(monkeypatch, lambda device: request.param == "nccl")
-    monkeypatch.setattr(gloo, "_CHUNK_BYTES", 128)
-    monkeypatch.setattr(nccl, "_MIN_ROUND_BYTES", 128)
-    return request.param
+def transport(request, on_each_rank, patch_on_ranks):
+    is_nccl = request.param == "nccl"
+    fake_device.path()
+    on_each_rank(lambda: strict_nccl.install(lambda device: is_nccl))
+    patch_on_ranks(gloo, "_CHUNK_BYTES", 128)
+    patch_on_ranks(nccl, "_MIN_ROUND_BYTES", 128)
 
 
 def maybe_strided(values, transposed):
@@ -189,8 +192,8 @@ def test_each_reshard_is_the_one_native_call_that_fits(over_nccl):
     assert run_ranks(worker, device="cpu") == [native] * 2
 
 
-def test_a_reshard_over_nccl_holds_under_twice_the_larger_shard_beside_its_ends(over_nccl, monkeypatch):
-    monkeypatch.setattr(nccl, "_MIN_ROUND_BYTES", 1024)  # scaled down with the tensors
+def test_a_reshard_over_nccl_holds_under_twice_the_larger_shard_beside_its_ends(over_nccl, patch_on_ranks):
+    patch_on_ranks(nccl, "_MIN_ROUND_BYTES", 1024)  # scaled down with the tensors
 
     def worker():
         line, grid = mesh_of(), mesh_of(2, 2)

@@ -285,18 +285,21 @@ def test_an_uneven_perceptron_runs_on_a_rank_outside_its_mesh():
     run_ranks(on_rank, 3)
 
 
-def test_dense_functions_with_these_operators_still_convert():
-    def function(x):
-        x = F.gelu(paddle.matmul(x, x, transpose_y=True) @ x)[1:].tanh()
-        return paddle.logsumexp(F.softmax(x.t(), 1), 0).norm() + x.logsumexp()
+def of_many_operators(x):
+    x = F.gelu(paddle.matmul(x, x, transpose_y=True) @ x)[1:].tanh()
+    return paddle.logsumexp(F.softmax(x.t(), 1), 0).norm() + x.logsumexp()
 
+
+def test_dense_functions_with_these_operators_still_convert():
     def on_rank():
         x = dense(VALUES)
-        expected = function(x).item()
+        expected = of_many_operators(x).item()
         dtx.install()
-        assert function(x).item() == expected
+        assert of_many_operators(x).item() == expected
         for full_graph in (True, False):
-            assert_allclose(paddle.jit.to_static(function, full_graph=full_graph)(x).item(), expected, 1e-6)
+            assert_allclose(
+                paddle.jit.to_static(of_many_operators, full_graph=full_graph)(x).item(), expected, 1e-6
+            )
 
     run_ranks(on_rank, 1)
 

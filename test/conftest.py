@@ -1,0 +1,60 @@
+"""The option --ranks (see helpers/ranks.py), and the marks `on_ranks` (helpers/cases.py) and `forks`."""
+
+import contextlib
+from unittest import mock
+
+import cases
+import pytest
+import ranks
+
+from paddle_dtensor_ext import testing
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--ranks",
+        choices=["clean", "fresh", "forked"],
+        default="clean",
+        help="clean: forks of a server that holds only imports (default); fresh: new interpreters, as on GPUs; "
+        "forked: forks of the test process",
+    )
+
+
+def pytest_configure(config):
+    patch, stack = pytest.MonkeyPatch(), contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.callback(patch.undo)
+    # Before the test files import the name.
+    patch.setattr(testing, "run_ranks", stack.enter_context(ranks.runner(config.getoption("ranks"))))
+    if config.getoption("ranks") == "fresh":
+        patch.setattr("paddle_dtensor_ext.comm.startup.can_fork_ranks", lambda: False)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("forks"):
+        from paddle_dtensor_ext.comm import startup
+
+        if not startup.can_fork_ranks():
+            pytest.skip("this tests forked ranks, and ranks cannot be forked here")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    __tracebackhide__ = True
+    if not pyfuncitem.get_closest_marker("on_ranks"):
+        return None
+    cases.run_on_ranks(pyfuncitem)
+    return True
+
+
+@pytest.fixture
+def on_each_rank():
+    """Takes a function, which each rank that this test starts then calls first."""
+    yield ranks.preparations.append
+    ranks.preparations.clear()
+
+
+@pytest.fixture
+def patch_on_ranks(on_each_rank):
+    """Like `monkeypatch.setattr`, but on the ranks that this test starts."""
+    return lambda owner, name, value: on_each_rank(lambda: mock.patch.object(owner, name, value).start())
