@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import cases
+import numpy as np
 import pytest
 import ranks
 
@@ -28,6 +29,17 @@ def pytest_configure(config):
     patch.setattr(testing, "run_ranks", stack.enter_context(ranks.runner(config.getoption("ranks"))))
     if config.getoption("ranks") == "fresh":
         patch.setattr("paddle_dtensor_ext.comm.startup.can_fork_ranks", lambda: False)
+
+
+def pytest_make_parametrize_id(val):
+    """Shapes, dtypes and the like appear in a case's name as themselves, not as a number."""
+    if (
+        isinstance(val, tuple | list | dict | slice | np.dtype)
+        and len(text := str(val)) <= 40
+        and " at 0x" not in text
+    ):
+        return text
+    return None
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,10 @@ def naming(case):
 
 
 def run_on_ranks(item):
-    """Runs a test that is marked `on_ranks`, along with its later cases, unless an earlier one has run it."""
+    """Runs a test that is marked `on_ranks`, along with its later cases, unless an earlier one has run it.
+
+    Its arguments must all come from `parametrize`. It may use fixtures through `usefixtures`.
+    """
     __tracebackhide__ = True
     while _FAILURE not in item.stash:
         later = item.session.items[item.session.items.index(item) :]
@@ -33,17 +36,19 @@ def run_on_ranks(item):
         raise failure
 
 
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def _arguments(item):
-    return {name: item.callspec.params[name] for name in inspect.signature(item.function).parameters}
+    return {name: _parameters(item)[name] for name in inspect.signature(item.function).parameters}
 
 
 def _setting(item):
-    """The parameters that the function does not get: those of fixtures, and the number of ranks."""
+    """The parameters that hold for a whole run: those of fixtures, and `ranks`, the number of ranks."""
     arguments = _arguments(item)
     return {
-        name: value
-        for name, value in item.callspec.params.items()
-        if name not in arguments or name == "ranks"
+        name: value for name, value in _parameters(item).items() if name not in arguments or name == "ranks"
     }
 
 

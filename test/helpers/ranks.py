@@ -13,6 +13,7 @@ import pickle
 import subprocess
 import sys
 import types
+import warnings
 from multiprocessing.connection import Connection, Pipe
 
 import cloudpickle
@@ -89,7 +90,7 @@ def _server():
         yield start
     finally:
         ours.close()
-        process.terminate()
+        process.kill()
         process.wait()
 
 
@@ -114,6 +115,7 @@ def serve(descriptor):
 
 def _import_for_ranks():
     """The slow ones, which each rank would otherwise repeat."""
+    warnings.filterwarnings("ignore", "No ccache found")
     import numpy.testing  # noqa: F401
     import paddle  # noqa: F401
     import pytest  # noqa: F401

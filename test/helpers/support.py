@@ -21,11 +21,22 @@ def P(op="sum"):
     return dist.Partial(getattr(dist.ReduceType, f"kRed{op.capitalize()}"))
 
 
+def read_placements(text):
+    """From text such as "S0 R Pavg", which names a case and can travel to a rank."""
+    makers = {"S": lambda dim: S(int(dim)), "R": lambda _: R(), "P": lambda op: P(op or "sum")}
+    return [makers[word[0]](word[1:]) for word in text.split()]
+
+
 def mesh_of(*shape, ranks=None):
     """A mesh with axes x, y, z; by default one axis over the whole job."""
     shape = shape or (len(ranks) if ranks else world.size(),)
     grid = np.array(ranks if ranks else range(int(np.prod(shape)))).reshape(shape)
     return dist.ProcessMesh(grid, dim_names=list("xyz"[: len(shape)]))
+
+
+def mesh_from(grid):
+    """From nested lists of ranks, which name a case and can travel to a rank."""
+    return mesh_of(*np.shape(grid), ranks=np.ravel(grid).tolist())
 
 
 def local(tensor):

@@ -1,7 +1,19 @@
 import numpy as np
 import paddle
 import pytest
-from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, whole
+from support import (
+    MIB,
+    P,
+    R,
+    S,
+    local,
+    mesh_from,
+    mesh_of,
+    peak_memory,
+    placements_of,
+    read_placements,
+    whole,
+)
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.fill import keys
@@ -18,21 +30,29 @@ def draw_several(mesh, placements):
     return [whole(dtx.dtensor_from_fn(fn, mesh, placements, *args)).tobytes() for fn, *args in calls]
 
 
+def targets():
+    for ranks in (2, 3, 4):
+        line = list(range(ranks))
+        yield from ((ranks, line, placed) for placed in ("R", "S0", "S1", "P"))
+        yield ranks, line[::-1], "S0"
+    for placed in ("S1 S0", "R S1", "P S0", *["S0 S0"] * version.HAS_NESTED_SHARDS):
+        yield 4, [[0, 1], [2, 3]], placed
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("ranks", "grid", "placed"), list(targets()))
+@pytest.mark.on_ranks
+def test_one_seed_gives_the_same_bits_on_any_mesh_however_the_other_ranks_were_seeded(ranks, grid, placed):
+    expected = draw_several(mesh_of(ranks=[world.rank()]), [R()])
+    assert draw_several(mesh_from(grid), read_placements(placed)) == expected
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_one_seed_gives_the_same_bits_on_any_mesh_however_the_other_ranks_were_seeded(ranks):
-    expected = draw_several(mesh_of(1), [R()])
-
-    def check():
-        targets = [(mesh_of(), [placement]) for placement in (R(), S(0), S(1), P())]
-        targets.append((mesh_of(ranks=list(range(ranks))[::-1]), [S(0)]))
-        if ranks == 4:
-            targets += [(mesh_of(2, 2), pair) for pair in ([S(1), S(0)], [R(), S(1)], [P(), S(0)])]
-            targets += [(mesh_of(2, 2), [S(0), S(0)])] * version.HAS_NESTED_SHARDS
-        for mesh, placements in targets:
-            assert draw_several(mesh, placements) == expected, placements
-
-    run_ranks(check, ranks)
+def test_one_seed_gives_a_job_the_bits_of_a_single_process(ranks):
+    assert (
+        run_ranks(lambda: draw_several(mesh_of(), [S(0)]), ranks) == [draw_several(mesh_of(1), [R()])] * ranks
+    )
 
 
 def test_a_rank_outside_the_mesh_gets_no_data_and_its_generator_stays_in_step():
@@ -73,18 +93,20 @@ def test_keys_for_tensors_on_several_meshes_come_from_each_meshs_lowest_rank():
     assert (keys0, keys1, keys2) == (own0, [own0[0], own1[1], own0[2]], [own2[0], own1[1], own2[2]])
 
 
-def test_partial_results_have_the_right_global_value():
-    def check():
-        for op in ("sum", "avg", "max", "min", "prod"):
-            for made in [
-                dtx.dtensor_from_fn(paddle.arange, mesh_of(), [P(op)], -3.0, 3),
-                dtx.dtensor_from_fn(np.arange, mesh_of(), [P(op)], -3.0, 3),
-                dtx.dtensor_from_callback(lambda box: np.arange(-3.0, 3)[box], [6], mesh_of(), [P(op)]),
-            ]:
-                assert placements_of(made) == f"[Partial({op})]"
-                assert whole(made).tolist() == [-3, -2, -1, 0, 1, 2]
+RANGES = {
+    "factory": lambda *target: dtx.dtensor_from_fn(paddle.arange, *target, -3.0, 3),
+    "callable": lambda *target: dtx.dtensor_from_fn(np.arange, *target, -3.0, 3),
+    "callback": lambda *target: dtx.dtensor_from_callback(lambda box: np.arange(-3.0, 3)[box], [6], *target),
+}
 
-    run_ranks(check, 2)
+
+@pytest.mark.parametrize("way", RANGES)
+@pytest.mark.parametrize("op", ["sum", "avg", "max", "min", "prod"])
+@pytest.mark.on_ranks
+def test_partial_results_have_the_right_global_value(op, way):
+    made = RANGES[way](mesh_of(), [P(op)])
+    assert placements_of(made) == f"[Partial({op})]"
+    assert whole(made).tolist() == [-3, -2, -1, 0, 1, 2]
 
 
 def test_each_rank_builds_its_shard_alone():
@@ -108,14 +130,22 @@ def test_ranks_that_ask_for_different_random_tensors_all_raise():
     run_ranks(check, 2)
 
 
-def test_any_other_callable_gives_the_lowest_ranks_result():
+@pytest.mark.parametrize("placed", ["R", "S0", "P"])
+@pytest.mark.parametrize("grid", [[0, 1, 2], [2, 0, 1]])
+@pytest.mark.on_ranks(3)
+def test_any_other_callable_gives_the_lowest_ranks_result(grid, placed):
+    paddle.seed(0)
+    expected = paddle.randperm(9).tolist()
+    paddle.seed(world.rank())
+    assert (
+        whole(dtx.dtensor_from_fn(paddle.randperm, mesh_from(grid), read_placements(placed), 9)).tolist()
+        == expected
+    )
+
+
+def test_another_callable_may_return_an_array_a_tensor_or_a_parameter():
     def check():
-        paddle.seed(0)
-        expected = paddle.randperm(9).tolist()
-        for mesh in (mesh_of(), mesh_of(ranks=[2, 0, 1])):
-            for placement in (R(), S(0), P()):
-                paddle.seed(world.rank())
-                assert whole(dtx.dtensor_from_fn(paddle.randperm, mesh, [placement], 9)).tolist() == expected
+        paddle.seed(world.rank())
         from_array = dtx.dtensor_from_fn(lambda: VALUES + world.rank(), mesh_of(), [S(1)])
         np.testing.assert_array_equal(whole(from_array), VALUES)
         resharded = dtx.dtensor_from_fn(lambda: from_array, mesh_of(), [S(0)])

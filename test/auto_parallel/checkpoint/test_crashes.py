@@ -15,6 +15,7 @@ from unittest import mock
 import numpy as np
 import paddle.distributed as dist
 import pytest
+from cases import naming
 from support import S, mesh_of, sharded
 
 import paddle_dtensor_ext as dtx
@@ -91,12 +92,13 @@ def test_a_crash_before_any_file_operation_leaves_a_whole_checkpoint(tmp_path, t
     crashes, steps = sorted(tmp_path.glob("crash-*")), set()
     assert len(crashes) > 30
     for crash in crashes:
-        steps.add(whole_step(checkpoint.latest(crash)))
-        for folder in crash.glob("*/dtx-manifest.json"):
-            whole_step(folder)
-        checkpoint.save(state_at(4), crash / target, keep=1)
-        assert has_no_debris(crash / target)
-        assert {file.parent.name for file in crash.glob("*/*")} == {target}
+        with naming(crash.name):
+            steps.add(whole_step(checkpoint.latest(crash)))
+            for folder in crash.glob("*/dtx-manifest.json"):
+                whole_step(folder)
+            checkpoint.save(state_at(4), crash / target, keep=1)
+            assert has_no_debris(crash / target)
+            assert {file.parent.name for file in crash.glob("*/*")} == {target}
     assert steps == {2, 3}
 
 
@@ -120,16 +122,17 @@ def test_a_failure_of_any_file_operation_on_any_rank_leaves_a_whole_checkpoint(t
     def check(operations):
         outcomes = []
         for operation in operations:
-            old = 2 * len(outcomes)
-            save(old)
-            assert dist.get_rank() or has_no_debris(tmp_path)
-            try:
-                save(old + 1, operation)
-                raised = False
-            except dtx.DTensorError as error:
-                assert str(tmp_path) in str(error) and "Input/output error" in str(error)
-                raised = True
-            outcomes.append((raised, whole_step(tmp_path) - old))
+            with naming(operation):
+                old = 2 * len(outcomes)
+                save(old)
+                assert dist.get_rank() or has_no_debris(tmp_path)
+                try:
+                    save(old + 1, operation)
+                    raised = False
+                except dtx.DTensorError as error:
+                    assert str(tmp_path) in str(error) and "Input/output error" in str(error)
+                    raised = True
+                outcomes.append((raised, whole_step(tmp_path) - old))
         return outcomes
 
     operations = sorted({*itertools.chain(*run_ranks(lambda: save(0) and save(1), 2))}, key=str)
@@ -180,13 +183,14 @@ def test_50_sigkills_at_random_moments_each_leave_a_whole_checkpoint(tmp_path):
     assert kills_with_debris >= 10
 
 
-def test_the_pieces_of_an_unfinished_save_never_open(tmp_path):
+@pytest.mark.parametrize("opened", ["folder", "piece"])
+def test_the_pieces_of_an_unfinished_save_never_open(tmp_path, opened):
     checkpoint.save(state_at(1), tmp_path)
     (tmp_path / "dtx-manifest.json").unlink()
     assert checkpoint.latest(tmp_path) is None
-    for path in (tmp_path, *tmp_path.iterdir()):
-        with pytest.raises(dtx.DTensorError, match="never finished"):
-            checkpoint.open(path)
+    (path,) = [tmp_path] if opened == "folder" else tmp_path.iterdir()
+    with pytest.raises(dtx.DTensorError, match="never finished"):
+        checkpoint.open(path)
 
 
 def test_a_folder_that_another_job_is_saving_into_is_refused(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, sharded, whole
+from support import MIB, P, S, dense, local, mesh_of, peak_memory, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, dtypes
@@ -29,7 +29,8 @@ def saved_by_two_ranks(folder):
 
 
 @pytest.mark.core
-def test_views_of_a_hub_file_fill_any_layout(tmp_path):
+@pytest.mark.parametrize("placed", ["S0", "S1", "R", "P"])
+def test_views_of_a_hub_file_fill_any_layout(tmp_path, placed):
     checkpoint.export({"fused": W, "extra": W}, tmp_path / "模型 files")
 
     def check():
@@ -39,12 +40,12 @@ def test_views_of_a_hub_file_fill_any_layout(tmp_path):
             "both": [checkpoint.concat([stored["fused"], stored["extra"]], 1), W[0]],
             "spare": stored["extra"],
         }
-        for placement in (S(0), S(1), R(), P()):
-            state = {"k": zeros((3, 5), placement), "both": (zeros((5, 14), placement), np.zeros(7))}
-            assert checkpoint.load(state, source) == ([], ["spare"])
-            np.testing.assert_array_equal(whole(state["k"]), W[:, 2:5].T)
-            np.testing.assert_array_equal(whole(state["both"][0]), np.hstack([W, W]))
-            np.testing.assert_array_equal(state["both"][1], W[0])
+        (placement,) = read_placements(placed)
+        state = {"k": zeros((3, 5), placement), "both": (zeros((5, 14), placement), np.zeros(7))}
+        assert checkpoint.load(state, source) == ([], ["spare"])
+        np.testing.assert_array_equal(whole(state["k"]), W[:, 2:5].T)
+        np.testing.assert_array_equal(whole(state["both"][0]), np.hstack([W, W]))
+        np.testing.assert_array_equal(state["both"][1], W[0])
 
     run_ranks(check, 3)
 
@@ -160,14 +161,18 @@ class Tied(paddle.nn.Layer):
         self.head = self.embedding.weight
 
 
-def test_tied_names_are_filled_from_either_and_never_from_two_values():
+@pytest.mark.parametrize("names", [["head"], ["embedding.weight"], ["head", "embedding.weight"]])
+@pytest.mark.on_ranks
+def test_tied_names_are_filled_from_either(names):
+    model = Tied()
+    assert checkpoint.load(model, {name: W.copy() for name in names}) == ([], [])
+    assert model.head is model.embedding.weight
+    np.testing.assert_array_equal(whole(model.head), W)
+
+
+def test_tied_names_are_never_filled_from_two_values():
     def check():
-        for source in ({"head": W}, {"embedding.weight": W}, {"head": W, "embedding.weight": W.copy()}):
-            model = Tied()
-            assert checkpoint.load(model, source) == ([], [])
-            assert model.head is model.embedding.weight
-            np.testing.assert_array_equal(whole(model.head), W)
-        other = W.copy()
+        model, other = Tied(), W.copy()
         other[-1, -1] = 0
         with pytest.raises(dtx.DTensorError, match="one tensor in the state, but are stored with different"):
             checkpoint.load(model, {"head": W, "embedding.weight": other})
@@ -246,7 +251,10 @@ def test_bad_arguments_are_named(state, source, message):
         checkpoint.load(state, source)
 
 
-def test_512_mib_are_saved_and_loaded_within_48_mib_beside_the_tensors(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "dim", "dtype"), [("same", 0, "float32"), ("swapped and cast", 1, "float16")]
+)
+def test_512_mib_are_saved_and_loaded_within_48_mib_beside_the_tensors(tmp_path, name, dim, dtype):
     def check():
         if not devices.current().is_host:
             pytest.skip("measures host tensors")
@@ -258,16 +266,15 @@ def test_512_mib_are_saved_and_loaded_within_48_mib_beside_the_tensors(tmp_path)
         with peak_memory() as peaks["save"]:
             checkpoint.save(state, tmp_path)
         rows = memory.host_array(state["w"])[::1024].copy()
-        for name, placement, dtype in [("same", S(0), "float32"), ("swapped and cast", S(1), "float16")]:
-            state = {"w": dtx.dtensor_from_fn(paddle.ones, mesh, [placement], shape, dtype)}
-            with peak_memory() as peaks[name]:
-                checkpoint.load(state, tmp_path)
-            rank, width = dist.get_rank(), memory.shape_of(state["w"])[1]
-            found = memory.host_array(state["w"])[::1024]
-            found, expected = (
-                (found, rows) if name == "same" else (found[4 * rank :][:4], rows[:, rank * width :])
-            )
-            np.testing.assert_array_equal(found, expected[:, :width].astype(dtype))
+        state = {"w": dtx.dtensor_from_fn(paddle.ones, mesh, [S(dim)], shape, dtype)}
+        with peak_memory() as peaks[name]:
+            checkpoint.load(state, tmp_path)
+        rank, width = dist.get_rank(), memory.shape_of(state["w"])[1]
+        found = memory.host_array(state["w"])[::1024]
+        found, expected = (
+            (found, rows) if name == "same" else (found[4 * rank :][:4], rows[:, rank * width :])
+        )
+        np.testing.assert_array_equal(found, expected[:, :width].astype(dtype))
         assert max(peak.bytes for peak in peaks.values()) < 48 * MIB, peaks
 
     run_ranks(check, 2)
@@ -323,14 +330,14 @@ def test_a_sibling_with_a_dot_is_no_entry_of_a_dict(tmp_path):
     run_ranks(check, 1)
 
 
-def test_a_dict_from_paddle_save_keeps_its_keys(tmp_path):
+@pytest.mark.parametrize("name", ["run.pdparams", "run"])
+def test_a_dict_from_paddle_save_keeps_its_keys(tmp_path, name):
     history = {3: {"val.loss": 0.5}, 10: {"val.loss": 0.25}}
 
     def check():
         paddle.save({"history": history, "w": dense(W)}, str(tmp_path / "run.pdparams"))
-        for source in (tmp_path / "run.pdparams", tmp_path / "run"):
-            state = {"history": {}}
-            checkpoint.load(state, source)
-            assert state == {"history": history}
+        state = {"history": {}}
+        checkpoint.load(state, tmp_path / name)
+        assert state == {"history": history}
 
     run_ranks(check, 1)

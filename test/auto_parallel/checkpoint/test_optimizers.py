@@ -95,52 +95,54 @@ def staged(stage, dtype, lazy=False):
     return {"model": model, "optimizer": optimizer}
 
 
-@needs_stages
-def test_weights_moments_and_masters_cross_sharding_stages_and_degrees_bit_for_bit(tmp_path):
-    def save():
-        expected = {}
-        for stage in range(4):
-            state = staged(stage, "bfloat16", lazy=True)
-            scramble(*state.values())
-            checkpoint.save(state, tmp_path / str(stage))
-            expected[stage] = bits(*state.values())
-        return expected
+@pytest.fixture(scope="module", params=range(4), ids="from stage {}".format)
+def saved_by_two(request, tmp_path_factory):
+    """A checkpoint of one sharding stage, and its bits."""
+    stage, folder = request.param, tmp_path_factory.mktemp("stage")
 
-    def resume(expected):
-        for saved_stage in range(4):
-            for stage in range(4):
-                state = staged(stage, "bfloat16", lazy=True)
-                assert checkpoint.load(state, tmp_path / str(saved_stage)) == ([], [])
-                assert bits(*state.values()) == expected[saved_stage]
-                held = all_tensors(*state.values())
-                rows = [
-                    memory.shape_of(held[f"0.weight {kind}"])[0] for kind in ("", "master_weight", "moment2")
-                ]
-                assert rows == [[6, 6, 6], [6, 2, 2], [6, 2, 2], [2, 2, 2]][stage]
+    def save():
+        state = staged(stage, "bfloat16", lazy=True)
+        scramble(*state.values())
+        checkpoint.save(state, folder)
+        return bits(*state.values())
 
     expected, _ = run_ranks(save, 2)
-    assert len(expected[1]) == 4 * 6
-    run_ranks(resume, 3, args=(expected,))
+    assert len(expected) == 4 * 6
+    return folder, expected
 
 
 @needs_stages
-def test_training_goes_on_under_another_stage_and_saving_takes_no_step(tmp_path):
+@pytest.mark.parametrize("stage", range(4), ids="to stage {}".format)
+def test_weights_moments_and_masters_cross_sharding_stages_and_degrees_bit_for_bit(saved_by_two, stage):
+    def resume(folder, expected):
+        state = staged(stage, "bfloat16", lazy=True)
+        assert checkpoint.load(state, folder) == ([], [])
+        assert bits(*state.values()) == expected
+        held = all_tensors(*state.values())
+        rows = [memory.shape_of(held[f"0.weight {kind}"])[0] for kind in ("", "master_weight", "moment2")]
+        assert rows == [[6, 6, 6], [6, 2, 2], [6, 2, 2], [2, 2, 2]][stage]
+
+    run_ranks(resume, 3, args=saved_by_two)
+
+
+@needs_stages
+@pytest.mark.parametrize(("saved_stage", "stage"), [(1, 3), (3, 2), (2, 1)])
+def test_training_goes_on_under_another_stage_and_saving_takes_no_step(tmp_path, saved_stage, stage):
     def check():
-        for saved_stage, stage in ((1, 3), (3, 2), (2, 1)):
-            first, second = staged(saved_stage, "float32"), staged(stage, "float32")
-            before = local(first["model"][0].weight)
-            checkpoint.save(first, tmp_path)
-            np.testing.assert_array_equal(local(first["model"][0].weight), before)
-            train(*first.values(), 3)
-            checkpoint.save(first, tmp_path)
-            checkpoint.load(second, tmp_path)
-            assert bits(*second.values()) == bits(*first.values())
-            for state in (first, second):
-                train(*state.values(), 1)
-            for ours, theirs in zip(
-                *(all_tensors(*state.values()).values() for state in (first, second)), strict=True
-            ):
-                np.testing.assert_allclose(whole(ours), whole(theirs), rtol=1e-5, atol=1e-7)
+        first, second = staged(saved_stage, "float32"), staged(stage, "float32")
+        before = local(first["model"][0].weight)
+        checkpoint.save(first, tmp_path)
+        np.testing.assert_array_equal(local(first["model"][0].weight), before)
+        train(*first.values(), 3)
+        checkpoint.save(first, tmp_path)
+        checkpoint.load(second, tmp_path)
+        assert bits(*second.values()) == bits(*first.values())
+        for state in (first, second):
+            train(*state.values(), 1)
+        for ours, theirs in zip(
+            *(all_tensors(*state.values()).values() for state in (first, second)), strict=True
+        ):
+            np.testing.assert_allclose(whole(ours), whole(theirs), rtol=1e-5, atol=1e-7)
 
     run_ranks(check, 2)
 
@@ -222,15 +224,18 @@ def test_a_plateau_scheduler_gets_its_best_metric_back(tmp_path):
     assert second.state_dict() == first.state_dict() != paddle.optimizer.lr.ReduceOnPlateau(1.0).state_dict()
 
 
-def test_state_that_belongs_to_no_parameter_is_refused_by_name(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("LBFGS", lambda model: paddle.optimizer.LBFGS(parameters=model.parameters())),
+        ("LookAhead", lambda model: paddle.incubate.LookAhead(adamw(model))),
+    ],
+)
+def test_state_that_belongs_to_no_parameter_is_refused_by_name(tmp_path, name, make):
     model = network()
-    lookahead = paddle.incubate.LookAhead(adamw(model))
-    for optimizer, name in (
-        (paddle.optimizer.LBFGS(parameters=model.parameters()), "LBFGS"),
-        (lookahead, "LookAhead"),
-    ):
-        with pytest.raises(dtx.DTensorError, match=f"cannot be checkpointed: a {name}"):
-            checkpoint.save([model, optimizer], tmp_path)
+    optimizer = make(model)
+    with pytest.raises(dtx.DTensorError, match=f"cannot be checkpointed: a {name}"):
+        checkpoint.save([model, optimizer], tmp_path)
     assert not os.listdir(tmp_path)
 
 

@@ -13,7 +13,8 @@ from paddle_dtensor_ext.runtime import memory
 from paddle_dtensor_ext.testing import run_ranks
 
 
-def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path):
+@pytest.mark.parametrize("way", ["stem", "nested", "paths", "opened"])
+def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path, way):
     model = network()
     optimizer = adamw(model)
     train(model, optimizer, 3)
@@ -25,12 +26,14 @@ def test_a_pair_from_paddle_save_resumes_on_a_mesh_however_it_is_named(tmp_path)
 
     def check():
         opened = {name: checkpoint.open(path) for name, path in parts.items()}
-        for source in (tmp_path / "m", tmp_path / "nested", parts, opened):
-            fresh = dtx.shard_parameters(network(lazy=True), mesh_of(), {"*.weight": [S(1)]})
-            state = {"optimizer": adamw(fresh), "model": fresh}
-            assert checkpoint.load(state, source) == ([], [])
-            assert bits(fresh, state["optimizer"]) == expected
-            assert state["optimizer"].get_lr() == rate
+        source = {"stem": tmp_path / "m", "nested": tmp_path / "nested", "paths": parts, "opened": opened}[
+            way
+        ]
+        fresh = dtx.shard_parameters(network(lazy=True), mesh_of(), {"*.weight": [S(1)]})
+        state = {"optimizer": adamw(fresh), "model": fresh}
+        assert checkpoint.load(state, source) == ([], [])
+        assert bits(fresh, state["optimizer"]) == expected
+        assert state["optimizer"].get_lr() == rate
         with pytest.raises(dtx.DTensorError, match="Put the model in the state too"):
             checkpoint.load(adamw(fresh), parts["optimizer"])
 
@@ -48,7 +51,8 @@ def test_the_pair_of_each_paddle_release_resumes(release):
     assert rate.last_epoch == 1
 
 
-def test_master_weights_come_from_paddles_and_paddlenlps_files(tmp_path):
+@pytest.mark.parametrize("name", ["m", "unified"], ids=["Paddle", "PaddleNLP"])
+def test_master_weights_come_from_paddles_and_paddlenlps_files(tmp_path, name):
     def build(seed):
         model = network(seed, dtype="bfloat16")
         return model, dtx.materialize(
@@ -62,15 +66,15 @@ def test_master_weights_come_from_paddles_and_paddlenlps_files(tmp_path):
     paddle.save(optimizer.state_dict(), str(tmp_path / "m.pdopt"))
     families = {"model": {}, "master_weights": {}, "optimizer": {}}
     for key, tensor in all_tensors(model, optimizer).items():
-        name, kind = key.split(" ")
+        owner, kind = key.split(" ")
         family = {"": "model", "master_weight": "master_weights"}.get(kind, "optimizer")
-        families[family][f"{name}/{kind}_0" if family == "optimizer" else name] = local(tensor)
+        families[family][f"{owner}/{kind}_0" if family == "optimizer" else owner] = local(tensor)
     for family, arrays in families.items():
         checkpoint.export(arrays, tmp_path / f"unified/{family}.safetensors")
-    for source in (tmp_path / "m", tmp_path / "unified"):
-        fresh = build(1)
-        assert checkpoint.load(dict(zip(("model", "optimizer"), fresh, strict=True)), source) == ([], [])
-        assert bits(*fresh) == bits(model, optimizer)
+    source = tmp_path / name
+    fresh = build(1)
+    assert checkpoint.load(dict(zip(("model", "optimizer"), fresh, strict=True)), source) == ([], [])
+    assert bits(*fresh) == bits(model, optimizer)
 
 
 def test_without_a_table_of_names_automatic_ones_are_used_with_a_warning(tmp_path):

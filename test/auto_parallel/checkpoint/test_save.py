@@ -116,32 +116,50 @@ def test_2_ranks_save_over_a_checkpoint_of_4_and_leave_other_files(tmp_path):
     assert all((tmp_path / name).read_text() == "mine" for name in others)
 
 
-def test_ranks_that_contradict_each_other_save_nothing(tmp_path):
+def rows():
+    return sharded(W, mesh_of(), S(0))
+
+
+def lazy_layer():
+    with paddle.LazyGuard():
+        return paddle.nn.Linear(2, 2)
+
+
+# Each rank's state, by the error that it causes.
+CONTRADICTIONS = {
+    "'seed' is 0 on rank 0, but 1 on rank 1.*per_rank": lambda rank: {"seed": rank},
+    "different values on rank 0 and on rank 1.*per_rank": lambda rank: {"w": dense(W + rank)},
+    r"shape \[5, 7\] on rank 0, but .* \[4, 7\] on rank 1": lambda rank: {"w": dense(W[rank:])},
+    r"Shard\(0\).* on rank 0, but .*Shard\(1\)": lambda rank: {"w": sharded(W, mesh_of(), S(rank))},
+    "not in the state of rank 0": lambda rank: {"w": rows()} if rank else {},
+    "only of ranks outside its mesh": lambda rank: {"w": sharded(W, mesh_of(ranks=[0]), R())} if rank else {},
+    "cannot be per_rank": lambda rank: {"w": per_rank(rows())},
+    r"holds an object at 'x'.*\(on rank 1\)": lambda rank: {"w": rows(), "x": object() if rank else 0},
+    "plain numeric array": lambda rank: {"w": np.array(["text"])},
+    "'model.weight' has no data": lambda rank: {"model": lazy_layer()},
+}
+
+
+@pytest.mark.parametrize("message", CONTRADICTIONS)
+def test_ranks_that_contradict_each_other_save_nothing(tmp_path, message):
     def check():
-        rank, mesh = dist.get_rank(), mesh_of()
-        shared = sharded(W, mesh, S(0))
-        with paddle.LazyGuard():
-            lazy = paddle.nn.Linear(2, 2)
-        for state, message in [
-            ({"seed": rank}, "'seed' is 0 on rank 0, but 1 on rank 1.*per_rank"),
-            ({"w": dense(W + rank)}, "different values on rank 0 and on rank 1.*per_rank"),
-            ({"w": dense(W[rank:])}, r"shape \[5, 7\] on rank 0, but .* \[4, 7\] on rank 1"),
-            ({"w": sharded(W, mesh, S(rank))}, r"Shard\(0\).* on rank 0, but .*Shard\(1\)"),
-            ({"w": shared} if rank else {}, "not in the state of rank 0"),
-            ({"w": sharded(W, mesh_of(ranks=[0]), R())} if rank else {}, "only of ranks outside its mesh"),
-            ({"w": per_rank(shared)}, "cannot be per_rank"),
-            ({"w": shared, "x": object() if rank else 0}, r"holds an object at 'x'.*\(on rank 1\)"),
-            ({"w": np.array(["text"])}, "plain numeric array"),
-            ({"model": lazy}, "'model.weight' has no data"),
-        ]:
-            with pytest.raises(dtx.DTensorError, match=message):
-                checkpoint.save(state, tmp_path / "run")
-        os.environ["PADDLE_DTENSOR_CHECK"] = "1"
-        drifted = dtx.dtensor_from_local(dense(W + rank), mesh, [R()], check=False)
+        state = CONTRADICTIONS[message](dist.get_rank())
+        with pytest.raises(dtx.DTensorError, match=message):
+            checkpoint.save(state, tmp_path / "refused/run")
+        checkpoint.save({"w": rows()}, tmp_path / "next")  # The ranks are still in step.
+
+    (tmp_path / "refused").mkdir()
+    run_ranks(check, 2)
+    assert not os.listdir(tmp_path / "refused")
+
+
+def test_under_a_check_replicas_that_drifted_are_not_saved(tmp_path):
+    def check():
+        drifted = dtx.dtensor_from_local(dense(W + dist.get_rank()), mesh_of(), [R()], check=False)
         with pytest.raises(dtx.DTensorError, match="'w' is placed Replicate.*differs"):
             checkpoint.save({"w": drifted}, tmp_path / "run")
 
-    run_ranks(check, 2)
+    run_ranks(check, 2, env={"PADDLE_DTENSOR_CHECK": "1"})
     assert not os.listdir(tmp_path)
 
 

@@ -5,7 +5,20 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_array_equal
-from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
+from support import (
+    MIB,
+    P,
+    R,
+    S,
+    dense,
+    local,
+    mesh_of,
+    peak_memory,
+    placements_of,
+    read_placements,
+    sharded,
+    whole,
+)
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import memory
@@ -14,24 +27,36 @@ from paddle_dtensor_ext.testing import run_ranks
 VALUES = np.arange(15, dtype="float32").reshape(5, 3)
 
 
-@pytest.mark.core
-def test_set_value_takes_the_global_value_of_any_source():
-    def worker():
-        mesh = mesh_of()
-        sources = [VALUES, VALUES.tolist(), np.asfortranarray(VALUES), dense(VALUES), dense(VALUES.T).t()]
-        sources += [sharded(VALUES, mesh, placement) for placement in (S(0), S(1), R(), P(), P("max"))]
-        sources += [sharded(VALUES, mesh_of(ranks=ranks), S(0)) for ranks in ([1, 0], [1])]
-        for placement in (S(0), R(), P()):
-            for source in sources:
-                target = sharded(np.full((5, 3), 7), mesh, placement)
-                alias = dtx.dtensor_to_local(target)
-                dtx.set_value(target, source)
-                assert target.placements == [placement]
-                assert_array_equal(whole(target), VALUES)
-                assert memory.shares_memory(alias, target)
-                assert not isinstance(source, paddle.Tensor) or not memory.shares_memory(source, target)
+SOURCES = {
+    "array": lambda: VALUES,
+    "list": VALUES.tolist,
+    "Fortran array": lambda: np.asfortranarray(VALUES),
+    "dense": lambda: dense(VALUES),
+    "strided": lambda: dense(VALUES.T).t(),
+    **{
+        placed: lambda placed=placed: sharded(VALUES, mesh_of(), *read_placements(placed))
+        for placed in ("S0", "S1", "R", "P", "Pmax")
+    },
+    "reversed mesh": lambda: sharded(VALUES, mesh_of(ranks=[1, 0]), S(0)),
+    "smaller mesh": lambda: sharded(VALUES, mesh_of(ranks=[1]), S(0)),
+}
 
-    run_ranks(worker)
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("placed", ["S0", "R", "P"])
+@pytest.mark.on_ranks
+def test_set_value_takes_the_global_value_of_any_source(placed, kind):
+    source, placements = SOURCES[kind](), read_placements(placed)
+    target = sharded(np.full((5, 3), 7), mesh_of(), *placements)
+    alias = dtx.dtensor_to_local(target)
+    # Twice, so that a source which the first call damaged would show.
+    for _ in range(2):
+        dtx.set_value(target, source)
+        assert target.placements == placements
+        assert_array_equal(whole(target), VALUES)
+        assert memory.shares_memory(alias, target)
+        assert not isinstance(source, paddle.Tensor) or not memory.shares_memory(source, target)
 
 
 def test_a_partial_set_from_a_partial_keeps_its_addends():
@@ -57,7 +82,9 @@ def test_set_value_from_a_view_of_the_target_itself():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("through", [lambda tensor: tensor, dtx.dtensor_to_local])
+@pytest.mark.parametrize(
+    "through", [lambda tensor: tensor, dtx.dtensor_to_local], ids=["itself", "its shard"]
+)
 def test_set_value_between_forward_and_backward_makes_the_backward_raise(through):
     def worker():
         weight = sharded([1, 2], mesh_of(), S(0), grad=True)
@@ -122,6 +149,7 @@ def test_set_aliases_a_source_of_the_same_layout():
         lambda: VALUES,
         lambda: None,
     ],
+    ids=["shape", "dtype", "placements", "mesh", "array", "None"],
 )
 def test_set_refuses_any_other_source(source):
     target = sharded(VALUES + 1, mesh_of(2), S(0))

@@ -11,6 +11,8 @@ from paddle_dtensor_ext.comm import control
 from paddle_dtensor_ext.runtime import convert, memory, version
 from paddle_dtensor_ext.testing import run_ranks
 
+DTYPES = sorted(set(convert.DTYPE_CODES) - {np.dtype("uint16")}, key=str)
+MAKERS = ["shard_tensor", "dtensor_from_local"]
 TEN_OVER_FOUR = version.SPLIT_RULE.sizes(10, [4])
 needs_nested_shards = pytest.mark.skipif(
     not version.HAS_NESTED_SHARDS, reason="this Paddle cannot split one dim over two mesh axes"
@@ -84,14 +86,19 @@ def test_one_leaf_serves_two_training_steps():
     assert run_ranks(worker) == [(True, False, [4, 8])] * 2
 
 
-def test_shard_dims_count_from_the_end_and_must_exist():
+@pytest.mark.parametrize("maker", MAKERS)
+def test_shard_dims_count_from_the_end_and_must_exist(maker):
     mesh, matrix = mesh_of(2), np.arange(8).reshape(2, 4)
-    for make in (dtx.shard_tensor, dtx.dtensor_from_local):
-        assert placements_of(make(dense(matrix), mesh, [S(-1)])) == "[Shard(1)]"
-        with pytest.raises(dtx.DTensorError, match=r"Shard\(5\).*2-d tensor"):
-            make(dense(matrix), mesh, [S(5)])
-        with pytest.raises(dtx.DTensorError, match="0-d tensor"):
-            make(dense(1.0), mesh, [S(0)])
+    make = getattr(dtx, maker)
+    assert placements_of(make(dense(matrix), mesh, [S(-1)])) == "[Shard(1)]"
+    with pytest.raises(dtx.DTensorError, match=r"Shard\(5\).*2-d tensor"):
+        make(dense(matrix), mesh, [S(5)])
+    with pytest.raises(dtx.DTensorError, match="0-d tensor"):
+        make(dense(1.0), mesh, [S(0)])
+
+
+def test_a_negative_dim_gives_the_shard_of_that_dim():
+    mesh, matrix = mesh_of(2), np.arange(8).reshape(2, 4)
     assert_array_equal(local(dtx.shard_tensor(matrix, mesh, [S(-1)])), matrix[:, :2])
 
 
@@ -140,23 +147,30 @@ def test_a_split_factor_is_refused_not_ignored():
 
 
 @pytest.mark.core
-def test_every_dtype_shards_and_gathers():
-    def worker():
-        for dtype in set(convert.DTYPE_CODES) - {np.dtype("uint16")}:
-            values = (np.arange(10).reshape(5, 2) % 3).astype(dtype)
-            for data in (values, dense(values)):
-                gathered = whole(dtx.shard_tensor(data, mesh_of(), [S(0)]))
-                assert gathered.dtype == dtype
-                assert gathered.tobytes() == values.tobytes()
-        assert whole(dtx.shard_tensor(np.float32(3), mesh_of(), [R()])).shape == ()
-
-    run_ranks(worker)
+@pytest.mark.parametrize("as_tensor", [False, True], ids=["array", "tensor"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.on_ranks
+def test_every_dtype_shards_and_gathers(dtype, as_tensor):
+    values = (np.arange(10).reshape(5, 2) % 3).astype(dtype)
+    gathered = whole(dtx.shard_tensor(dense(values) if as_tensor else values, mesh_of(), [S(0)]))
+    assert gathered.dtype == dtype
+    assert gathered.tobytes() == values.tobytes()
 
 
-def test_data_is_typed_as_paddle_types_it():
+@pytest.mark.core
+def test_a_scalar_shards_and_gathers():
+    assert run_ranks(lambda: whole(dtx.shard_tensor(np.float32(3), mesh_of(), [R()])).shape) == [()] * 2
+
+
+@pytest.mark.parametrize(
+    "data", [[1.5, 2], [1, 2], [True], np.ones(2), np.array([16320], "uint16"), 2.5, [1j]], ids=repr
+)
+def test_data_is_typed_as_paddle_types_it(data):
+    assert dtx.shard_tensor(data, mesh_of(1), [R()]).dtype == paddle.to_tensor(data).dtype
+
+
+def test_data_may_be_cast_to_bfloat16_or_be_big_endian():
     mesh = mesh_of(1)
-    for data in ([1.5, 2], [1, 2], [True], np.ones(2), np.array([16320], "uint16"), 2.5, [1j]):
-        assert dtx.shard_tensor(data, mesh, [R()]).dtype == paddle.to_tensor(data).dtype
     assert local(dtx.shard_tensor([1.5], mesh, [R()], dtype="bfloat16")).dtype == dtypes.BFLOAT16
     assert local(dtx.shard_tensor(np.array([1.5], ">f4"), mesh, [R()])).tolist() == [1.5]
 

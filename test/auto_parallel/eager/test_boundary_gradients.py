@@ -2,41 +2,38 @@
 
 import paddle
 import paddle.distributed as dist
+import pytest
 from gradients import leaf, total
-from support import P, R, S, dense, local, mesh_of, placements_of, whole
+from support import R, S, dense, local, mesh_of, placements_of, read_placements, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.testing import run_ranks
 
 
-def test_the_boundary_functions_hand_over_the_global_gradient():
-    def worker():
-        mesh, rank, weights = mesh_of(), dist.get_rank(), dense([1, 2, 3], "float32")
-        for placement, size, expected in [
-            (S(0), 2 - rank, [[1, 2], [3]][rank]),
-            (R(), 3, [1, 2, 3]),
-            (P(), 3, [1, 2, 3]),
-            (P("avg"), 3, [0.5, 1, 1.5]),
-        ]:
-            piece = dense([1] * size, "float32", grad=True)
-            (dtx.full_tensor(dtx.dtensor_from_local(piece, mesh, [placement])) * weights).sum().backward()
-            assert piece.grad.tolist() == expected
+@pytest.mark.parametrize(
+    ("placed", "by_rank"),
+    [("S0", [[1, 2], [3]]), ("R", [[1, 2, 3]] * 2), ("P", [[1, 2, 3]] * 2), ("Pavg", [[0.5, 1, 1.5]] * 2)],
+)
+@pytest.mark.on_ranks
+def test_from_local_hands_over_the_global_gradient(placed, by_rank):
+    expected, weights = by_rank[dist.get_rank()], dense([1, 2, 3], "float32")
+    piece = dense([1] * len(expected), "float32", grad=True)
+    (
+        dtx.full_tensor(dtx.dtensor_from_local(piece, mesh_of(), read_placements(placed))) * weights
+    ).sum().backward()
+    assert piece.grad.tolist() == expected
 
-        for placement, label, factor in [
-            (R(), None, 1),
-            (R(), P(), 2),
-            (P(), None, 1),
-            (P(), P(), 1),
-            (P("avg"), None, 2),
-        ]:
-            tensor = leaf([0, 0, 0], placement)
-            (dtx.dtensor_to_local(tensor, mesh, label and [label]) * weights).sum().backward()
-            assert (placements_of(tensor.grad), local(tensor.grad).tolist()) == (
-                "[Replicate()]",
-                (weights * factor).tolist(),
-            )
 
-    run_ranks(worker)
+@pytest.mark.parametrize(
+    ("placed", "label", "factor"),
+    [("R", None, 1), ("R", "P", 2), ("P", None, 1), ("P", "P", 1), ("Pavg", None, 2)],
+)
+@pytest.mark.on_ranks
+def test_to_local_hands_over_the_global_gradient(placed, label, factor):
+    tensor, weights = leaf([0, 0, 0], *read_placements(placed)), dense([1, 2, 3], "float32")
+    (dtx.dtensor_to_local(tensor, mesh_of(), label and read_placements(label)) * weights).sum().backward()
+    assert placements_of(tensor.grad) == "[Replicate()]"
+    assert local(tensor.grad).tolist() == (weights * factor).tolist()
 
 
 def test_shard_tensor_passes_the_gradient_on_and_keeps_its_own():

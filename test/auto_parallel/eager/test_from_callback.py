@@ -1,7 +1,5 @@
 """dtensor_from_callback on real ranks."""
 
-import os
-
 import numpy as np
 import paddle
 import pytest
@@ -40,22 +38,31 @@ def test_a_callback_is_asked_once_for_this_ranks_box_and_its_result_is_copied():
     run_ranks(check, 4)
 
 
-def test_a_callbacks_wrong_shape_dtype_or_error_is_raised_on_every_rank():
-    def check():
-        rank = world.rank()
-        for callback, options, message in [
-            (lambda _: VALUES[:3], {}, r"shape \[3, 7\] for the box \[3:5, 0:7\].*rank 1"),
-            (lambda box: VALUES[box].astype(["float32", "int32"][rank]), {}, "float32 on rank 0, but int32"),
-            (lambda box: VALUES[box], {"dtype": "float64"}, "returned float32, but dtype is float64"),
-            (lambda box: {0: VALUES}[rank][box], {}, "KeyError.*rank 1"),
-            (lambda _: None, {}, "NoneType"),
-            (lambda _: dtx.shard_tensor(VALUES, mesh_of(), []), {}, "returned a DistTensor"),
-            (VALUES, {}, "Pass a function"),
-        ]:
-            with pytest.raises(dtx.DTensorError, match=f"^dtensor_from_callback: .*{message}"):
-                dtx.dtensor_from_callback(callback, [5, 7], mesh_of(), [S(0)], **options)
-        os.environ["PADDLE_DTENSOR_CHECK"] = "1"
-        with pytest.raises(dtx.DTensorError, match="differs between rank 0 and rank 1"):
-            dtx.dtensor_from_callback(lambda _: VALUES + rank, [5, 7], mesh_of(), [R()])
+@pytest.mark.parametrize(
+    ("callback", "options", "message"),
+    [
+        (lambda _: VALUES[:3], {}, r"shape \[3, 7\] for the box \[3:5, 0:7\].*rank 1"),
+        (
+            lambda box: VALUES[box].astype(["float32", "int32"][world.rank()]),
+            {},
+            "float32 on rank 0, but int32",
+        ),
+        (lambda box: VALUES[box], {"dtype": "float64"}, "returned float32, but dtype is float64"),
+        (lambda box: {0: VALUES}[world.rank()][box], {}, "KeyError.*rank 1"),
+        (lambda _: None, {}, "NoneType"),
+        (lambda _: dtx.shard_tensor(VALUES, mesh_of(), []), {}, "returned a DistTensor"),
+        (VALUES, {}, "Pass a function"),
+    ],
+)
+@pytest.mark.on_ranks
+def test_a_callbacks_wrong_shape_dtype_or_error_is_raised_on_every_rank(callback, options, message):
+    with pytest.raises(dtx.DTensorError, match=f"^dtensor_from_callback: .*{message}"):
+        dtx.dtensor_from_callback(callback, [5, 7], mesh_of(), [S(0)], **options)
 
-    run_ranks(check, 2)
+
+def test_a_check_finds_callbacks_whose_replicas_differ():
+    def check():
+        with pytest.raises(dtx.DTensorError, match="differs between rank 0 and rank 1"):
+            dtx.dtensor_from_callback(lambda _: VALUES + world.rank(), [5, 7], mesh_of(), [R()])
+
+    run_ranks(check, 2, env={"PADDLE_DTENSOR_CHECK": "1"})

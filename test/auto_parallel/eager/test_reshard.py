@@ -1,12 +1,28 @@
+import functools
 import random
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from cases import naming
 from numpy.testing import assert_allclose, assert_array_equal
 from sampling import draw_mesh, draw_placements, gradient_of, spread, value_of
-from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
+from support import (
+    MIB,
+    P,
+    R,
+    S,
+    dense,
+    local,
+    mesh_from,
+    mesh_of,
+    peak_memory,
+    placements_of,
+    read_placements,
+    sharded,
+    whole,
+)
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
@@ -31,20 +47,21 @@ def test_any_two_layouts_give_the_same_value_and_gradient(seed, patch_on_ranks):
             before, after, arriving = (draw_placements(draw, on, len(shape)) for on in (mesh, other, other))
             label = f"{shape} from {before} on {mesh} to {after} on {other}"
 
-            source = spread(values, mesh, before, numbers)
-            source.stop_gradient = False
-            result = dtx.reshard(source, other, after)
-            layout = tensors.layout_of(result)
-            assert layout.matches(convert.as_layout(shape, other, after)), label
-            assert_allclose(value_of(result), values, atol=1e-9, err_msg=label)
+            with naming(label):
+                source = spread(values, mesh, before, numbers)
+                source.stop_gradient = False
+                result = dtx.reshard(source, other, after)
+                layout = tensors.layout_of(result)
+                assert layout.matches(convert.as_layout(shape, other, after))
+                assert_allclose(value_of(result), values, atol=1e-9)
 
-            backward_from(result, spread(weights, other, arriving, numbers))
-            gradient = gradient_of(source)
-            layout, expected = tensors.layout_of(gradient), tensors.layout_of(source).reduced
-            assert layout.matches(expected), label
-            has_data = memory.has_data(gradient)
-            assert has_data == (rank in mesh.process_ids or not values.size), label
-            assert_allclose(value_of(gradient), weights, atol=1e-9, err_msg=label)
+                backward_from(result, spread(weights, other, arriving, numbers))
+                gradient = gradient_of(source)
+                layout, expected = tensors.layout_of(gradient), tensors.layout_of(source).reduced
+                assert layout.matches(expected)
+                has_data = memory.has_data(gradient)
+                assert has_data == (rank in mesh.process_ids or not values.size)
+                assert_allclose(value_of(gradient), weights, atol=1e-9)
 
     run_ranks(worker, 4)
 
@@ -76,24 +93,21 @@ def test_reshards_that_stock_lacks_on_a_cpu():
     assert run_ranks(worker) == [("[Partial(max)]", [-3, 3])] * 2
 
 
-def test_every_reduction_and_half_types_in_float32():
+@pytest.mark.parametrize("op", ["max", "min", "prod", "avg", "any", "all"])
+@pytest.mark.on_ranks(3)
+def test_every_reduction_equals_numpys(op):
+    mesh, addends = mesh_of(), np.array([[2, -1, 0], [3, -4, 0], [1, 5, 7]], "float32")
+    expected = getattr(np, "mean" if op == "avg" else op)(addends, 0)
+    tensor = dtx.dtensor_from_local(dense(addends[dist.get_rank()]), mesh, [P(op)])
+    assert_allclose(whole(tensor), expected)
+    assert_allclose(whole(dtx.reshard(tensor, mesh, [S(0)])), expected)
+
+
+def test_half_types_are_reduced_in_float32():
     def worker():
-        mesh, addends = mesh_of(), np.array([[2, -1, 0], [3, -4, 0], [1, 5, 7]], "float32")
-        oracles = {
-            "max": np.max,
-            "min": np.min,
-            "prod": np.prod,
-            "avg": np.mean,
-            "any": np.any,
-            "all": np.all,
-        }
-        for op, oracle in oracles.items():
-            tensor = dtx.dtensor_from_local(dense(addends[dist.get_rank()]), mesh, [P(op)])
-            assert_allclose(whole(tensor), oracle(addends, 0))
-            assert_allclose(whole(dtx.reshard(tensor, mesh, [S(0)])), oracle(addends, 0))
         # Added one at a time in bfloat16, the ones would vanish beside 256.
         piece = dense([[256] * 3, [1] * 3, [1] * 3][dist.get_rank()], dtypes.BFLOAT16)
-        return whole(dtx.dtensor_from_local(piece, mesh, [P()])).astype("float32").tolist()
+        return whole(dtx.dtensor_from_local(piece, mesh_of(), [P()])).astype("float32").tolist()
 
     assert run_ranks(worker, 3) == [[258] * 3] * 3
 
@@ -109,6 +123,7 @@ def test_a_placeholder_learns_its_shape_and_dtype_from_the_other_mesh():
     assert run_ranks(worker, 3) == [([2, 6], [0, 1, 2]), ([2, 6], [3, 4, 5]), ([2, 6], [0, 0, 0, 1, 1, 1])]
 
 
+@functools.cache
 def count_sent_bytes():
     sent, start = [], links.Link.start
 
@@ -120,32 +135,39 @@ def count_sent_bytes():
     return sent
 
 
-def test_only_the_missing_boxes_travel_and_memory_stays_near_the_shard():
-    def worker():
-        sent = count_sent_bytes()
-        line, grid = mesh_of(), mesh_of(2, 2)
-        cases = [
-            (line, [S(0)], line, [S(1)], 12),
-            (line, [R()], line, [S(1)], 0),
-            (line, [S(0)], line, [P()], 0),
-            (line, [P()], line, [S(1)], 48),
-            (line, [S(0)], mesh_of(ranks=[3, 2, 1, 0]), [S(0)], 16),
-            (grid, [S(0), S(1)], grid, [S(1), S(0)], 16 * (dist.get_rank() in (1, 2))),
-            (grid, [P(), S(0)], grid, [R(), S(1)], 16),
-        ]
-        values = np.ones((4096, 4096), "float32")
-        for mesh, before, other, after, mebibytes in cases:
-            dtx.reshard(dtx.shard_tensor(values[:8, :8], mesh, before), other, after)
-            source = dtx.shard_tensor(values, mesh, before)
-            sent.clear()
-            with peak_memory() as peak:
-                result = dtx.reshard(source, other, after)
-            shards = [4 * dtx.get_tensor(tensor).numel() for tensor in (source, result)]
-            assert sum(sent) == mebibytes * MIB, (before, after)
-            assert peak.bytes - shards[1] < 2 * max(shards), (before, after)
-            assert P() in before or peak.bytes - shards[1] < 8 * MIB, (before, after)
+LINE, GRID = [0, 1, 2, 3], [[0, 1], [2, 3]]
 
-    run_ranks(worker, 4)
+
+@pytest.mark.parametrize(
+    ("grid", "before", "other", "after", "mebibytes"),
+    [
+        (LINE, "S0", LINE, "S1", [12] * 4),
+        (LINE, "R", LINE, "S1", [0] * 4),
+        (LINE, "S0", LINE, "P", [0] * 4),
+        (LINE, "P", LINE, "S1", [48] * 4),
+        (LINE, "S0", LINE[::-1], "S0", [16] * 4),
+        (GRID, "S0 S1", GRID, "S1 S0", [0, 16, 16, 0]),
+        (GRID, "P S0", GRID, "R S1", [16] * 4),
+    ],
+)
+@pytest.mark.on_ranks(4)
+def test_only_the_missing_boxes_travel_and_memory_stays_near_the_shard(grid, before, other, after, mebibytes):
+    mesh, other, before, after = (
+        mesh_from(grid),
+        mesh_from(other),
+        read_placements(before),
+        read_placements(after),
+    )
+    sent, values = count_sent_bytes(), np.ones((4096, 4096), "float32")
+    dtx.reshard(dtx.shard_tensor(values[:8, :8], mesh, before), other, after)
+    source = dtx.shard_tensor(values, mesh, before)
+    sent.clear()
+    with peak_memory() as peak:
+        result = dtx.reshard(source, other, after)
+    shards = [4 * dtx.get_tensor(tensor).numel() for tensor in (source, result)]
+    assert sum(sent) == mebibytes[dist.get_rank()] * MIB
+    assert peak.bytes - shards[1] < 2 * max(shards)
+    assert P() in before or peak.bytes - shards[1] < 8 * MIB
 
 
 def test_full_tensor_is_a_copy_even_of_a_replica():

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from cases import naming
 from support import MIB, R, S, local, mesh_of, peak_memory, placements_of
 
 import paddle_dtensor_ext as dtx
@@ -49,17 +50,33 @@ def assert_equals_dense(fn, *args, dim=0, **kwargs):
 def test_constants_equal_the_dense_result(dtype):
     assert_equals_dense(paddle.zeros, [7, 3], dtype)
     assert_equals_dense(paddle.ones, shape=[2, 5], dtype=dtype, dim=1)
-    for value in (1.00781, 100.3, True):
-        assert_equals_dense(paddle.full, [7, 3], value, dtype)
     empty = joined(paddle.empty, [7, 3], dtype)
     assert (empty.shape, empty.dtype.name) == ((7, 3), dtype)
 
 
 @pytest.mark.core
-def test_full_takes_paddles_default_dtypes_and_unusual_values():
-    for value in (3, True, -0.0, float("inf"), float("nan"), np.float32(0.1), paddle.to_tensor(2.5)):
-        assert_equals_dense(paddle.full, [4], value)
-    assert_equals_dense(paddle.full, [4], 2**62 + 1, "int64")
+@pytest.mark.parametrize("value", [1.00781, 100.3, True])
+@pytest.mark.parametrize("dtype", EVERY_DTYPE)
+def test_full_equals_the_dense_result(dtype, value):
+    assert_equals_dense(paddle.full, [7, 3], value, dtype)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "args",
+    [
+        [3],
+        [True],
+        [-0.0],
+        [float("inf")],
+        [float("nan")],
+        [np.float32(0.1)],
+        pytest.param([paddle.to_tensor(2.5)], id="tensor"),
+        [2**62 + 1, "int64"],
+    ],
+)
+def test_full_takes_paddles_default_dtypes_and_unusual_values(args):
+    assert_equals_dense(paddle.full, [4], *args)
 
 
 def test_like_forms_take_shape_and_dtype_from_a_dense_tensor_or_a_dist_tensor():
@@ -73,15 +90,16 @@ def test_like_forms_take_shape_and_dtype_from_a_dense_tensor_or_a_dist_tensor():
 
 
 @pytest.mark.core
+@pytest.mark.parametrize("dtype", [*NUMBERS, "bfloat16", "complex128", "bool"])
+@pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("sizes", [(3,), (7, 4), (4, 7), (9, 1), (1, 9), (40, 40)])
-def test_eye_equals_the_dense_result(sizes):
-    for dim in (0, 1):
-        for dtype in NUMBERS:
-            assert_equals_dense(paddle.eye, *sizes, dtype=dtype, dim=dim)
-        for dtype in ("bfloat16", "complex128", "bool"):
-            assert_same_bits(
-                joined(paddle.eye, *sizes, dtype=dtype, dim=dim), np.eye(*sizes).astype(dtypes.BY_NAME[dtype])
-            )
+def test_eye_equals_the_dense_result(sizes, dim, dtype):
+    if dtype in NUMBERS:
+        assert_equals_dense(paddle.eye, *sizes, dtype=dtype, dim=dim)
+    else:
+        assert_same_bits(
+            joined(paddle.eye, *sizes, dtype=dtype, dim=dim), np.eye(*sizes).astype(dtypes.BY_NAME[dtype])
+        )
 
 
 @pytest.mark.core
@@ -93,18 +111,34 @@ def test_ranges_equal_the_dense_result_for_random_arguments():
         start, step = rng.uniform(-50, 50), rng.choice([-1, 1]) * rng.choice([0.1, 0.25, rng.random(), 3])
         if dtype.startswith("int"):
             start, step = round(start), round(step * 10) or 1
-        assert_equals_dense(paddle.arange, start, start + count * step, step, dtype)
-        assert_equals_dense(paddle.linspace, start, rng.uniform(-900, 900), count, dtype)
-        assert_equals_dense(
-            paddle.logspace, rng.uniform(-2, 3), rng.uniform(0, 6), count, rng.uniform(1, 10), dtype
-        )
+        with naming((dtype, count, start, step)):
+            assert_equals_dense(paddle.arange, start, start + count * step, step, dtype)
+            assert_equals_dense(paddle.linspace, start, rng.uniform(-900, 900), count, dtype)
+            assert_equals_dense(
+                paddle.logspace, rng.uniform(-2, 3), rng.uniform(0, 6), count, rng.uniform(1, 10), dtype
+            )
+
+
+@pytest.mark.core
+@cpu_rounding
+@pytest.mark.parametrize(
+    "args",
+    [
+        (7,),
+        (2, 9),
+        (1.5,),
+        (0, 1, 0.1),
+        (3, 3),
+        pytest.param((paddle.to_tensor(2), paddle.to_tensor(9)), id="tensors"),
+    ],
+)
+def test_arange_takes_paddles_defaults_and_tensors(args):
+    assert_equals_dense(paddle.arange, *args)
 
 
 @pytest.mark.core
 @cpu_rounding
 def test_ranges_take_paddles_defaults_and_tensors():
-    for args in [(7,), (2, 9), (1.5,), (0, 1, 0.1), (3, 3), (paddle.to_tensor(2), paddle.to_tensor(9))]:
-        assert_equals_dense(paddle.arange, *args)
     assert_equals_dense(paddle.arange, 0.5, 7.9, 2.5, "int32")
     assert_equals_dense(paddle.linspace, 3, 9, 1)
     assert_equals_dense(paddle.linspace, 3, 9, 10 / 2)
@@ -162,20 +196,25 @@ def test_random_values_ignore_the_mesh(fn, args, kwargs):
     assert_same_bits(joined(fn, *args, dim=1, **kwargs), alone)
 
 
+MANY = [100_000]
+
+
 @pytest.mark.core
-def test_random_factories_have_the_dtype_and_moments_of_the_dense_ones():
-    size = [100_000]
-    for fn, args in [
-        (paddle.rand, (size,)),
-        (paddle.uniform, (size,)),
-        (paddle.uniform, (size, "float64", 2, 5)),
-        (paddle.randn, (size,)),
-        (paddle.normal, (3.0, 0.5, size)),
-        (paddle.randint, (4, None, size)),
-    ]:
-        ours, theirs = joined(fn, *args), local(fn(*args))
-        assert ours.dtype == theirs.dtype
-        assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=0.03)
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (paddle.rand, (MANY,)),
+        (paddle.uniform, (MANY,)),
+        (paddle.uniform, (MANY, "float64", 2, 5)),
+        (paddle.randn, (MANY,)),
+        (paddle.normal, (3.0, 0.5, MANY)),
+        (paddle.randint, (4, None, MANY)),
+    ],
+)
+def test_random_factories_have_the_dtype_and_moments_of_the_dense_ones(fn, args):
+    ours, theirs = joined(fn, *args), local(fn(*args))
+    assert ours.dtype == theirs.dtype
+    assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=0.03)
 
 
 @pytest.mark.skipif(paddle.get_device() != "cpu", reason="needs the state of the CPU's generator")
@@ -203,33 +242,38 @@ def test_the_seed_argument_of_uniform_is_the_key_and_spares_the_generator():
     assert draw(8) != seeded
 
 
-def test_the_default_dtype_is_followed():
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (paddle.ones, [[3]]),
+        (paddle.rand, [[3]]),
+        (paddle.full, [[3], 1]),
+        (paddle.arange, [3.0]),
+    ],
+)
+def test_the_default_dtype_is_followed(fn, args):
     paddle.set_default_dtype("float64")
     try:
-        for fn, args in [
-            (paddle.ones, [[3]]),
-            (paddle.rand, [[3]]),
-            (paddle.full, [[3], 1]),
-            (paddle.arange, [3.0]),
-        ]:
-            assert joined(fn, *args).dtype == np.float64
+        assert joined(fn, *args).dtype == np.float64
     finally:
         paddle.set_default_dtype("float32")
 
 
-def test_shapes_and_arguments_may_be_spelled_in_any_of_paddles_ways():
-    expected = np.ones((4, 3), "float32")
-    nested = functools.partial(functools.partial(paddle.full, [4, 3], dtype="int32"), fill_value=1)
-    for found in [
-        joined(paddle.ones, (4, 3), name="ignored"),
-        joined(paddle.ones, 4, 3),
-        joined(paddle.ones, size=[4, 3]),
-        joined(paddle.ones, paddle.to_tensor([4, 3]), paddle.float32),
-        joined(paddle.ones, [paddle.to_tensor(4), np.int64(3)], np.float32),
-        joined(paddle.ones_like, input=paddle.zeros([4, 3])),
-        joined(nested, dtype="float32"),
-    ]:
-        assert_same_bits(found, expected)
+NESTED = functools.partial(functools.partial(paddle.full, [4, 3], dtype="int32"), fill_value=1)
+SPELLINGS = {
+    "a tuple and a name": lambda: joined(paddle.ones, (4, 3), name="ignored"),
+    "separate sizes": lambda: joined(paddle.ones, 4, 3),
+    "size=": lambda: joined(paddle.ones, size=[4, 3]),
+    "a tensor": lambda: joined(paddle.ones, paddle.to_tensor([4, 3]), paddle.float32),
+    "a mixed list": lambda: joined(paddle.ones, [paddle.to_tensor(4), np.int64(3)], np.float32),
+    "input=": lambda: joined(paddle.ones_like, input=paddle.zeros([4, 3])),
+    "nested partials": lambda: joined(NESTED, dtype="float32"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_shapes_and_arguments_may_be_spelled_in_any_of_paddles_ways(spelling):
+    assert_same_bits(SPELLINGS[spelling](), np.ones((4, 3), "float32"))
 
 
 @pytest.mark.skipif("requires_grad" not in paddle.ones.__doc__, reason="this Paddle has no requires_grad")
@@ -249,21 +293,34 @@ def test_scalars_and_tensors_without_elements():
     assert joined(paddle.randn, [4, 0]).shape == (4, 0)
 
 
+COLUMNS = {
+    "dist_attr": lambda mesh: dtx.dtensor_from_fn(paddle.ones, dist.DistAttr(mesh, [None, "x"]), [2, 6]),
+    "keywords": lambda mesh: dtx.dtensor_from_fn(fn=paddle.ones, mesh=mesh, placements=[S(1)], shape=[2, 6]),
+    "mixed": lambda mesh: dtx.dtensor_from_fn(paddle.ones, mesh, placements=[S(-1)], shape=[2, 6]),
+    "callable": lambda mesh: dtx.dtensor_from_fn(
+        lambda: paddle.ones([2, 6]), dist.DistAttr(mesh, [None, "x"])
+    ),
+}
+
+
 @pytest.mark.core
-def test_the_target_is_a_mesh_and_placements_or_a_dist_attr():
-    mesh = mesh_of(2)
-    replicated = dtx.dtensor_from_fn(paddle.ones, dist_attr=dist.DistAttr(mesh, [None]), shape=[16])
+@pytest.mark.parametrize("way", COLUMNS)
+def test_the_target_is_a_mesh_and_placements_or_a_dist_attr(way):
+    columns = COLUMNS[way](mesh_of(2))
+    assert (placements_of(columns), local(columns).shape) == ("[Shard(1)]", (2, 3))
+
+
+@pytest.mark.core
+def test_a_dist_attr_may_be_a_keyword():
+    replicated = dtx.dtensor_from_fn(paddle.ones, dist_attr=dist.DistAttr(mesh_of(2), [None]), shape=[16])
     assert (list(replicated.shape), placements_of(replicated)) == ([16], "[Replicate()]")
-    for columns in [
-        dtx.dtensor_from_fn(paddle.ones, dist.DistAttr(mesh, [None, "x"]), [2, 6]),
-        dtx.dtensor_from_fn(fn=paddle.ones, mesh=mesh, placements=[S(1)], shape=[2, 6]),
-        dtx.dtensor_from_fn(paddle.ones, mesh, placements=[S(-1)], shape=[2, 6]),
-        dtx.dtensor_from_fn(lambda: paddle.ones([2, 6]), dist.DistAttr(mesh, [None, "x"])),
-    ]:
-        assert (placements_of(columns), local(columns).shape) == ("[Shard(1)]", (2, 3))
-    for fn in (paddle.ones, lambda shape: paddle.ones(shape)):
-        with pytest.raises(AssertionError, match="describes 1 dims"):
-            dtx.dtensor_from_fn(fn, dist_attr=dist.DistAttr(mesh, ["x"]), shape=[2, 3])
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("fn", [paddle.ones, lambda shape: paddle.ones(shape)], ids=["factory", "callable"])
+def test_a_dist_attr_describes_every_dim(fn):
+    with pytest.raises(AssertionError, match="describes 1 dims"):
+        dtx.dtensor_from_fn(fn, dist_attr=dist.DistAttr(mesh_of(2), ["x"]), shape=[2, 3])
 
 
 @pytest.mark.parametrize(

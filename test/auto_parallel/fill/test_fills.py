@@ -113,30 +113,38 @@ def test_a_strided_view_is_filled_in_place():
     np.testing.assert_array_equal(local(base).T, filled(Uniform(), (4, 6), Box.whole((4, 6))))
 
 
-def test_fill_refuses_a_shard_of_the_wrong_shape_or_an_impossible_formula_and_changes_nothing():
-    layout, tensor = convert.as_layout([8], mesh_of(2), [S(0)]), paddle.ones([4])
-    for target, formula, message in [
-        (paddle.ones([8]), Uniform(), r"shape \[4\]"),
-        (tensor, Integers(0, 5), "cannot have the dtype float32"),
-        (tensor, TruncatedNormal(0, 0), "positive std"),
-        (tensor, TruncatedNormal(0, 1, 2, -2), "bounds in order"),
-        (tensor, TruncatedNormal(0, 1e-30, 1, 2), "within reach"),
-    ]:
-        with pytest.raises(dtx.DTensorError, match=message):
-            shards.fill(target, tensors.spec_for(layout), formula)
-    assert tensor.tolist() == [1] * 4
+@pytest.mark.parametrize(
+    ("size", "formula", "message"),
+    [
+        (8, Uniform(), r"shape \[4\]"),
+        (4, Integers(0, 5), "cannot have the dtype float32"),
+        (4, TruncatedNormal(0, 0), "positive std"),
+        (4, TruncatedNormal(0, 1, 2, -2), "bounds in order"),
+        (4, TruncatedNormal(0, 1e-30, 1, 2), "within reach"),
+    ],
+)
+def test_fill_refuses_a_shard_of_the_wrong_shape_or_an_impossible_formula_and_changes_nothing(
+    size, formula, message
+):
+    layout, tensor = convert.as_layout([8], mesh_of(2), [S(0)]), paddle.ones([size])
+    with pytest.raises(dtx.DTensorError, match=message):
+        shards.fill(tensor, tensors.spec_for(layout), formula)
+    assert tensor.tolist() == [1] * size
 
 
 @pytest.mark.core
-def test_the_op_itself_refuses_bad_attributes():
-    tensor = paddle.ones([4])
-    for kind, parameters, shape, corner, message in [
+@pytest.mark.parametrize(
+    ("kind", "parameters", "shape", "corner", "message"),
+    [
         ("uniform", [0, 0], [5], [2], "outside the tensor"),
         ("uniform", [0, 0], [4, 1], [0, 0], "same rank"),
         ("uniform", [0] * 9, [4], [0], "too many parameters"),
         ("integers", [0, 5], [4], [0], "element type"),
         ("poisson", [1], [4], [0], "no fill named"),
-    ]:
-        with pytest.raises(Exception, match=message):
-            native.run_op("dtx_fill_", tensor, 0, kind, parameters, shape, corner, 1, 2)
+    ],
+)
+def test_the_op_itself_refuses_bad_attributes(kind, parameters, shape, corner, message):
+    tensor = paddle.ones([4])
+    with pytest.raises(Exception, match=message):
+        native.run_op("dtx_fill_", tensor, 0, kind, parameters, shape, corner, 1, 2)
     assert tensor.tolist() == [1] * 4

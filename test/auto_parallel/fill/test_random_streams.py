@@ -80,15 +80,12 @@ KNOWN_DIGESTS = [
 
 @pytest.mark.core
 @pytest.mark.parametrize("instruction_set", kernels.INSTRUCTION_SETS)
-def test_every_stream_has_its_known_bits(instruction_set, monkeypatch):
+@pytest.mark.parametrize(("formula", "dtype", "digest"), KNOWN_DIGESTS, ids=str)
+def test_every_stream_has_its_known_bits(instruction_set, monkeypatch, formula, dtype, digest):
     monkeypatch.setenv("PADDLE_DTENSOR_ISA", instruction_set)
     if kernels.instruction_set() != instruction_set:
         pytest.skip(f"this CPU lacks {instruction_set}; tools/check_kernels.sh emulates it")
-    for formula, dtype, digest in KNOWN_DIGESTS:
-        assert hashlib.sha256(drawn(formula, dtype, 50_001).tobytes()).hexdigest()[:16] == digest, (
-            formula,
-            dtype,
-        )
+    assert hashlib.sha256(drawn(formula, dtype, 50_001).tobytes()).hexdigest()[:16] == digest
 
 
 @pytest.mark.core
@@ -108,16 +105,21 @@ BOXES = [
 
 
 @pytest.mark.parametrize(("shape", "box"), BOXES)
-def test_any_box_holds_the_values_of_its_indices(shape, box):
+@pytest.mark.parametrize(("dtype", "tolerance"), (("float32", 1e-6), ("float64", 1e-14)))
+def test_any_box_holds_the_values_of_its_indices(shape, box, dtype, tolerance):
     index = oracle.indices(shape, box)
-    for dtype, tolerance in (("float32", 1e-6), ("float64", 1e-14)):
-        np.testing.assert_array_equal(drawn_box(Uniform(), dtype, shape, box), oracle.unit(KEY, index, dtype))
-        np.testing.assert_allclose(
-            drawn_box(Normal(1, 2), dtype, shape, box),
-            1 + 2 * oracle.normal(KEY, index, dtype),
-            0,
-            2 * tolerance,
-        )
+    np.testing.assert_array_equal(drawn_box(Uniform(), dtype, shape, box), oracle.unit(KEY, index, dtype))
+    np.testing.assert_allclose(
+        drawn_box(Normal(1, 2), dtype, shape, box),
+        1 + 2 * oracle.normal(KEY, index, dtype),
+        0,
+        2 * tolerance,
+    )
+
+
+@pytest.mark.parametrize(("shape", "box"), BOXES)
+def test_any_box_holds_the_integers_of_its_indices(shape, box):
+    index = oracle.indices(shape, box)
     np.testing.assert_array_equal(
         drawn_box(Integers(-5, 1000), "int32", shape, box).ravel(),
         oracle.integers(KEY, index.ravel(), -5, 1000),
@@ -125,12 +127,12 @@ def test_any_box_holds_the_values_of_its_indices(shape, box):
 
 
 @pytest.mark.parametrize(("low", "high"), INTERVALS)
-def test_truncated_normals_follow_their_definition(low, high):
+@pytest.mark.parametrize(("dtype", "tolerance"), (("float32", 1e-6), ("float64", 1e-13)))
+def test_truncated_normals_follow_their_definition(low, high, dtype, tolerance):
     shape, box = (2**40,), Box((2**33 + 1,), (2**33 + 301,))
-    for dtype, tolerance in (("float32", 1e-6), ("float64", 1e-13)):
-        expected = oracle.truncated_normal(KEY, oracle.indices(shape, box), dtype, low, high)
-        found = drawn_box(TruncatedNormal(1, 0.5, 1 + low / 2, 1 + high / 2), dtype, shape, box)
-        np.testing.assert_allclose(found, 1 + expected / 2, 0, tolerance)
+    expected = oracle.truncated_normal(KEY, oracle.indices(shape, box), dtype, low, high)
+    found = drawn_box(TruncatedNormal(1, 0.5, 1 + low / 2, 1 + high / 2), dtype, shape, box)
+    np.testing.assert_allclose(found, 1 + expected / 2, 0, tolerance)
 
 
 def test_rejected_integers_are_drawn_again_as_defined():
@@ -139,10 +141,10 @@ def test_rejected_integers_are_drawn_again_as_defined():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_types_are_the_float32_values_rounded(dtype):
-    for formula in (Normal(0, 100), Normal(0, 1e-5)):
-        expected = drawn(formula, "float32", 100_000).astype(dtypes.BY_NAME[dtype])
-        assert drawn(formula, dtype, 100_000).tobytes() == expected.tobytes()
+@pytest.mark.parametrize("formula", (Normal(0, 100), Normal(0, 1e-5)), ids=str)
+def test_half_types_are_the_float32_values_rounded(dtype, formula):
+    expected = drawn(formula, "float32", 100_000).astype(dtypes.BY_NAME[dtype])
+    assert drawn(formula, dtype, 100_000).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -192,11 +194,12 @@ def test_the_fit_rejects_a_normal_without_its_tails():
         assert_fits(drawn(TruncatedNormal(0, 1, -4, 4), "float32", 4_000_000), stats.norm())
 
 
-def test_neighbouring_normals_and_neighbouring_keys_are_independent():
+@pytest.mark.parametrize("lag", [0, 1, 2, 4], ids=["next key", "lag 1", "lag 2", "lag 4"])
+def test_neighbouring_normals_and_neighbouring_keys_are_independent(lag):
     values, other = drawn(Normal(), "float32", 400_000), drawn(Normal(), "float32", 400_000, KEY + 1)
-    for first, second in [(values, other), *((values[lag:], values[:-lag]) for lag in (1, 2, 4))]:
-        assert stats.pearsonr(first, second)[1] > LEAST_P_VALUE
-        assert stats.pearsonr(first**2, second**2)[1] > LEAST_P_VALUE
+    first, second = (values[lag:], values[:-lag]) if lag else (values, other)
+    assert stats.pearsonr(first, second)[1] > LEAST_P_VALUE
+    assert stats.pearsonr(first**2, second**2)[1] > LEAST_P_VALUE
 
 
 def test_integers_are_equally_likely():

@@ -129,7 +129,7 @@ def test_recompute(inside, reentrant):
     run_ranks(worker)
 
 
-def test_second_derivatives_are_right_or_raise():
+def test_second_derivatives_cross_the_boundary():
     def worker():
         mesh, rank = mesh_of(), dist.get_rank()
         piece = dense([[1, 2], [3]][rank], "float32", grad=True)
@@ -138,17 +138,25 @@ def test_second_derivatives_are_right_or_raise():
         (first * first).sum().backward()
         assert_allclose(piece.grad.numpy(), 36 * piece.numpy() ** 3)
 
-        x = leaf([1, 2], S(0))
-        for output in (
-            # Refused because paddle.grad relabels the loss, which `grad` forestalls on Paddle 2.6.
-            *[x] * (version.NUMBERS >= (3,)),
-            dtx.local_map(lambda x: x**3, [[S(0)]])(x),
-            dtx.dtensor_from_local(dtx.dtensor_to_local(x), mesh, [P()]),
-        ):
-            with pytest.raises(IN_BACKWARD, match="second derivatives"):
-                grad(total(output), x, create_graph=True)
-
     run_ranks(worker)
+
+
+WITHOUT_SECOND_DERIVATIVES = {
+    "local_map": lambda x: dtx.local_map(lambda x: x**3, [[S(0)]])(x),
+    "relabelled": lambda x: dtx.dtensor_from_local(dtx.dtensor_to_local(x), mesh_of(), [P()]),
+}
+if version.NUMBERS >= (3,):
+    # Refused because paddle.grad relabels the loss, which `grad` forestalls on Paddle 2.6.
+    WITHOUT_SECOND_DERIVATIVES["leaf"] = lambda x: x
+
+
+@pytest.mark.parametrize("name", WITHOUT_SECOND_DERIVATIVES)
+@pytest.mark.on_ranks
+def test_second_derivatives_that_would_be_wrong_raise(name):
+    x = leaf([1, 2], S(0))
+    output = WITHOUT_SECOND_DERIVATIVES[name](x)
+    with pytest.raises(IN_BACKWARD, match="second derivatives"):
+        grad(total(output), x, create_graph=True)
 
 
 def test_ten_thousand_steps_leave_memory_flat():

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from cases import naming
 from numpy.testing import assert_allclose, assert_array_equal
 from sampling import draw_mesh, draw_placements, gradient_of, spread, value_of
 from support import P, R, S, dense, local, mesh_of
@@ -117,53 +118,71 @@ def test_mapped_functions_have_the_values_and_gradients_of_dense_paddle(seed):
             ]
             label = f"case {case}: {values[0].shape} as {placements} on {mesh}"
 
-            inputs = [
-                spread(value, mesh, start, numbers) for value, start in zip(values, starts, strict=True)
-            ]
-            dense_inputs = [dense(value) for value in values]
-            for each in inputs + dense_inputs:
-                each.stop_gradient = False
-            # Functions that differ only in their closure share a signature, so the shapes are dynamic.
-            mapped = dtx.local_map(function, out_placements, stated, mesh, True, out_shapes="dynamic")
-            outputs = [dtx.full_tensor(dtx.reshard(each, mesh_of(), [R()])) for each in mapped(*inputs)]
-            expected = twin(*dense_inputs)
-            weights = [dense(numbers.normal(size=tuple(each.shape))) for each in expected]
-            for results in (outputs, expected):
-                sum((each * weight).sum() for each, weight in zip(results, weights, strict=True)).backward()
-            for ours, theirs in zip(outputs, expected, strict=True):
-                assert_allclose(local(ours), local(theirs), atol=1e-10, err_msg=label)
-            for ours, theirs in zip(inputs, dense_inputs, strict=True):
-                layout, own = tensors.layout_of(gradient_of(ours)), tensors.layout_of(ours)
-                assert layout.matches(own.reduced), label
-                assert_allclose(value_of(gradient_of(ours)), local(theirs.grad), atol=1e-10, err_msg=label)
+            with naming(label):
+                inputs = [
+                    spread(value, mesh, start, numbers) for value, start in zip(values, starts, strict=True)
+                ]
+                dense_inputs = [dense(value) for value in values]
+                for each in inputs + dense_inputs:
+                    each.stop_gradient = False
+                # Functions that differ only in their closure share a signature, so the shapes are dynamic.
+                mapped = dtx.local_map(function, out_placements, stated, mesh, True, out_shapes="dynamic")
+                outputs = [dtx.full_tensor(dtx.reshard(each, mesh_of(), [R()])) for each in mapped(*inputs)]
+                expected = twin(*dense_inputs)
+                weights = [dense(numbers.normal(size=tuple(each.shape))) for each in expected]
+                for results in (outputs, expected):
+                    sum(
+                        (each * weight).sum() for each, weight in zip(results, weights, strict=True)
+                    ).backward()
+                for ours, theirs in zip(outputs, expected, strict=True):
+                    assert_allclose(local(ours), local(theirs), atol=1e-10)
+                for ours, theirs in zip(inputs, dense_inputs, strict=True):
+                    layout, own = tensors.layout_of(gradient_of(ours)), tensors.layout_of(ours)
+                    assert layout.matches(own.reduced)
+                    assert_allclose(value_of(gradient_of(ours)), local(theirs.grad), atol=1e-10)
 
     run_ranks(worker, 4)
 
 
+TABLE = np.array([[1, 0, 2, 0], [0, 0, 1, 1], [2, 0, 0, 1]])
+every_dtype = pytest.mark.parametrize("dtype", sorted(convert.DTYPE_CODES, key=str))
+
+
+def exactly(values):
+    return values.astype("complex128" if values.dtype.kind == "c" else "float64")
+
+
+def assert_bits(result, expected, dtype):
+    assert local(result).dtype == dtype
+    assert local(result).tobytes() == np.asarray(expected).astype(dtype).tobytes()
+
+
 @pytest.mark.core
-def test_every_collective_takes_every_dtype():
-    def worker():
-        mesh, rank = mesh_of(), dist.get_rank()
-        table = np.array([[1, 0, 2, 0], [0, 0, 1, 1], [2, 0, 0, 1]])
-        for dtype in sorted(convert.DTYPE_CODES, key=str):
-            values = table.astype(dtype)
-            x, exact = dense(values[rank]), values.astype("complex128" if dtype.kind == "c" else "float64")
+@pytest.mark.parametrize(
+    ("op", "oracle"), [("sum", np.sum), ("max", np.max), ("min", np.min), ("avg", np.mean)]
+)
+@every_dtype
+@pytest.mark.on_ranks(3)
+def test_all_reduce_takes_every_dtype(dtype, op, oracle):
+    values = TABLE.astype(dtype)
+    expected = oracle(exactly(values), 0)
+    result = collectives.all_reduce(dense(values[dist.get_rank()]), "x", op, mesh=mesh_of())
+    assert_bits(result, np.trunc(expected) if dtype.kind in "biu" else expected, dtype)
 
-            def check(result, expected, dtype=dtype):
-                assert local(result).dtype == dtype
-                assert local(result).tobytes() == np.asarray(expected).astype(dtype).tobytes(), dtype
 
-            oracles = {"sum": np.sum, "max": np.max, "min": np.min, "avg": np.mean}
-            for op, oracle in oracles.items():
-                expected = np.trunc(oracle(exact, 0)) if dtype.kind in "biu" else oracle(exact, 0)
-                check(collectives.all_reduce(x, "x", op, mesh=mesh), expected)
-            start, stop = np.cumsum([0, *version.SPLIT_RULE.sizes(4, [3])])[rank : rank + 2]
-            check(collectives.reduce_scatter(x, "x", mesh=mesh), exact.sum(0)[start:stop])
-            check(collectives.all_gather(x, 0, mesh=mesh), values.ravel())
-            check(collectives.all_to_all(x, -1, mesh=mesh), values[:, start:stop].ravel())
-            check(collectives.permute(x, "x", [(0, 1), (1, 0)], mesh=mesh), [*values[1::-1], [0] * 4][rank])
-
-    run_ranks(worker, 3)
+@pytest.mark.core
+@every_dtype
+@pytest.mark.on_ranks(3)
+def test_every_other_collective_takes_every_dtype(dtype):
+    mesh, rank, values = mesh_of(), dist.get_rank(), TABLE.astype(dtype)
+    x = dense(values[rank])
+    start, stop = np.cumsum([0, *version.SPLIT_RULE.sizes(4, [3])])[rank : rank + 2]
+    assert_bits(collectives.reduce_scatter(x, "x", mesh=mesh), exactly(values).sum(0)[start:stop], dtype)
+    assert_bits(collectives.all_gather(x, 0, mesh=mesh), values.ravel(), dtype)
+    assert_bits(collectives.all_to_all(x, -1, mesh=mesh), values[:, start:stop].ravel(), dtype)
+    assert_bits(
+        collectives.permute(x, "x", [(0, 1), (1, 0)], mesh=mesh), [*values[1::-1], [0] * 4][rank], dtype
+    )
 
 
 def test_all_to_all_with_sizes_that_differ_by_rank():
@@ -177,15 +196,13 @@ def test_all_to_all_with_sizes_that_differ_by_rank():
     assert run_ranks(worker, 3) == [([0, 20, 21], [1, 3, 3, 3]), ([22], []), ([1, 2, 3, 23], [1, 1, 2, 3])]
 
 
-def test_several_axes_are_ordered_as_given():
-    def worker():
-        mesh, x = mesh_of(2, 2, ranks=[3, 1, 0, 2]), dense([dist.get_rank()])
-        for axes, order in ((["x", "y"], [3, 1, 0, 2]), (("y", 0), [3, 0, 1, 2])):
-            assert collectives.axis_size(axes, mesh=mesh) == 4
-            assert collectives.axis_index(axes, mesh=mesh) == order.index(dist.get_rank())
-            assert_array_equal(local(collectives.all_gather(x, axes, mesh=mesh)), order)
-
-    run_ranks(worker, 4)
+@pytest.mark.parametrize(("axes", "order"), [(["x", "y"], [3, 1, 0, 2]), (("y", 0), [3, 0, 1, 2])])
+@pytest.mark.on_ranks(4)
+def test_several_axes_are_ordered_as_given(axes, order):
+    mesh, x = mesh_of(2, 2, ranks=[3, 1, 0, 2]), dense([dist.get_rank()])
+    assert collectives.axis_size(axes, mesh=mesh) == 4
+    assert collectives.axis_index(axes, mesh=mesh) == order.index(dist.get_rank())
+    assert_array_equal(local(collectives.all_gather(x, axes, mesh=mesh)), order)
 
 
 def test_ranks_that_tie_for_a_max_share_its_gradient():
@@ -199,28 +216,32 @@ def test_ranks_that_tie_for_a_max_share_its_gradient():
     assert run_ranks(worker) == [[[0.5, 1]], [[0.5, 0]]]
 
 
-def test_mismatched_pieces_are_refused_on_every_rank():
-    def worker():
-        mesh, rank, ones = mesh_of(), dist.get_rank(), paddle.ones([2, 2])
-        faults = {
-            "cannot be joined": lambda: collectives.all_gather(paddle.ones([2, 1 + rank]), "x", mesh=mesh),
-            "2-d float64": lambda: collectives.all_gather(
-                ones.astype("float64") if rank else ones, "x", mesh=mesh
-            ),
-            "other arguments": lambda: collectives.permute(ones, "x", [(rank, 0)], mesh=mesh),
-            "send_sizes of rank 1": lambda: collectives.all_to_all(
-                ones, "x", send_sizes=[1] * (2 + rank), mesh=mesh
-            ),
-            "no destination twice": lambda: collectives.permute(ones, "x", [(0, 1), (1, 1)], mesh=mesh),
-            "Use one of": lambda: collectives.all_reduce(ones, "x", "mean", mesh=mesh),
-            "no dim 2": lambda: collectives.reduce_scatter(ones, "x", dim=2, mesh=mesh),
-            "pass mesh=": lambda: collectives.all_reduce(ones, "x"),
-            "twice": lambda: collectives.all_reduce(ones, ["x", 0], mesh=mesh),
-            "got a list": lambda: collectives.all_reduce([1], "x", mesh=mesh),
-        }
-        for message, fault in faults.items():
-            with pytest.raises(dtx.DTensorError, match=message):
-                fault()
-        return collectives.all_reduce(ones, "x", mesh=mesh).sum().item()
+FAULTS = {
+    "cannot be joined": lambda ones, mesh, rank: collectives.all_gather(
+        paddle.ones([2, 1 + rank]), "x", mesh=mesh
+    ),
+    "2-d float64": lambda ones, mesh, rank: collectives.all_gather(
+        ones.astype("float64") if rank else ones, "x", mesh=mesh
+    ),
+    "other arguments": lambda ones, mesh, rank: collectives.permute(ones, "x", [(rank, 0)], mesh=mesh),
+    "send_sizes of rank 1": lambda ones, mesh, rank: collectives.all_to_all(
+        ones, "x", send_sizes=[1] * (2 + rank), mesh=mesh
+    ),
+    "no destination twice": lambda ones, mesh, rank: collectives.permute(
+        ones, "x", [(0, 1), (1, 1)], mesh=mesh
+    ),
+    "Use one of": lambda ones, mesh, rank: collectives.all_reduce(ones, "x", "mean", mesh=mesh),
+    "no dim 2": lambda ones, mesh, rank: collectives.reduce_scatter(ones, "x", dim=2, mesh=mesh),
+    "pass mesh=": lambda ones, mesh, rank: collectives.all_reduce(ones, "x"),
+    "twice": lambda ones, mesh, rank: collectives.all_reduce(ones, ["x", 0], mesh=mesh),
+    "got a list": lambda ones, mesh, rank: collectives.all_reduce([1], "x", mesh=mesh),
+}
 
-    assert run_ranks(worker) == [8, 8]
+
+@pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.on_ranks
+def test_mismatched_pieces_are_refused_on_every_rank(message):
+    mesh, ones = mesh_of(), paddle.ones([2, 2])
+    with pytest.raises(dtx.DTensorError, match=message):
+        FAULTS[message](ones, mesh, dist.get_rank())
+    assert collectives.all_reduce(ones, "x", mesh=mesh).sum().item() == 8

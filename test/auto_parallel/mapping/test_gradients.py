@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import pytest
 from gradients import IN_BACKWARD, grad, leaf, total
 from numpy.testing import assert_array_equal
-from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whole
+from support import P, R, S, dense, local, mesh_of, placements_of, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives, dtypes
@@ -30,7 +30,7 @@ def test_a_replicated_weight_gets_the_sum_over_sharded_rows():
 
 
 @pytest.mark.core
-def test_partial_inputs_and_outputs():
+def test_partial_outputs():
     def worker():
         x = leaf(range(8), S(0))
         total(dtx.local_map(lambda x: (x * x).sum(), [[P()]])(x)).backward()
@@ -40,15 +40,19 @@ def test_partial_inputs_and_outputs():
         total(dtx.local_map(paddle.mean, [[P("avg")]])(x)).backward()
         assert_array_equal(whole(x.grad), [0.125] * 8)
 
-        for op, expected in (("sum", [8, 12]), ("avg", [4, 6])):
-            x = dtx.dtensor_from_local(
-                dense([[1, 2], [3, 4]][dist.get_rank()], "float32"), mesh_of(), [P(op)]
-            )
-            x.stop_gradient = False
-            (dtx.full_tensor(dtx.local_map(lambda x: x, [[P(op)]])(x)) ** 2).sum().backward()
-            assert (placements_of(x.grad), local(x.grad).tolist()) == ("[Replicate()]", expected)
-
     run_ranks(worker)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("op", ["sum", "avg"])
+def test_partial_inputs(op):
+    def worker():
+        x = dtx.dtensor_from_local(dense([[1, 2], [3, 4]][dist.get_rank()], "float32"), mesh_of(), [P(op)])
+        x.stop_gradient = False
+        (dtx.full_tensor(dtx.local_map(lambda x: x, [[P(op)]])(x)) ** 2).sum().backward()
+        return placements_of(x.grad), local(x.grad).tolist()
+
+    assert run_ranks(worker) == [("[Replicate()]", {"sum": [8, 12], "avg": [4, 6]}[op])] * 2
 
 
 @pytest.mark.core
@@ -181,19 +185,22 @@ def test_bfloat16_gradients():
     assert run_ranks(worker, 3) == [("bfloat16", 10)] * 3
 
 
-def test_a_gradient_through_partial_max_raises():
-    def worker():
-        largest = leaf([1, 2], P("max"))
-        for output in (
-            dtx.local_map(paddle.max, [[P("max")]])(leaf([1, 2], S(0))),
-            dtx.local_map(lambda x: collectives.all_reduce(x, "x", "max"), [[R()]])(largest),
-            dtx.dtensor_from_local(dense([1.0], grad=True), mesh_of(), [P("max")]),
-            largest,
-        ):
-            with pytest.raises(IN_BACKWARD, match=r"through Partial\(max\) cannot be exact"):
-                total(output).backward()
+THROUGH_MAX = {
+    "output": lambda: dtx.local_map(paddle.max, [[P("max")]])(leaf([1, 2], S(0))),
+    "input": lambda: dtx.local_map(lambda x: collectives.all_reduce(x, "x", "max"), [[R()]])(
+        leaf([1, 2], P("max"))
+    ),
+    "from_local": lambda: dtx.dtensor_from_local(dense([1.0], grad=True), mesh_of(), [P("max")]),
+    "leaf": lambda: leaf([1, 2], P("max")),
+}
 
-    run_ranks(worker)
+
+@pytest.mark.parametrize("way", THROUGH_MAX)
+@pytest.mark.on_ranks
+def test_a_gradient_through_partial_max_raises(way):
+    output = THROUGH_MAX[way]()
+    with pytest.raises(IN_BACKWARD, match=r"through Partial\(max\) cannot be exact"):
+        total(output).backward()
 
 
 class CopyToRegion(paddle.autograd.PyLayer):
@@ -220,30 +227,37 @@ class ReduceFromRegion(paddle.autograd.PyLayer):
         return gradient
 
 
-def test_a_function_with_its_own_collectives_must_state_its_gradients():
+def both(x, w):
+    return ReduceFromRegion.apply((CopyToRegion.apply(w) * x).sum())
+
+
+def forward_only(x, w):
+    return ReduceFromRegion.apply((w * x).sum())
+
+
+def backward_only(x, w):
+    return CopyToRegion.apply(w) * x
+
+
+@pytest.mark.parametrize(
+    ("function", "placed", "label"), [(both, "R", "R"), (forward_only, "R", "P"), (backward_only, "S0", "R")]
+)
+@pytest.mark.on_ranks
+def test_a_function_with_its_own_collectives_must_state_its_gradients(function, placed, label):
+    x, w, out_placements = leaf([1, 2, 3], S(0)), leaf([2], R()), [read_placements(placed)]
+    with pytest.raises(IN_BACKWARD, match="called paddle.distributed.*in_grad_placements"):
+        total(dtx.local_map(function, out_placements)(x, w)).backward()
+    assert w.grad is None
+    manual = dtx.local_map(
+        function, out_placements, in_grad_placements=[[S(0)], read_placements(label)], check=True
+    )
+    total(manual(x, w)).backward()
+    assert (whole(x.grad).tolist(), local(w.grad).item()) == ([2, 2, 2], 6)
+
+
+def test_stated_gradients_are_checked_and_a_collective_between_the_passes_is_ignored():
     def worker():
-        def both(x, w):
-            return ReduceFromRegion.apply((CopyToRegion.apply(w) * x).sum())
-
-        def forward_only(x, w):
-            return ReduceFromRegion.apply((w * x).sum())
-
-        def backward_only(x, w):
-            return CopyToRegion.apply(w) * x
-
-        for function, placement, label in [
-            (both, R(), R()),
-            (forward_only, R(), P()),
-            (backward_only, S(0), R()),
-        ]:
-            x, w = leaf([1, 2, 3], S(0)), leaf([2], R())
-            with pytest.raises(IN_BACKWARD, match="called paddle.distributed.*in_grad_placements"):
-                total(dtx.local_map(function, [[placement]])(x, w)).backward()
-            assert w.grad is None
-            manual = dtx.local_map(function, [[placement]], in_grad_placements=[[S(0)], [label]], check=True)
-            total(manual(x, w)).backward()
-            assert (whole(x.grad).tolist(), local(w.grad).item()) == ([2, 2, 2], 6)
-
+        x, w = leaf([1, 2, 3], S(0)), leaf([2], R())
         wrong = dtx.local_map(forward_only, [[R()]], in_grad_placements=[None, None], check=True)
         with pytest.raises(IN_BACKWARD, match="gradient of argument 1 is placed Replicate"):
             total(wrong(leaf([1, 2, 4], S(0)), w)).backward()
@@ -258,7 +272,8 @@ def test_a_function_with_its_own_collectives_must_state_its_gradients():
     run_ranks(worker)
 
 
-def test_dense_tensors_that_need_a_gradient():
+@pytest.mark.parametrize("detached", [False, True])
+def test_dense_tensors_that_need_a_gradient(detached):
     def worker():
         x = leaf([1, 2, 4], S(0))
         w, piece = (
@@ -278,9 +293,8 @@ def test_dense_tensors_that_need_a_gradient():
         w.clear_gradient()
         total(dtx.local_map(lambda x: x * w, [[S(0)]])(x)).backward()
         assert w.grad.item() == local(x).sum()
-        for argument in (x, x.detach()):
-            with pytest.raises(dtx.DTensorError, match="only this rank's addend"):
-                dtx.local_map(lambda x: x * w, [[S(0)]], check=True)(argument)
+        with pytest.raises(dtx.DTensorError, match="only this rank's addend"):
+            dtx.local_map(lambda x: x * w, [[S(0)]], check=True)(x.detach() if detached else x)
         constant = w.detach()
         checked = dtx.local_map(
             lambda x, c: collectives.all_reduce((x * c * constant).sum(), "x"), [[R()]], check=True

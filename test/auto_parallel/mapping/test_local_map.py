@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from cases import naming
 from numpy.testing import assert_array_equal
 from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whole
 
@@ -65,7 +66,18 @@ def test_pieces_alias_their_tensors_and_know_their_boxes():
     assert run_ranks(worker) == [str((slice(*span), slice(0, 2))) for span in ((0, 3), (3, 5))]
 
 
-def test_arguments_and_results_may_nest():
+@pytest.mark.parametrize(
+    "in_placements",
+    [
+        None,
+        [[S(0)], None, [S(0)], None],
+        [{"x": [S(0)], "pair": [[S(0)], None]}, None, None],
+        [[S(0)], None, None],
+        {"bias": [R()], "inputs": [S(0)]},
+    ],
+    ids=["none", "flat", "mirrored", "one for an argument", "by name"],
+)
+def test_arguments_and_results_may_nest(in_placements):
     Pair = collections.namedtuple("Pair", "first second")
     log = []
 
@@ -74,23 +86,14 @@ def test_arguments_and_results_may_nest():
         return Pair({"y": inputs["x"] * scale + bias, "label": "text"}, [inputs["pair"][0].sum(), None])
 
     arguments = ({"pair": (rows(), 7), "x": rows()}, 2, log)
-    flat_in, mirrored_in = [[S(0)], None, [S(0)], None], [{"x": [S(0)], "pair": [[S(0)], None]}, None, None]
-    for in_placements in (
-        None,
-        flat_in,
-        mirrored_in,
-        [[S(0)], None, None],
-        {"bias": [R()], "inputs": [S(0)]},
-    ):
-        log.clear()
-        out_placements = [{"y": [S(0)], "label": None}, [[P()], None]]
-        result = dtx.local_map(function, out_placements, in_placements)(*arguments, bias=weight())
-        assert (type(result), log, result.first["label"], result.second[1]) == (Pair, ["ran"], "text", None)
-        assert list(result.first) == ["y", "label"]
-        assert (local(result.first["y"]).tolist(), placements_of(result.second[0])) == (
-            [10, 12],
-            "[Partial(sum)]",
-        )
+    out_placements = [{"y": [S(0)], "label": None}, [[P()], None]]
+    result = dtx.local_map(function, out_placements, in_placements)(*arguments, bias=weight())
+    assert (type(result), log, result.first["label"], result.second[1]) == (Pair, ["ran"], "text", None)
+    assert list(result.first) == ["y", "label"]
+    assert (local(result.first["y"]).tolist(), placements_of(result.second[0])) == (
+        [10, 12],
+        "[Partial(sum)]",
+    )
 
 
 def test_a_keyword_is_unwrapped_and_checked_by_its_position_in_the_signature():
@@ -239,29 +242,32 @@ def test_a_repeated_call_notices_whatever_has_changed():
             (lambda y: y, rows(3, grad=True), 1.0, [0, 1, 2]),
             (lambda y: y * closed_over, rows(3), 1.0, [0, 2, 4]),
         ]
+        # Each case must follow the one before, so they are one test.
         for index, (inner, x, scale, expected) in [*enumerate(cases)] * 2:
-            returns.append(inner)
-            for _ in range(2):
-                result = function(x, scale)
-                assert type(result) is type(inner(dense([1.0], "float32")))
-                last = result if isinstance(result, paddle.Tensor) else result[-1]
-                assert (whole(last).tolist(), last.stop_gradient) == (expected, index < 7)
+            with naming(index):
+                returns.append(inner)
+                for _ in range(2):
+                    result = function(x, scale)
+                    assert type(result) is type(inner(dense([1.0], "float32")))
+                    last = result if isinstance(result, paddle.Tensor) else result[-1]
+                    assert (whole(last).tolist(), last.stop_gradient) == (expected, index < 7)
 
     run_ranks(worker)
 
 
+class MappedHead(paddle.nn.Layer):
+    def __init__(self, k):
+        super().__init__()
+        self.k = k
+
+    @dtx.local_map(out_placements=[[S(0)]])
+    def forward(self, x, plus=0.0, minus=0.0):
+        return (x + plus - minus)[: self.k - 3 * collectives.axis_index("x")]
+
+
 def test_repeated_calls_tell_layers_and_keywords_apart():
     def worker():
-        class Head(paddle.nn.Layer):
-            def __init__(self, k):
-                super().__init__()
-                self.k = k
-
-            @dtx.local_map(out_placements=[[S(0)]])
-            def forward(self, x, plus=0.0, minus=0.0):
-                return (x + plus - minus)[: self.k - 3 * collectives.axis_index("x")]
-
-        values, five, six = np.arange(6), Head(5), Head(6)
+        values, five, six = np.arange(6), MappedHead(5), MappedHead(6)
         for step in range(3):
             for head in (five, six):
                 x, y = rows(6, grad=True), rows(6, grad=True)
@@ -371,6 +377,7 @@ def test_check_names_the_output_and_the_ranks_that_are_not_replicas():
         lambda x, outer: collectives.all_reduce(outer, "x"),
         lambda x, outer: paddle.matmul(x, outer),
     ],
+    ids=["multiplied", "returned", "all_reduce", "matmul"],
 )
 def test_a_closed_over_dist_tensor_must_be_passed_in(use):
     outer, tensor = weight(), rows()

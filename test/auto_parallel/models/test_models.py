@@ -10,7 +10,7 @@ import pytest
 from paddle import nn
 from paddle.nn import initializer as init
 from scipy import stats
-from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, whole
+from support import MIB, R, S, local, mesh_of, peak_memory, placements_of, read_placements, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import memory, version, world
@@ -70,25 +70,33 @@ def assert_same(found, expected):
         np.testing.assert_array_equal(values, expected[name], err_msg=name)
 
 
+ROWS, COLUMNS = {"*.weight": "S0"}, {"*.weight": "S1", "*.bias": "P"}
+
+
 @pytest.mark.core
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_a_model_has_the_dense_bits_on_any_mesh(ranks):
+@pytest.mark.parametrize(
+    ("shape", "plan"),
+    [
+        *(((ranks,), plan) for ranks in (1, 2, 3, 4) for plan in (ROWS, COLUMNS)),
+        ((2, 2), {"*.weight": "S1 S0", "table": "R S0"}),
+    ],
+)
+def test_a_model_has_the_dense_bits_on_any_mesh(shape, plan):
     def build():
         os.environ["PADDLE_DTENSOR_ISA"] = ("portable", "avx2", "avx512")[world.rank() % 3]
-        layouts = [(mesh_of(), {"*.weight": [S(0)]}), (mesh_of(), {"*.weight": [S(1)], "*.bias": [P()]})]
-        if ranks == 4:
-            layouts.append((mesh_of(2, 2), {"*.weight": [S(1), S(0)], "table": [R(), S(0)]}))
-        found = []
-        for mesh, plan in layouts:
-            paddle.seed(7 + world.rank())
-            found.append(values_of(dtx.materialize(dtx.shard_parameters(lazily(Net), mesh, plan))))
-        return found
+        paddle.seed(7 + world.rank())
+        placements = {pattern: read_placements(placed) for pattern, placed in plan.items()}
+        return values_of(dtx.materialize(dtx.shard_parameters(lazily(Net), mesh_of(*shape), placements)))
 
     expected = dense_net()
-    for models in run_ranks(build, ranks):
-        for found in models:
-            assert found.keys() == expected.keys()
-            assert_same(found, expected)
+    for found in run_ranks(build, math.prod(shape)):
+        assert found.keys() == expected.keys()
+        assert_same(found, expected)
+
+
+@pytest.mark.core
+def test_the_dense_model_follows_its_initializers():
+    expected = dense_net()
     assert not expected["embed.weight"][9].any() and expected["embed.weight"][8].all()
     assert expected["down.bias"].tolist() == list(range(6))
     np.testing.assert_allclose(expected["turn.weight"] @ expected["turn.weight"].T, np.eye(6), atol=1e-5)
@@ -117,30 +125,41 @@ def test_pipeline_stages_hold_their_own_parameters_and_a_tied_weight_has_one_own
     assert {draw for _, draw in results} == {paddle.rand([1]).item()}
 
 
+def by(shard, net):
+    for layer in (net.embed, net.up, net.conv, net.down, net.turn):
+        for name, parameter in layer.named_parameters():
+            setattr(layer, name, shard(parameter, mesh_of(), [S(0)]))
+    net.head.weight = net.embed.weight
+    return net
+
+
+def by_plan(net):
+    return dtx.shard_parameters(net, mesh_of(), {"*.weight": [S(1)]})
+
+
+def initialize_each(net):
+    for parameter in net.parameters():
+        parameter.initialize()
+    return net
+
+
 @needs_paddle_3
-def test_it_does_not_matter_who_sharded_or_who_initializes():
-    def by(shard, net):
-        for layer in (net.embed, net.up, net.conv, net.down, net.turn):
-            for name, parameter in layer.named_parameters():
-                setattr(layer, name, shard(parameter, mesh_of(), [S(0)]))
-        net.head.weight = net.embed.weight
-        return net
-
+@pytest.mark.parametrize(
+    ("shard", "initialize"),
+    [
+        pytest.param(lambda net: by(dist.shard_tensor, net), dtx.materialize, id="Paddle shards"),
+        pytest.param(lambda net: by(dtx.shard_tensor, net), dtx.materialize, id="we shard"),
+        pytest.param(lambda net: by_plan(by(dist.shard_tensor, net)), dtx.materialize, id="both shard"),
+        pytest.param(by_plan, initialize_each, id="Paddle initializes"),
+    ],
+)
+def test_it_does_not_matter_who_sharded_or_who_initializes(shard, initialize):
     def build():
-        nets = [by(dist.shard_tensor, lazily(Net)), by(dtx.shard_tensor, lazily(Net))]
-        nets.append(dtx.shard_parameters(by(dist.shard_tensor, lazily(Net)), mesh_of(), {"*.weight": [S(1)]}))
-        found = []
-        for net in nets:
-            paddle.seed(7)
-            found.append(values_of(dtx.materialize(net)))
-        net = dtx.shard_parameters(lazily(Net), mesh_of(), {"*.weight": [S(1)]})
+        net = shard(lazily(Net))
         paddle.seed(7)
-        for parameter in net.parameters():
-            parameter.initialize()
-        return [*found, values_of(net)]
+        return values_of(initialize(net))
 
-    for found in run_ranks(build, 2)[1]:
-        assert_same(found, dense_net())
+    assert_same(run_ranks(build, 2)[1], dense_net())
 
 
 def test_a_parameter_with_a_value_keeps_it_and_the_others_are_unaffected():
@@ -173,6 +192,20 @@ def test_a_parameter_with_a_value_keeps_it_and_the_others_are_unaffected():
             lambda: init.KaimingNormal(mode="fan_out"),
             marks=pytest.mark.skipif(version.NUMBERS < (3, 2), reason="this Paddle has no fan_out mode"),
         ),
+    ],
+    ids=[
+        "Uniform",
+        "Normal",
+        "narrow TruncatedNormal",
+        "wide TruncatedNormal",
+        "XavierUniform",
+        "XavierNormal",
+        "fan_in",
+        "KaimingUniform",
+        "negative_slope",
+        "gain",
+        "bounds",
+        "fan_out",
     ],
 )
 @pytest.mark.parametrize("shape", [[400, 100], [80, 40, 3, 3]])

@@ -27,37 +27,31 @@ def layouts_of(opt, parameter):
 
 
 @pytest.mark.core
-def test_state_is_sharded_like_its_parameter_and_training_matches_dense():
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_state_is_sharded_like_its_parameter_and_training_matches_dense(kind):
     def run():
-        found = {}
-        for kind, make in OPTIMIZERS.items():
-            layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"*": [S(-1)]}))
-            opt = dtx.materialize(make([{"params": [layer.weight]}, {"params": [layer.bias]}]))
-            state, layouts = optimizers.state_of(opt, layer.weight), layouts_of(opt, layer.weight)
-            found[kind] = layouts, train(layer, opt, 3)
-            assert all(
-                state[k] is t for k, t in optimizers.state_of(dtx.materialize(opt), layer.weight).items()
-            )
-        return found
+        layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"*": [S(-1)]}))
+        opt = dtx.materialize(OPTIMIZERS[kind]([{"params": [layer.weight]}, {"params": [layer.bias]}]))
+        state, layouts = optimizers.state_of(opt, layer.weight), layouts_of(opt, layer.weight)
+        weight = train(layer, opt, 3)
+        assert all(state[k] is t for k, t in optimizers.state_of(dtx.materialize(opt), layer.weight).items())
+        return layouts, weight
 
     adam = {"moment1": "[Shard(1)]", "moment2": "[Shard(1)]"}
     adam |= {"beta1_pow_acc": "[Replicate()]", "beta2_pow_acc": "[Replicate()]"}
     expected = {"SGD": {}, "Momentum": {"velocity": "[Shard(1)]"}, "Adam": adam, "AdamW": adam}
-    for kind, (layouts, weight) in run_ranks(run, 2)[1].items():
-        assert layouts == expected[kind]
-        np.testing.assert_allclose(weight, dense_run(kind), rtol=1e-4, atol=1e-5)
+    layouts, weight = run_ranks(run, 2)[1]
+    assert layouts == expected[kind]
+    np.testing.assert_allclose(weight, dense_run(kind), rtol=1e-4, atol=1e-5)
 
 
-def test_a_partial_parameter_trains_as_dense_does():
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_partial_parameter_trains_as_dense_does(kind):
     def run():
-        found = {}
-        for kind, make in OPTIMIZERS.items():
-            layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"weight": [P()]}))
-            found[kind] = train(layer, dtx.materialize(make(layer.parameters())), 3)
-        return found
+        layer = dtx.materialize(dtx.shard_parameters(linear(), mesh_of(), {"weight": [P()]}))
+        return train(layer, dtx.materialize(OPTIMIZERS[kind](layer.parameters())), 3)
 
-    for kind, weight in run_ranks(run, 2)[1].items():
-        np.testing.assert_allclose(weight, dense_run(kind), rtol=1e-4, atol=1e-5, err_msg=kind)
+    np.testing.assert_allclose(run_ranks(run, 2)[1], dense_run(kind), rtol=1e-4, atol=1e-5)
 
 
 def test_a_group_keeps_its_own_betas():
@@ -72,27 +66,25 @@ def test_a_group_keeps_its_own_betas():
     np.testing.assert_allclose(run_ranks(run, 2)[0], train(layer, make(layer), 2), rtol=1e-4, atol=1e-5)
 
 
-def test_a_rank_with_an_empty_shard_has_empty_state_and_keeps_in_step():
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("Momentum", pytest.approx(0.71)), ("AdamW", pytest.approx(0.7981, abs=1e-4))],
+    ids=["Momentum", "AdamW"],
+)
+def test_a_rank_with_an_empty_shard_has_empty_state_and_keeps_in_step(kind, expected):
     def run():
-        found = {}
-        for kind in ("Momentum", "AdamW"):
-            layer = nn.Layer()
-            layer.weight = layer.create_parameter([1, 3], default_initializer=nn.initializer.Constant(1))
-            dtx.shard_parameters(layer, mesh_of(), {"weight": [S(0)]})
-            opt = dtx.materialize(OPTIMIZERS[kind](layer.parameters()))
-            for _ in range(2):
-                dtx.full_tensor(layer.weight).sum().backward()
-                opt.step()
-                opt.clear_grad()
-            moment = next(iter(optimizers.state_of(opt, layer.weight).values()))
-            found[kind] = memory.shape_of(moment), whole(layer.weight)[0, 0]
-        return found
+        layer = nn.Layer()
+        layer.weight = layer.create_parameter([1, 3], default_initializer=nn.initializer.Constant(1))
+        dtx.shard_parameters(layer, mesh_of(), {"weight": [S(0)]})
+        opt = dtx.materialize(OPTIMIZERS[kind](layer.parameters()))
+        for _ in range(2):
+            dtx.full_tensor(layer.weight).sum().backward()
+            opt.step()
+            opt.clear_grad()
+        moment = next(iter(optimizers.state_of(opt, layer.weight).values()))
+        return memory.shape_of(moment), whole(layer.weight)[0, 0]
 
-    found = run_ranks(run, 2, timeout=30)[1]
-    assert found == {
-        "Momentum": ((0, 3), pytest.approx(0.71)),
-        "AdamW": ((0, 3), pytest.approx(0.7981, abs=1e-4)),
-    }
+    assert run_ranks(run, 2, timeout=30)[1] == ((0, 3), expected)
 
 
 @needs_stages
@@ -125,17 +117,14 @@ def test_state_has_the_layout_that_paddles_first_step_gives_it(stage):
 
 
 @needs_stages
-def test_each_sharding_stage_trains_as_dense_does():
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_each_sharding_stage_trains_as_dense_does(stage):
     def run():
-        found = []
-        for stage in (1, 2, 3):
-            layer = dtx.shard_parameters(linear(), mesh_of(), {})
-            opt = in_stage(stage, OPTIMIZERS["AdamW"](layer.parameters()), mesh_of())
-            found.append(train(dtx.materialize(layer), dtx.materialize(opt), 3))
-        return found
+        layer = dtx.shard_parameters(linear(), mesh_of(), {})
+        opt = in_stage(stage, OPTIMIZERS["AdamW"](layer.parameters()), mesh_of())
+        return train(dtx.materialize(layer), dtx.materialize(opt), 3)
 
-    for weight in run_ranks(run, 2)[0]:
-        np.testing.assert_allclose(weight, dense_run("AdamW"), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(run_ranks(run, 2)[0], dense_run("AdamW"), rtol=1e-4, atol=1e-5)
 
 
 @needs_stages

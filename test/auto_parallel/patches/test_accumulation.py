@@ -45,27 +45,30 @@ LEAVES = {
 }
 
 
-def assert_accumulates(name, w, steps):
+def assert_accumulates(w, steps):
     reference = dense(WEIGHT, grad=True)
     for rows, change in steps:
         (dense(VALUES[:rows]) @ change(reference)).sum().backward()
         (sharded(VALUES[:rows], mesh_of(), S(0)) @ change(w)).sum().backward()
-        assert_allclose(whole(w.grad), local(reference.grad), atol=1e-5, err_msg=name)
+        assert_allclose(whole(w.grad), local(reference.grad), atol=1e-5)
 
 
-@pytest.mark.parametrize("reduced_first", [False, True])
-def test_partial_and_reduced_gradients_add_up_on_every_kind_of_leaf(reduced_first):
-    steps = [(4, lambda w: w / 2), *STEPS] if reduced_first else STEPS
+@pytest.mark.parametrize(
+    ("leaf", "reduced_first"),
+    # A dense leaf must first meet the batch itself.
+    [(leaf, first) for leaf in LEAVES for first in (False, True) if not (first and leaf.startswith("dense"))],
+)
+@pytest.mark.on_ranks(timeout=60)
+def test_partial_and_reduced_gradients_add_up_on_every_kind_of_leaf(leaf, reduced_first):
+    dtx.install()
+    assert_accumulates(LEAVES[leaf](), [(4, lambda w: w / 2), *STEPS] if reduced_first else STEPS)
 
+
+def test_they_add_up_on_a_parameter_that_was_made_before_install():
     def on_rank():
         early = parameter()
         dtx.install()
-        assert_accumulates("made before install", early, STEPS)
-        for name, make in LEAVES.items():
-            if not (
-                reduced_first and name.startswith("dense")
-            ):  # a dense leaf must first meet the batch itself
-                assert_accumulates(name, make(), steps)
+        assert_accumulates(early, STEPS)
 
     run_ranks(on_rank, 2, timeout=60)
 

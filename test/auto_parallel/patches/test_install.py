@@ -16,7 +16,20 @@ from paddle import nn
 from paddle.base import core
 from paddle.distributed.auto_parallel import api
 from paths import ROOT
-from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
+from support import (
+    MIB,
+    P,
+    R,
+    S,
+    dense,
+    local,
+    mesh_of,
+    peak_memory,
+    placements_of,
+    read_placements,
+    sharded,
+    whole,
+)
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import install
@@ -127,17 +140,22 @@ def test_pieces_and_placements():
 
 
 @pytest.mark.core
+@pytest.mark.parametrize(("ranks_of_source", "placed"), [([0, 1], "S1"), ([0, 1], "P"), ([1, 0], "S0")])
+@pytest.mark.on_ranks(timeout=60)
+def test_set_value_takes_a_source_of_any_layout(ranks_of_source, placed):
+    install()
+    target = dist.shard_tensor(np.full_like(GRID, 7), mesh_of(), [S(0)])
+    source = sharded(GRID, mesh_of(ranks=ranks_of_source), *read_placements(placed))
+    target.set_value(source)
+    np.testing.assert_array_equal(whole(target), whole(source))
+
+
+@pytest.mark.core
 def test_assignment_handles_and_copies():
     def check():
         mesh = mesh_of()
         target = dist.shard_tensor(np.zeros_like(GRID), mesh, [S(0)])
-        for source in (
-            sharded(GRID, mesh, S(1)),
-            sharded(GRID + 1, mesh, P()),
-            sharded(GRID + 2, mesh_of(ranks=[1, 0]), S(0)),
-        ):
-            target.set_value(source)
-            np.testing.assert_array_equal(whole(target), whole(source))
+        target.set_value(sharded(GRID + 2, mesh_of(ranks=[1, 0]), S(0)))
         with pytest.raises(ValueError, match="_share_data_with"):
             target.get_tensor().set(sharded(GRID[:2], mesh, S(0)).get_tensor())
         np.testing.assert_array_equal(whole(target), GRID + 2)
@@ -182,27 +200,32 @@ def test_set_value_between_forward_and_backward_makes_backward_raise():
 
 
 @pytest.mark.core
-def test_mean_of_uneven_shards_equals_dense():
-    values = np.random.default_rng(0).normal(size=(5, 3, 4)).astype("float32")
-
+def test_mean_of_uneven_shards_is_exact():
     def check():
         assert whole(paddle.mean(sharded(range(5), mesh_of(), S(0)))) == 2
         assert whole(sharded(range(5), mesh_of(), S(0), dtype="float16").mean()) == 2
         loss = nn.functional.mse_loss(sharded(range(5), mesh_of(), S(0)), sharded([0] * 5, mesh_of(), S(0)))
         assert whole(loss) == 6
-        for placements in ([S(0), S(1)], [S(2), S(0)], [P(), S(1)]):
-            for axis, keepdim in ((None, False), (0, False), ([-2], True), ([0, 1], False)):
-                ours, theirs = (
-                    sharded(values, mesh_of(2, 2), *placements, grad=True),
-                    dense(values, grad=True),
-                )
-                means = dtx.full_tensor(ours.mean(axis, keepdim)), theirs.mean(axis, keepdim)
-                np.testing.assert_allclose(*map(local, means), atol=1e-6)
-                for mean in means:
-                    (mean * mean).sum().backward()
-                np.testing.assert_allclose(whole(ours.grad), local(theirs.grad), atol=1e-6)
 
     run_installed(check, 4)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("axis", "keepdim"), [(None, False), (0, False), ([-2], True), ([0, 1], False)])
+@pytest.mark.parametrize("placed", ["S0 S1", "S2 S0", "P S1"])
+@pytest.mark.on_ranks(4, timeout=60)
+def test_mean_of_uneven_shards_equals_dense(placed, axis, keepdim):
+    install()
+    values = np.random.default_rng(0).normal(size=(5, 3, 4)).astype("float32")
+    ours, theirs = (
+        sharded(values, mesh_of(2, 2), *read_placements(placed), grad=True),
+        dense(values, grad=True),
+    )
+    means = dtx.full_tensor(ours.mean(axis, keepdim)), theirs.mean(axis, keepdim)
+    np.testing.assert_allclose(*map(local, means), atol=1e-6)
+    for mean in means:
+        (mean * mean).sum().backward()
+    np.testing.assert_allclose(whole(ours.grad), local(theirs.grad), atol=1e-6)
 
 
 def test_local_map_has_exact_gradients_and_keeps_paddles_order_of_a_dict():
@@ -234,9 +257,10 @@ def test_local_map_drops_surplus_replicates_behind_paddles_name_only():
         doubled = dist.local_map(lambda piece: piece * 2, padded, padded, in_grad_placements=padded)(x)
         doubled.sum().backward()
         assert (whole(doubled) == 2 * GRID).all() and (whole(x.grad) == 2).all()
-        for local_map, placements in ((dtx.local_map, padded), (dist.local_map, [[S(0), S(1)]])):
-            with pytest.raises(dtx.DTensorError, match="2 placements"):
-                local_map(paddle.sin, placements)(x)
+        with pytest.raises(dtx.DTensorError, match="2 placements"):
+            dtx.local_map(paddle.sin, padded)(x)
+        with pytest.raises(dtx.DTensorError, match="2 placements"):
+            dist.local_map(paddle.sin, [[S(0), S(1)]])(x)
 
     run_installed(check, 2)
 

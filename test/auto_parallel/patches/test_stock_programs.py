@@ -6,7 +6,20 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
-from support import MIB, P, R, S, dense, local, mesh_of, peak_memory, placements_of, sharded, whole
+from support import (
+    MIB,
+    R,
+    S,
+    dense,
+    local,
+    mesh_from,
+    mesh_of,
+    peak_memory,
+    placements_of,
+    read_placements,
+    sharded,
+    whole,
+)
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import install, uninstall
@@ -211,29 +224,37 @@ def test_dense_programs_give_the_same_bits():
     assert run_ranks(run, 1, args=(True,)) == run_ranks(run, 1, args=(False,))
 
 
-@pytest.mark.core
-def test_operators_reshard_on_cpu_ranks():
-    values = np.random.default_rng(2).normal(size=(6, 6)).astype("float32")
+SQUARE = np.random.default_rng(2).normal(size=(6, 6)).astype("float32")
 
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("grid", "left", "right"),
+    [
+        ([0, 1, 2, 3], "S0", "S1"),
+        ([0, 1, 2, 3], "P", "S0"),
+        ([[0, 1], [2, 3]], "S0 R", "S1 P"),
+        ([[0, 1], [2, 3]], "P P", "S1 S0"),
+        ([[3, 1], [0, 2]], "R P", "S0 S1"),
+    ],
+)
+@pytest.mark.on_ranks(4, timeout=60)
+def test_operators_reshard_on_cpu_ranks(grid, left, right):
+    install()
+    a = sharded(SQUARE, mesh_from(grid), *read_placements(left), grad=True)
+    b = sharded(SQUARE.T, mesh_from(grid), *read_placements(right), grad=True)
+    total = a + b
+    np.testing.assert_allclose(whole(total), SQUARE + SQUARE.T, atol=1e-6)
+    (total * total).sum().backward()
+    np.testing.assert_allclose([whole(a.grad), whole(b.grad)], [2 * (SQUARE + SQUARE.T)] * 2, atol=1e-5)
+
+
+@pytest.mark.core
+def test_an_operator_takes_an_empty_shard():
     def check():
         install()
-        line, grid = mesh_of(), mesh_of(2, 2)
-        for mesh, left, right in [
-            (line, [S(0)], [S(1)]),
-            (line, [P()], [S(0)]),
-            (grid, [S(0), R()], [S(1), P()]),
-            (grid, [P(), P()], [S(1), S(0)]),
-            (mesh_of(2, 2, ranks=[3, 1, 0, 2]), [R(), P()], [S(0), S(1)]),
-        ]:
-            a, b = sharded(values, mesh, *left, grad=True), sharded(values.T, mesh, *right, grad=True)
-            total = a + b
-            np.testing.assert_allclose(whole(total), values + values.T, atol=1e-6)
-            (total * total).sum().backward()
-            np.testing.assert_allclose(
-                [whole(a.grad), whole(b.grad)], [2 * (values + values.T)] * 2, atol=1e-5
-            )
-        with_empty_shard = sharded(values[:3], line, S(0))
-        np.testing.assert_allclose(whole(paddle.tanh(with_empty_shard)), np.tanh(values[:3]), atol=1e-6)
+        with_empty_shard = sharded(SQUARE[:3], mesh_of(), S(0))
+        np.testing.assert_allclose(whole(paddle.tanh(with_empty_shard)), np.tanh(SQUARE[:3]), atol=1e-6)
 
     run_ranks(check, 4, timeout=60)
 
@@ -254,24 +275,22 @@ def test_a_failure_in_an_operators_reshard_is_an_error_and_uninstall_ends_the_he
 
 @needs("sharding stages")
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_sharding_stages_train_on_a_sharded_batch(stage):
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+def test_sharding_stages_train_on_a_sharded_batch(stage, shape):
     def run():
         install()
-        found = []
-        for mesh in (mesh_of(), mesh_of(2, 2)):
-            model = MLP(hidden=8)
-            if mesh.ndim == 2:
-                model.up.weight = dist.shard_tensor(model.up.weight, mesh, [R(), S(1)])
-                model.up.bias = dist.shard_tensor(model.up.bias, mesh, [R(), S(0)])
-                model.down.weight = dist.shard_tensor(model.down.weight, mesh, [R(), S(0)])
-            model = dist.shard_layer(model, mesh)
-            opt = dist.shard_optimizer(adamw(model), getattr(dist, f"ShardingStage{stage}")("x", mesh))
-            assert len(opt.state_dict()) == 16  # and takes no step
-            found.append(train(model, opt, loader_on(mesh, "x")))
-        return found
+        mesh = mesh_of(*shape)
+        model = MLP(hidden=8)
+        if mesh.ndim == 2:
+            model.up.weight = dist.shard_tensor(model.up.weight, mesh, [R(), S(1)])
+            model.up.bias = dist.shard_tensor(model.up.bias, mesh, [R(), S(0)])
+            model.down.weight = dist.shard_tensor(model.down.weight, mesh, [R(), S(0)])
+        model = dist.shard_layer(model, mesh)
+        opt = dist.shard_optimizer(adamw(model), getattr(dist, f"ShardingStage{stage}")("x", mesh))
+        assert len(opt.state_dict()) == 16  # and takes no step
+        return train(model, opt, loader_on(mesh, "x"))
 
-    for losses in run_ranks(run, 4, timeout=60)[3]:
-        assert losses == pytest.approx(dense_losses(), rel=1e-4)
+    assert run_ranks(run, 4, timeout=60)[3] == pytest.approx(dense_losses(), rel=1e-4)
 
 
 def test_a_pipeline_trains_on_cpu_ranks():

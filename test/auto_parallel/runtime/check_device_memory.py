@@ -6,9 +6,10 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from cases import naming
 from fake_device import counters, reset_counters
 from numpy.testing import assert_array_equal
-from support import MIB, P, R, S, dense, local, mesh_of
+from support import MIB, P, S, dense, local, mesh_from, mesh_of, read_placements
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
@@ -55,25 +56,29 @@ def test_boxes_are_copied_and_cast_between_any_places_as_numpy_does(any_mode, mo
             boxes.append(Box.at([draw.choice([0, 0, 2]) for _ in shape], shape))
             outer = [stop + draw.choice([0, 0, 1]) for stop in boxes[-1].stop]
             arrays.append(np.random.default_rng(len(boxes)).integers(0, 8, outer).astype(kind))
-        target, source = map(on, places, arrays)
-        memory.copy_box(target, boxes[0], source, boxes[1])
-        np.copyto(arrays[0][boxes[0].view_index], arrays[1][boxes[1].view_index], casting="unsafe")
-        assert local(target).tobytes() == arrays[0].tobytes(), (places, boxes, arrays)
+        with naming((places, boxes, [array.dtype for array in arrays])):
+            target, source = map(on, places, arrays)
+            memory.copy_box(target, boxes[0], source, boxes[1])
+            np.copyto(arrays[0][boxes[0].view_index], arrays[1][boxes[1].view_index], casting="unsafe")
+            assert local(target).tobytes() == arrays[0].tobytes()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [0, 1, 70_001])
-def test_fill_and_scaled_give_the_bits_of_the_host(any_mode, size):
-    for dtype in DTYPES:
-        filled = memory.fill(memory.allocate([size], dtype, devices.current()), 3)
-        assert local(filled).tobytes() == np.full(size, 3).astype(dtype).tobytes(), dtype
-    values = np.random.default_rng(0).normal(size=size)
-    for dtype in ("float16", "float32", "float64"):
-        for ratio in ((3, 1), (1, 3), (1, 4)):
-            ours, theirs = (
-                local(memory.scaled(on(device, values.astype(dtype)), *ratio))
-                for device in (devices.current(), devices.HOST)
-            )
-            assert_array_equal(ours, theirs, strict=True)
+def test_fill_gives_the_bits_of_the_host(any_mode, size, dtype):
+    filled = memory.fill(memory.allocate([size], dtype, devices.current()), 3)
+    assert local(filled).tobytes() == np.full(size, 3).astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize("ratio", [(3, 1), (1, 3), (1, 4)])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("size", [0, 1, 70_001])
+def test_scaled_gives_the_bits_of_the_host(any_mode, size, dtype, ratio):
+    values = np.random.default_rng(0).normal(size=size).astype(dtype)
+    ours, theirs = (
+        local(memory.scaled(on(device, values), *ratio)) for device in (devices.current(), devices.HOST)
+    )
+    assert_array_equal(ours, theirs, strict=True)
 
 
 def test_set_value_streams_the_shard_through_small_buffers_and_overlaps_the_copies():
@@ -107,23 +112,20 @@ def test_a_tensor_on_the_device_is_sharded_without_a_visit_to_the_host():
     assert local(columns).astype(int).tolist() == [[0, 1], [4, 5], [8, 9]]
 
 
+@pytest.mark.parametrize(
+    ("before", "grid", "after"),
+    [("P", [0, 1], "R"), ("P", [0, 1], "S1"), ("S0", [0, 1], "S1"), ("S1", [1, 0], "S0")],
+)
 @pytest.mark.parametrize(("current", "nccl"), [("fake:0", True), ("fake:0", False), ("cpu", False)])
-def test_ranks_whose_tensors_are_on_different_places_still_meet(current, nccl, patch_on_ranks):
-    patch_on_ranks(communicator, "reaches", lambda device: nccl)
-
+def test_ranks_whose_tensors_are_on_different_places_still_meet(current, nccl, before, grid, after):
     def worker():
+        communicator.reaches = lambda device: nccl
         paddle.set_device(current)
-        values, mesh = np.arange(15, dtype="float32").reshape(5, 3), mesh_of()
-        place = ["cpu", "fake:0"][dist.get_rank()]
-        for before, other, after in [
-            (P(), mesh, R()),
-            (P(), mesh, S(1)),
-            (S(0), mesh, S(1)),
-            (S(1), mesh_of(ranks=[1, 0]), S(0)),
-        ]:
-            result = dtx.reshard(dtx.shard_tensor(values, mesh, [before], place=place), other, [after])
-            assert devices.device_of(result) == devices.as_device(place)
-            assert_array_equal(local(dtx.full_tensor(result)), values)
+        values, place = np.arange(15, dtype="float32").reshape(5, 3), ["cpu", "fake:0"][dist.get_rank()]
+        source = dtx.shard_tensor(values, mesh_of(), read_placements(before), place=place)
+        result = dtx.reshard(source, mesh_from(grid), read_placements(after))
+        assert devices.device_of(result) == devices.as_device(place)
+        assert_array_equal(local(dtx.full_tensor(result)), values)
 
     run_ranks(worker)
 

@@ -125,13 +125,17 @@ def test_a_file_system_without_locks_still_gets_its_module(cache, monkeypatch):
     assert build.ensure_built().exists()
 
 
-def test_each_paddle_build_and_each_source_text_has_a_module_of_its_own(sources, monkeypatch):
-    paths = [build.module_path()]
-    for name in ("NAME", "COMMIT", "CUDA"):
-        monkeypatch.setattr(version, name, "9.9")
-        paths.append(build.module_path())
+@pytest.mark.parametrize("name", ["NAME", "COMMIT", "CUDA"])
+def test_each_paddle_build_has_a_module_of_its_own(name, monkeypatch):
+    before = build.module_path()
+    monkeypatch.setattr(version, name, "9.9")
+    assert build.module_path() != before
+
+
+def test_each_source_text_has_a_module_of_its_own(sources):
+    before = build.module_path()
     (sources / "bindings" / "common.h").write_text("")
-    assert len({*paths, build.module_path()}) == 5
+    assert build.module_path() != before
 
 
 @pytest.mark.parametrize("kept", [0, 40, 100_000])

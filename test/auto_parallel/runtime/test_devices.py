@@ -19,6 +19,7 @@ CHOSEN = [
     "mapping/test_collectives.py::test_mapped_functions_have_the_values_and_gradients_of_dense_paddle[0]",
     "eager/test_assignment.py::test_set_value_takes_the_global_value_of_any_source",
     "api/test_creation.py::test_any_other_callable_gives_the_lowest_ranks_result",
+    "api/test_creation.py::test_another_callable_may_return_an_array_a_tensor_or_a_parameter",
     "checkpoint/test_load.py::test_views_of_a_hub_file_fill_any_layout",
     "checkpoint/test_save.py::test_a_partial_is_saved_as_its_value",
     "cli/test_environment_commands.py::test_doctor_on_ranks_tries_the_job_and_leaves_nothing_behind",

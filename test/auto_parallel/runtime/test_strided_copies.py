@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from cases import naming
 from support import dense, local
 
 from paddle_dtensor_ext.layout import Box
@@ -28,10 +29,11 @@ def test_a_box_of_any_dtype_and_alignment_is_copied_as_numpy_does():
             numbers.integers(0, 99, [stop + draw.choice([0, 0, 1]) for stop in box.stop]).astype(dtype)
             for box in boxes
         )
-        target = dense(into)
-        enqueue_copy(target, boxes[0].start, dense(values), boxes[1].start, shape)
-        into[boxes[0].view_index] = values[boxes[1].view_index]
-        assert local(target).tobytes() == into.tobytes(), (dtype, boxes)
+        with naming((dtype, boxes)):
+            target = dense(into)
+            enqueue_copy(target, boxes[0].start, dense(values), boxes[1].start, shape)
+            into[boxes[0].view_index] = values[boxes[1].view_index]
+            assert local(target).tobytes() == into.tobytes()
 
 
 @pytest.mark.core

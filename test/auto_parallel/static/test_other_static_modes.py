@@ -10,7 +10,6 @@ from support import P, R, S, mesh_of, placements_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.errors import UnsupportedError
-from paddle_dtensor_ext.testing import run_ranks
 
 MESH = mesh_of(2)
 ROWS, WEIGHT = np.arange(10.0).reshape(5, 2), np.array([1.0, 2.0])
@@ -50,57 +49,81 @@ def mapped_earlier(x, weight):
 FUNCTIONS = (mapped, mapped_earlier, resharded, created, through_pieces, gathered)
 
 
-def test_jit_to_static_of_the_full_graph_is_refused():
-    def on_rank():
-        x, weight = sharded(ROWS, mesh_of(2), S(0)), sharded(WEIGHT, mesh_of(2), R())
-        for function in FUNCTIONS:
-            with pytest.raises(
-                Exception, match="bare local shard|this Paddle|no distributed PIR|legacy static"
-            ):
-                paddle.jit.to_static(function, full_graph=True)(x, weight)
-
-    run_ranks(on_rank, 2)
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.on_ranks
+def test_jit_to_static_of_the_full_graph_is_refused(function):
+    x, weight = sharded(ROWS, mesh_of(2), S(0)), sharded(WEIGHT, mesh_of(2), R())
+    with pytest.raises(Exception, match="bare local shard|this Paddle|no distributed PIR|legacy static"):
+        paddle.jit.to_static(function, full_graph=True)(x, weight)
 
 
-def test_jit_to_static_by_default_gives_the_dygraph_result():
-    def on_rank():
-        x, weight = sharded(ROWS, mesh_of(2), S(0)), sharded(WEIGHT, mesh_of(2), R(), grad=True)
-        for function in FUNCTIONS:
-            converted = paddle.jit.to_static(function)
-            for _ in range(2):
-                found, wanted = converted(x, weight), function(x, weight)
-                assert placements_of(found) == placements_of(wanted)
-                assert_allclose(whole(found), whole(wanted))
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.on_ranks
+def test_jit_to_static_by_default_gives_the_dygraph_result(function):
+    x, weight = sharded(ROWS, mesh_of(2), S(0)), sharded(WEIGHT, mesh_of(2), R(), grad=True)
+    converted = paddle.jit.to_static(function)
+    for _ in range(2):
+        found, wanted = converted(x, weight), function(x, weight)
+        assert placements_of(found) == placements_of(wanted)
+        assert_allclose(whole(found), whole(wanted))
+    if function is mapped:
         paddle.jit.to_static(mapped)(x, weight).sum().backward()
         assert_allclose(whole(weight.grad), ROWS.sum(0))
 
-    run_ranks(on_rank, 2)
+
+def makes_a_variable(factory, specs):
+    attr = dist.DistAttr(mesh_of(2), specs)
+    made = dtx.dtensor_from_fn(getattr(paddle, factory), dist_attr=attr, shape=[16, 4])
+    assert isinstance(made, paddle.static.Variable) and made.shape == (16, 4)
+    assert (made.dist_attr.dims_mapping, made.dist_attr.process_mesh) == (attr.dims_mapping, mesh_of(2))
 
 
+def refuses_too_few_dims(factory):
+    with pytest.raises(AssertionError, match="dtensor_from_fn: the dist_attr describes 1 dims"):
+        dtx.dtensor_from_fn(getattr(paddle, factory), dist.DistAttr(mesh_of(2), ["x"]), shape=[2, 3])
+
+
+def shards(kind):
+    data = paddle.static.data("x", [-1, 4]) if kind == "a feed" else np.ones((2, 4))
+    assert dtx.shard_tensor(data, mesh_of(2), [S(-1)]).dist_attr.dims_mapping == [-1, 0]
+
+
+def refuses_a_partial():
+    with pytest.raises(UnsupportedError, match=r"shard_tensor: a legacy static program has no Partial"):
+        dtx.shard_tensor(paddle.ones([2]), mesh_of(2), [P()])
+
+
+def asks_for_pir(name):
+    made = dtx.dtensor_from_fn(paddle.rand, dist_attr=dist.DistAttr(mesh_of(2), [None, "x"]), shape=[16, 4])
+    calls = {
+        "reshard": lambda: dtx.reshard(made, mesh_of(2), [R()]),
+        "local_map": lambda: mapped(made, made),
+        "run": dtx.static.run,
+    }
+    with pytest.raises(UnsupportedError, match="FLAGS_enable_pir_api=1|Paddle 3.0 or newer"):
+        calls[name]()
+
+
+FACTORIES = ["ones", "zeros", "rand"]
+
+
+# One test, since the flag takes a new interpreter.
 @pytest.mark.core
-def test_a_legacy_program_gets_variables_with_the_dist_attr_that_was_asked_for():
-    def on_rank():
-        mesh = mesh_of(2)
-        with building():
-            for factory in (paddle.ones, paddle.zeros, paddle.rand):
-                for specs in ([None, None], ["x", None], [None, "x"]):
-                    attr = dist.DistAttr(mesh, specs)
-                    made = dtx.dtensor_from_fn(factory, dist_attr=attr, shape=[16, 4])
-                    assert isinstance(made, paddle.static.Variable) and made.shape == (16, 4)
-                    assert (made.dist_attr.dims_mapping, made.dist_attr.process_mesh) == (
-                        attr.dims_mapping,
-                        mesh,
-                    )
-                with pytest.raises(AssertionError, match="dtensor_from_fn: the dist_attr describes 1 dims"):
-                    dtx.dtensor_from_fn(factory, dist.DistAttr(mesh, ["x"]), shape=[2, 3])
-            for data in (paddle.static.data("x", [-1, 4]), np.ones((2, 4))):
-                assert dtx.shard_tensor(data, mesh, [S(-1)]).dist_attr.dims_mapping == [-1, 0]
-            with pytest.raises(
-                UnsupportedError, match=r"shard_tensor: a legacy static program has no Partial"
-            ):
-                dtx.shard_tensor(paddle.ones([2]), mesh, [P()])
-            for call in (lambda: dtx.reshard(made, mesh, [R()]), lambda: mapped(made, made), dtx.static.run):
-                with pytest.raises(UnsupportedError, match="FLAGS_enable_pir_api=1|Paddle 3.0 or newer"):
-                    call()
-
-    run_ranks(on_rank, 1, env={"FLAGS_enable_pir_api": "0"})
+@pytest.mark.parametrize(
+    ("check", "arguments"),
+    [
+        *(
+            (makes_a_variable, [name, specs])
+            for name in FACTORIES
+            for specs in ([None, None], ["x", None], [None, "x"])
+        ),
+        *((refuses_too_few_dims, [name]) for name in FACTORIES),
+        *((shards, [kind]) for kind in ("a feed", "an array")),
+        (refuses_a_partial, []),
+        *((asks_for_pir, [name]) for name in ("reshard", "local_map", "run")),
+    ],
+)
+@pytest.mark.on_ranks(1, env={"FLAGS_enable_pir_api": "0"})
+def test_a_legacy_program_gets_the_dist_attr_that_was_asked_for_or_a_refusal(check, arguments):
+    with building():
+        check(*arguments)

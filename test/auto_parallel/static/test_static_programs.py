@@ -1,6 +1,7 @@
 """The public functions in PIR programs that are built by hand, against NumPy and dygraph mode."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -8,7 +9,7 @@ import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from programs import building, fed, needs_pir
-from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, sharded, whole
+from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
@@ -129,30 +130,36 @@ def test_a_sharded_parameter_is_named_dist_and_trains_as_the_dense_one():
     run_ranks(on_rank, 2)
 
 
-def test_any_two_layouts_of_a_mesh_keep_the_value_and_the_gradient():
-    def on_rank():
-        draw, mesh = random.Random(0), mesh_of(2, 2, ranks=[2, 0, 3, 1])
-        choices = [R(), S(0), S(1), P(), P("avg")]
-        pairs = [[first, second] for first in choices for second in choices]
-        pairs = [pair for pair in pairs if not (pair[0].is_shard() and pair[0] is pair[1])]
-        for before in pairs[::2]:
-            after, shape = draw.choice(pairs), (draw.choice([1, 4, 5]), draw.choice([2, 3]))
-            array, weights = numbers(*shape), numbers(*shape, seed=1)
-            with building() as program:
-                x = fed("x", array, mesh, before, grad=True, shape=draw.choice([shape, [-1, shape[1]]]))
-                moved = dtx.reshard(x, mesh, after)
-                gathered = dtx.full_tensor(dtx.dtensor_from_local(dtx.dtensor_to_local(moved), mesh, after))
-                loss = (gathered * fed("weights", weights)).sum()
-                feed = {"x": array, "weights": weights}
-                moved, gathered, gradient = dtx.static.run(
-                    program, feed, [moved, gathered, *gradients(loss, x)]
-                )
-            assert placements_of(moved) == str(list(convert.as_placements(after)))
-            assert_allclose(whole(moved), array)
-            assert_allclose(local(gathered), array)
-            assert_allclose(whole(gradient), weights)
+def drawn_moves():
+    draw, choices = random.Random(0), ["R", "S0", "S1", "P", "Pavg"]
+    pairs = [
+        f"{first} {second}"
+        for first in choices
+        for second in choices
+        if not (first[0] == "S" and first == second)
+    ]
+    for before in pairs[::2]:
+        after, shape = draw.choice(pairs), (draw.choice([1, 4, 5]), draw.choice([2, 3]))
+        yield before, after, shape, draw.choice([shape, [-1, shape[1]]])
 
-    run_ranks(on_rank, 4)
+
+@pytest.mark.parametrize(("before", "after", "shape", "fed_shape"), list(drawn_moves()))
+@pytest.mark.on_ranks(4)
+def test_any_two_layouts_of_a_mesh_keep_the_value_and_the_gradient(before, after, shape, fed_shape):
+    mesh = mesh_of(2, 2, ranks=[2, 0, 3, 1])
+    before, after = read_placements(before), read_placements(after)
+    array, weights = numbers(*shape), numbers(*shape, seed=1)
+    with building() as program:
+        x = fed("x", array, mesh, before, grad=True, shape=fed_shape)
+        moved = dtx.reshard(x, mesh, after)
+        gathered = dtx.full_tensor(dtx.dtensor_from_local(dtx.dtensor_to_local(moved), mesh, after))
+        loss = (gathered * fed("weights", weights)).sum()
+        feed = {"x": array, "weights": weights}
+        moved, gathered, gradient = dtx.static.run(program, feed, [moved, gathered, *gradients(loss, x)])
+    assert placements_of(moved) == str(list(convert.as_placements(after)))
+    assert_allclose(whole(moved), array)
+    assert_allclose(local(gathered), array)
+    assert_allclose(whole(gradient), weights)
 
 
 def mapped_cases():
@@ -177,45 +184,57 @@ def mapped_cases():
     def pieces_of(total):
         return collectives.reduce_scatter(total, "x")
 
-    return [
-        (lambda x, w: paddle.tanh(x * w), None, S(0)),
-        (lambda x, w: (x * w).sum(0), None, P()),
-        (lambda x, w: (x * w).sum() * 2, lambda x, w: (x * w).sum(), P("avg")),
-        (lambda x, w: w * w, None, R()),
-        (lambda x, w: collectives.all_reduce((x * w).sum(0), "x") * w, lambda x, w: (x * w).sum(0) * w, R()),
-        (lambda x, w: collectives.all_reduce((x * w).max(0), "x", "max"), lambda x, w: (x * w).max(0), R()),
-        (lambda x, w: collectives.all_gather(x * x, "x") * w, lambda x, w: x * x * w, R()),
-        (lambda x, w: pieces_of((x * w).sum(0)), lambda x, w: (x * w).sum(0), S(0)),
-        (lambda x, w: collectives.all_to_all(x * w, "x", split_dim=1), lambda x, w: x * w, S(1)),
-        (shifted, lambda x, w: (x * w)[:3].sum(0), P()),
-        (branching, lambda x, w: (x * w).sum(), R()),
-        (one_rank_only, lambda x, w: (x * w).sum() * 2, P()),
-        (by_box, lambda x, w: x * paddle.arange(5, dtype="float64").unsqueeze(1) + w, S(0)),
-    ]
+    return {
+        "elementwise": (lambda x, w: paddle.tanh(x * w), None, "S0"),
+        "partial sum": (lambda x, w: (x * w).sum(0), None, "P"),
+        "partial avg": (lambda x, w: (x * w).sum() * 2, lambda x, w: (x * w).sum(), "Pavg"),
+        "replicated": (lambda x, w: w * w, None, "R"),
+        "all_reduce": (
+            lambda x, w: collectives.all_reduce((x * w).sum(0), "x") * w,
+            lambda x, w: (x * w).sum(0) * w,
+            "R",
+        ),
+        "all_reduce max": (
+            lambda x, w: collectives.all_reduce((x * w).max(0), "x", "max"),
+            lambda x, w: (x * w).max(0),
+            "R",
+        ),
+        "all_gather": (lambda x, w: collectives.all_gather(x * x, "x") * w, lambda x, w: x * x * w, "R"),
+        "reduce_scatter": (lambda x, w: pieces_of((x * w).sum(0)), lambda x, w: (x * w).sum(0), "S0"),
+        "all_to_all": (
+            lambda x, w: collectives.all_to_all(x * w, "x", split_dim=1),
+            lambda x, w: x * w,
+            "S1",
+        ),
+        "permute": (shifted, lambda x, w: (x * w)[:3].sum(0), "P"),
+        "cond": (branching, lambda x, w: (x * w).sum(), "R"),
+        "one rank only": (one_rank_only, lambda x, w: (x * w).sum() * 2, "P"),
+        "local_box": (by_box, lambda x, w: x * paddle.arange(5, dtype="float64").unsqueeze(1) + w, "S0"),
+    }
 
 
 @pytest.mark.core
-def test_mapped_functions_have_the_dense_values_and_gradients_on_uneven_rows():
+@pytest.mark.parametrize("name", mapped_cases())
+@pytest.mark.on_ranks
+def test_mapped_functions_have_the_dense_values_and_gradients_on_uneven_rows(name):
     feed = {"x": numbers(5, 3), "w": numbers(3, seed=1)}
 
-    def on_rank():
-        mesh = mesh_of()
-        for function, twin, placement in mapped_cases():
-            x, w = (paddle.to_tensor(array, stop_gradient=False) for array in feed.values())
-            wanted = (twin or function)(x, w)
-            (paddle.sin(wanted).sum() + 0 * x.sum()).backward()
-            with building() as program:
-                inputs = [
-                    fed("x", feed["x"], mesh, [S(0)], grad=True),
-                    fed("w", feed["w"], mesh, [R()], grad=True),
-                ]
-                out = dtx.local_map(function, [[placement]], check=placement.is_replicated())(*inputs)
-                assert out.shape == wanted.shape
-                found = dtx.static.run(program, feed, [out, *gradients(paddle.sin(out).sum(), inputs)])
-            for got, dense_value in zip(found, (wanted, x.grad, w.grad), strict=True):
-                assert_allclose(whole(got), dense_value.numpy(), atol=1e-12)
-
-    run_ranks(on_rank, 2)
+    mesh = mesh_of()
+    function, twin, placed = mapped_cases()[name]
+    (placement,) = read_placements(placed)
+    x, w = (paddle.to_tensor(array, stop_gradient=False) for array in feed.values())
+    wanted = (twin or function)(x, w)
+    (paddle.sin(wanted).sum() + 0 * x.sum()).backward()
+    with building() as program:
+        inputs = [
+            fed("x", feed["x"], mesh, [S(0)], grad=True),
+            fed("w", feed["w"], mesh, [R()], grad=True),
+        ]
+        out = dtx.local_map(function, [[placement]], check=placement.is_replicated())(*inputs)
+        assert out.shape == wanted.shape
+        found = dtx.static.run(program, feed, [out, *gradients(paddle.sin(out).sum(), inputs)])
+    for got, dense_value in zip(found, (wanted, x.grad, w.grad), strict=True):
+        assert_allclose(whole(got), dense_value.numpy(), atol=1e-12)
 
 
 def test_manual_gradients_dense_arguments_and_trees():
@@ -335,42 +354,63 @@ def test_concrete_tensors_are_built_assigned_fed_and_read_while_static_mode_is_o
     run_ranks(on_rank, 2)
 
 
-def test_what_a_program_cannot_do_is_refused_by_name():
+REFUSALS = {
+    "reshard: .*one dim over several mesh axes": lambda given: dtx.reshard(
+        given.rows, mesh_of(2, 1), [S(0), S(0)]
+    ),
+    "reshard: .*cannot move to another mesh": lambda given: dtx.reshard(given.loose, mesh_of(1), [R()]),
+    "all_gather: dim 0 .* is dynamic": lambda given: dtx.local_map(
+        lambda x: collectives.all_gather(x, "x"), [[R()]]
+    )(given.loose),
+    "local_box: a dynamic dim": lambda given: dtx.local_map(collectives.local_box, [None])(given.loose),
+    r"dtensor_from_local: .*sizes \[1, 4\]": lambda given: dtx.dtensor_from_local(
+        paddle.ones([1 + 3 * given.rank]), given.mesh, [S(0)]
+    ),
+    "dtensor_from_local: .*piece of shape": lambda given: dtx.dtensor_from_local(
+        paddle.ones([1]), given.mesh, [S(0)], shape=[5]
+    ),
+    "dtensor_from_local: expected a dense": lambda given: dtx.dtensor_from_local(
+        given.rows, given.mesh, [S(0)]
+    ),
+    "dtensor_to_local: expected a distributed": lambda given: dtx.dtensor_to_local(paddle.ones([1])),
+    "local_map: .*Pass that tensor in": lambda given: dtx.local_map(lambda x: x * given.weight, [[S(0)]])(
+        given.rows
+    ),
+    "all_reduce: the ranks are in different calls": lambda given: collectives.all_reduce(
+        paddle.ones([1 + given.rank]), "x", mesh=given.mesh
+    ),
+    r"local_map: a gradient through Partial\(max\)": lambda given: gradients(
+        dtx.local_map(paddle.max, [[P("max")]])(given.rows), given.rows
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+@pytest.mark.on_ranks
+def test_what_a_program_cannot_do_is_refused_by_name(message):
+    mesh, x = mesh_of(), numbers(5, 2)
+    with building():
+        given = SimpleNamespace(mesh=mesh, rank=dist.get_rank(), rows=fed("x", x, mesh, [S(0)], grad=True))
+        given.loose = fed("y", x, mesh, [S(0)], shape=[-1, 2])
+        given.weight = dtx.dtensor_from_fn(paddle.ones, mesh, [R()], [2], "float64")
+        with pytest.raises(dtx.DTensorError, match=message):
+            REFUSALS[message](given)
+
+
+@pytest.mark.parametrize("shape", [[5, 2], [None, 2]])
+@pytest.mark.on_ranks
+def test_a_mean_of_uneven_shards_is_refused(shape):
+    x = numbers(5, 2)
+    with building() as program, pytest.raises(UnsupportedError, match="mean: .*uneven"):
+        mean = fed("x", x, mesh_of(), [S(0)], shape=shape).mean()
+        dtx.static.run(program, {"x": x}, [mean])
+    if shape[0] is None:
+        assert_allclose(whole(dtx.static.run(program, {"x": x[:4]}, [mean])[0]), x[:4].mean())
+
+
+def test_a_run_that_cannot_be_right_is_refused_by_name():
     def on_rank():
         mesh, rank, x = mesh_of(), dist.get_rank(), numbers(5, 2)
-        with building() as program:
-            rows, loose = fed("x", x, mesh, [S(0)], grad=True), fed("y", x, mesh, [S(0)], shape=[-1, 2])
-            weight = dtx.dtensor_from_fn(paddle.ones, mesh, [R()], [2], "float64")
-            refusals = {
-                "reshard: .*one dim over several mesh axes": lambda: dtx.reshard(
-                    rows, mesh_of(2, 1), [S(0), S(0)]
-                ),
-                "reshard: .*cannot move to another mesh": lambda: dtx.reshard(loose, mesh_of(1), [R()]),
-                "all_gather: dim 0 .* is dynamic": lambda: dtx.local_map(
-                    lambda x: collectives.all_gather(x, "x"), [[R()]]
-                )(loose),
-                "local_box: a dynamic dim": lambda: dtx.local_map(collectives.local_box, [None])(loose),
-                r"dtensor_from_local: .*sizes \[1, 4\]": lambda: dtx.dtensor_from_local(
-                    paddle.ones([1 + 3 * rank]), mesh, [S(0)]
-                ),
-                "dtensor_from_local: .*piece of shape": lambda: dtx.dtensor_from_local(
-                    paddle.ones([1]), mesh, [S(0)], shape=[5]
-                ),
-                "dtensor_from_local: expected a dense": lambda: dtx.dtensor_from_local(rows, mesh, [S(0)]),
-                "dtensor_to_local: expected a distributed": lambda: dtx.dtensor_to_local(paddle.ones([1])),
-                "local_map: .*Pass that tensor in": lambda: dtx.local_map(lambda x: x * weight, [[S(0)]])(
-                    rows
-                ),
-                "all_reduce: the ranks are in different calls": lambda: collectives.all_reduce(
-                    paddle.ones([1 + rank]), "x", mesh=mesh
-                ),
-                r"local_map: a gradient through Partial\(max\)": lambda: gradients(
-                    dtx.local_map(paddle.max, [[P("max")]])(rows), rows
-                ),
-            }
-            for message, call in refusals.items():
-                with pytest.raises(dtx.DTensorError, match=message):
-                    call()
         with building() as program:
             rows = fed("x", x, mesh, [S(0)])
             with pytest.raises(LayoutError, match=r"static.run: the feed 'x' .* global shape \[5, 2\]"):
@@ -379,11 +419,6 @@ def test_what_a_program_cannot_do_is_refused_by_name():
                 dtx.static.run(program, {}, [rows])
             with pytest.raises(LayoutError, match="local_map: output 0 is placed Replicate"):
                 dtx.static.run(program, {"x": x}, [dtx.local_map(paddle.sum, [[R()]], check=True)(rows)])
-        for shape in ([5, 2], [None, 2]):
-            with building() as program, pytest.raises(UnsupportedError, match="mean: .*uneven"):
-                mean = fed("x", x, mesh, [S(0)], shape=shape).mean()
-                dtx.static.run(program, {"x": x}, [mean])
-        assert_allclose(whole(dtx.static.run(program, {"x": x[:4]}, [mean])[0]), x[:4].mean())
         with building(), pytest.raises(ValueError, match="Executor.run: .*not lowered.*static.run"):
             paddle.static.Executor().run(feed={"x": x[:3]}, fetch_list=[fed("x", x, mesh, [S(0)]).sum()])
         with (

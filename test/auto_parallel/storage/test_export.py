@@ -8,6 +8,7 @@ import random
 
 import numpy as np
 import pytest
+from cases import naming
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
@@ -85,8 +86,9 @@ def test_any_transposition_is_written_right_in_small_tiles(tmp_path, monkeypatch
         array = np.arange(np.prod(shape), dtype="f4").reshape(shape)
         (tmp_path / str(case)).write_bytes(pickle.dumps({"w": array}))
         order = rng.sample(range(array.ndim), array.ndim)
-        export({"w": open_checkpoint(tmp_path / str(case))["w"].transpose(order)[None]}, tmp_path)
-        assert_same(load_file(tmp_path / "model.safetensors"), {"w": array.transpose(order)[None]})
+        with naming((case, shape, order)):
+            export({"w": open_checkpoint(tmp_path / str(case))["w"].transpose(order)[None]}, tmp_path)
+            assert_same(load_file(tmp_path / "model.safetensors"), {"w": array.transpose(order)[None]})
 
 
 def test_a_transposed_view_is_read_once_however_many_tiles_it_takes(tmp_path, monkeypatch):

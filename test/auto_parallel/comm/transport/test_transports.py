@@ -12,10 +12,11 @@ import fake_device
 import numpy as np
 import paddle.distributed as dist
 import pytest
+from cases import naming
 from fake_device import strict_nccl
 from numpy.testing import assert_array_equal
 from paddle.base import core
-from support import P, R, S, dense, local, mesh_of
+from support import S, dense, local, mesh_from, mesh_of, read_placements
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import dtypes
@@ -78,10 +79,10 @@ def split(values, sizes, dim):
     return np.split(values, np.cumsum(sizes)[:-1], dim)
 
 
-def same(tensor, expected, label):
-    assert memory.is_contiguous(tensor) and devices.device_of(tensor) == devices.current(), label
-    assert (memory.shape_of(tensor), memory.dtype_of(tensor)) == (expected.shape, expected.dtype), label
-    assert_array_equal(local(tensor).astype(complex), expected.astype(complex), err_msg=str(label))
+def same(tensor, expected):
+    assert memory.is_contiguous(tensor) and devices.device_of(tensor) == devices.current()
+    assert (memory.shape_of(tensor), memory.dtype_of(tensor)) == (expected.shape, expected.dtype)
+    assert_array_equal(local(tensor).astype(complex), expected.astype(complex))
 
 
 @pytest.mark.core
@@ -100,11 +101,12 @@ def test_reductions_equal_numpy_for_every_dtype_order_and_split(transport):
             expected = ORACLES[op](addends.astype(complex if dtype.kind == "c" else float), 0)
             expected = (np.trunc(expected) if dtype.kind in "biu" else expected).astype(dtype)
             index, label = ranks.index(dist.get_rank()), (op, ranks, shape, dim, sizes, dtype)
-            own = maybe_strided(addends[index], index == 1)
-            same(current_transport().all_reduce(own, ranks, op), expected, label)
-            piece = current_transport().reduce_scatter(own, ranks, op, dim, sizes)
-            same(piece, split(expected, sizes, dim)[index], label)
-            assert_array_equal(local(own), addends[index])
+            with naming(label):
+                own = maybe_strided(addends[index], index == 1)
+                same(current_transport().all_reduce(own, ranks, op), expected)
+                piece = current_transport().reduce_scatter(own, ranks, op, dim, sizes)
+                same(piece, split(expected, sizes, dim)[index])
+                assert_array_equal(local(own), addends[index])
 
     run_ranks(worker, 3)
 
@@ -115,19 +117,23 @@ def test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split(tra
         for ranks, shape, dim, sizes, dtype, draw in cases(60):
             values = np.random.default_rng(0).integers(0, 9, shape).astype(dtype)
             index, label = ranks.index(dist.get_rank()), (ranks, shape, dim, sizes, dtype)
-            pieces = split(values, sizes, dim)
-            own = maybe_strided(pieces[index], index == 1)
-            assert current_transport().share_integers([sizes[index]], ranks) == [[size] for size in sizes]
-            same(current_transport().all_gather(own, ranks, dim, sizes), values, label)
+            with naming(label):
+                pieces = split(values, sizes, dim)
+                own = maybe_strided(pieces[index], index == 1)
+                assert current_transport().share_integers([sizes[index]], ranks) == [[size] for size in sizes]
+                same(current_transport().all_gather(own, ranks, dim, sizes), values)
 
-            # Along the gathered dim itself, each rank splits its piece in its own way.
-            other = draw.randrange(len(shape))
-            splits = [uneven(draw, piece.shape[other], len(ranks)) for piece in pieces]
-            splits = splits if other == dim else [splits[0]] * len(ranks)
-            arriving = [split(piece, cut, other)[index] for piece, cut in zip(pieces, splits, strict=True)]
-            arriving_sizes = [piece.shape[dim] for piece in arriving]
-            result = current_transport().all_to_all(own, ranks, other, splits[index], dim, arriving_sizes)
-            same(result, np.concatenate(arriving, dim), (*label, other, splits))
+                # Along the gathered dim itself, each rank splits its piece in its own way.
+                other = draw.randrange(len(shape))
+                splits = [uneven(draw, piece.shape[other], len(ranks)) for piece in pieces]
+                splits = splits if other == dim else [splits[0]] * len(ranks)
+                arriving = [
+                    split(piece, cut, other)[index] for piece, cut in zip(pieces, splits, strict=True)
+                ]
+                arriving_sizes = [piece.shape[dim] for piece in arriving]
+                result = current_transport().all_to_all(own, ranks, other, splits[index], dim, arriving_sizes)
+                with naming((other, splits)):
+                    same(result, np.concatenate(arriving, dim))
 
     run_ranks(worker, 3)
 
@@ -166,56 +172,58 @@ def test_sizes_go_through_the_store_where_gloo_might_not_connect(
     assert run_ranks(worker, device="cpu") == [([[1, 7], [0, 7]], over_gloo)] * 2
 
 
-def test_each_reshard_is_the_one_native_call_that_fits(over_nccl):
-    def worker():
-        mesh, values, made = mesh_of(), np.ones((4, 4), "float32"), []
-        dtx.full_tensor(dtx.shard_tensor(values, mesh, [S(0)]))
-        steps = [(P(), R()), (P(), S(0)), (P(), S(1)), (S(0), R()), (S(1), R()), (S(0), S(1)), (R(), S(0))]
-        for before, after in steps:
-            strict_nccl.calls.clear()
-            dtx.reshard(dtx.shard_tensor(values, mesh, [before]), mesh, [after])
-            made.append(" ".join(strict_nccl.calls.elements()))
-        strict_nccl.calls.clear()
-        dtx.reshard(dtx.shard_tensor(values, mesh, [S(0)]), mesh_of(ranks=[1, 0]), [S(0)])
-        return [*made, " ".join(strict_nccl.calls.elements())]
+@pytest.mark.parametrize(
+    ("before", "grid", "after", "native"),
+    [
+        ("P", [0, 1], "R", ["all_reduce"]),
+        ("P", [0, 1], "S0", ["reduce_scatter"]),
+        ("P", [0, 1], "S1", ["reduce_scatter"]),
+        ("S0", [0, 1], "R", ["all_gather"]),
+        ("S1", [0, 1], "R", ["all_gather"]),
+        ("S0", [0, 1], "S1", ["all_to_all"]),
+        ("R", [0, 1], "S0", []),
+        ("S0", [1, 0], "S0", ["send"]),
+    ],
+)
+@pytest.mark.usefixtures("over_nccl")
+@pytest.mark.on_ranks(device="cpu")
+def test_each_reshard_is_the_one_native_call_that_fits(before, grid, after, native):
+    mesh, values = mesh_of(), np.ones((4, 4), "float32")
+    dtx.full_tensor(dtx.shard_tensor(values, mesh, [S(0)]))
+    strict_nccl.calls.clear()
+    dtx.reshard(
+        dtx.shard_tensor(values, mesh, read_placements(before)), mesh_from(grid), read_placements(after)
+    )
+    assert list(strict_nccl.calls.elements()) == native
 
-    native = [
-        "all_reduce",
-        "reduce_scatter",
-        "reduce_scatter",
-        "all_gather",
-        "all_gather",
-        "all_to_all",
-        "",
-        "send",
-    ]
-    assert run_ranks(worker, device="cpu") == [native] * 2
+
+LINE, GRID = [0, 1, 2, 3], [[0, 1], [2, 3]]
 
 
-def test_a_reshard_over_nccl_holds_under_twice_the_larger_shard_beside_its_ends(over_nccl, patch_on_ranks):
-    patch_on_ranks(nccl, "_MIN_ROUND_BYTES", 1024)  # scaled down with the tensors
-
-    def worker():
-        line, grid = mesh_of(), mesh_of(2, 2)
-        moves = [
-            (line, [S(1)], line, [S(2)]),
-            (line, [S(1)], line, [R()]),
-            (line, [P()], line, [S(1)]),
-            (line, [P("avg")], line, [R()]),
-            (line, [S(1)], mesh_of(ranks=[3, 2, 1]), [S(2)]),
-            (grid, [S(1), S(2)], grid, [S(2), S(1)]),
-            (grid, [P(), S(1)], grid, [R(), S(2)]),
-        ]
-        for (mesh, before, other, after), dtype in itertools.product(moves, ("float32", "float16")):
-            source = dtx.shard_tensor(np.ones((8, 63, 128), dtype), mesh, before)
-            with allocations() as peak:
-                result = dtx.reshard(source, other, after)
-            shards = [
-                np.dtype(dtype).itemsize * dtx.get_tensor(tensor).numel() for tensor in (source, result)
-            ]
-            assert 0 <= peak() - shards[1] < 2 * max(shards), (before, after, dtype)
-
-    run_ranks(worker, 4, device="cpu")
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("grid", "before", "other", "after"),
+    [
+        (LINE, "S1", LINE, "S2"),
+        (LINE, "S1", LINE, "R"),
+        (LINE, "P", LINE, "S1"),
+        (LINE, "Pavg", LINE, "R"),
+        (LINE, "S1", [3, 2, 1], "S2"),
+        (GRID, "S1 S2", GRID, "S2 S1"),
+        (GRID, "P S1", GRID, "R S2"),
+    ],
+)
+@pytest.mark.usefixtures("over_nccl")
+@pytest.mark.on_ranks(4, device="cpu")
+def test_a_reshard_over_nccl_holds_under_twice_the_larger_shard_beside_its_ends(
+    grid, before, other, after, dtype
+):
+    nccl._MIN_ROUND_BYTES = 1024  # scaled down with the tensors
+    source = dtx.shard_tensor(np.ones((8, 63, 128), dtype), mesh_from(grid), read_placements(before))
+    with allocations() as peak:
+        result = dtx.reshard(source, mesh_from(other), read_placements(after))
+    shards = [np.dtype(dtype).itemsize * dtx.get_tensor(tensor).numel() for tensor in (source, result)]
+    assert 0 <= peak() - shards[1] < 2 * max(shards)
 
 
 @contextlib.contextmanager
@@ -234,12 +242,16 @@ def allocations():
 
 
 @pytest.mark.core
-def test_the_stand_in_has_the_signatures_of_paddles_groups():
-    bound = getattr(core, "ProcessGroupNCCL", core.ProcessGroup)
-    for name, method in vars(strict_nccl.StrictGroup).items():
-        if name.endswith("_on_calc_stream"):
-            ours = [parameter.rstrip("_") for parameter in inspect.signature(method).parameters]
-            assert ours == re.findall(r"[( ](\w+): ", getattr(bound, name).__doc__), name
+@pytest.mark.parametrize(
+    "name", [name for name in vars(strict_nccl.StrictGroup) if name.endswith("_on_calc_stream")]
+)
+def test_the_stand_in_has_the_signatures_of_paddles_groups(name):
+    bound, method = (
+        getattr(core, "ProcessGroupNCCL", core.ProcessGroup),
+        getattr(strict_nccl.StrictGroup, name),
+    )
+    ours = [parameter.rstrip("_") for parameter in inspect.signature(method).parameters]
+    assert ours == re.findall(r"[( ](\w+): ", getattr(bound, name).__doc__)
 
 
 @pytest.mark.core

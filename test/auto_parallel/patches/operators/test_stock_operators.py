@@ -1,6 +1,5 @@
 """Operators whose sharding rules in Paddle give wrong values, against dense Paddle."""
 
-import itertools
 import pickle
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 from paddle import nn
 from programs import batches, building, fed, needs_pir, to_static
-from support import P, R, S, dense, local, mesh_of, placements_of, sharded, whole
+from support import P, R, S, dense, local, mesh_of, placements_of, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version
@@ -45,15 +44,20 @@ def assert_as_dense(name, result, gradient):
     assert_allclose(whole(gradient), local(x.grad), atol=1e-4, err_msg=name)
 
 
-def test_operators_equal_dense_on_uneven_rows_and_even_columns():
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("placed", ["S1 S0", "P S1"])
+@pytest.mark.on_ranks(4)
+def test_operators_equal_dense_on_uneven_rows_and_even_columns(name, placed):
+    dtx.install()
+    x = sharded(VALUES, mesh_of(2, 2), *read_placements(placed), grad=True)
+    result = OPERATORS[name](x)
+    loss_of(dtx.full_tensor(result)).backward()
+    assert_as_dense(name, result, x.grad)
+
+
+def test_a_transpose_stays_sharded():
     def on_rank():
         dtx.install()
-        for placements in ([S(1), S(0)], [P(), S(1)]):
-            for name, operator in OPERATORS.items():
-                x = sharded(VALUES, mesh_of(2, 2), *placements, grad=True)
-                result = operator(x)
-                loss_of(dtx.full_tensor(result)).backward()
-                assert_as_dense(name, result, x.grad)
         assert placements_of(sharded(VALUES, mesh_of(2, 2), S(1)).t()) == "[Shard(0), Replicate()]"
 
     run_ranks(on_rank, 4)
@@ -156,44 +160,47 @@ if hasattr(paddle.incubate.nn.functional, "swiglu"):
     MENDED["swiglu"] = (paddle.incubate.nn.functional.swiglu, EVEN, 2)
 
 
-def test_mended_operators_equal_dense_where_paddle_alone_is_wrong():
+@pytest.mark.parametrize("name", MENDED)
+@pytest.mark.on_ranks(3)
+def test_mended_operators_equal_dense_where_paddle_alone_is_wrong(name):
+    dtx.install()
+    function, shape, dim = MENDED[name]
+    check(name, function, mesh_of(), (shape, [P() if dim is P else S(dim)]))
+
+
+OF_REPLICAS = {
+    "divide": lambda x: x / (x * x + 1),
+    "normalize": F.normalize,
+    "split": lambda x: paddle.add(*x.split(2)),
+    "half of a split": lambda x: x.split([1, -1], 1)[1],
+    "expand": lambda x: x.expand([2, 4, 6]),
+    "scatter": lambda x: paddle.scatter(x, rows(1), constant(1, 6)),
+    "exp": paddle.exp,
+    "rsqrt": lambda x: paddle.rsqrt(x**2 + 1),
+}
+
+
+@pytest.mark.parametrize("name", OF_REPLICAS)
+@pytest.mark.on_ranks
+def test_a_replicated_result_that_meets_a_sharded_batch_has_the_dense_gradient(name):
+    dtx.install()
+    function = OF_REPLICAS[name]
+    shape = (4, *function(constant(4, 6)).shape)
+    check(name, lambda x, batch: function(x) * batch, mesh_of(), ((4, 6), [R()]), (shape, [S(0)]))
+
+
+@pytest.mark.parametrize("placement", ["R", "P", "S0", "S1", "S2"])
+@pytest.mark.parametrize("shape", [EVEN, UNEVEN])
+@pytest.mark.on_ranks(3)
+def test_transposing_in_place_equals_dense(shape, placement):
+    dtx.install()
+    transposed = changed(lambda y: paddle.transpose_(y, [2, 0, 1]))
+    check("transpose_", transposed, mesh_of(), (shape, read_placements(placement)))
+
+
+def test_transposing_in_place_returns_the_tensor_and_refuses_a_leaf():
     def on_rank():
         dtx.install()
-        for name, (function, shape, dim) in MENDED.items():
-            check(name, function, mesh_of(), (shape, [P() if dim is P else S(dim)]))
-
-    run_ranks(on_rank, 3)
-
-
-def test_a_replicated_result_that_meets_a_sharded_batch_has_the_dense_gradient():
-    functions = {
-        "divide": lambda x: x / (x * x + 1),
-        "normalize": F.normalize,
-        "split": lambda x: paddle.add(*x.split(2)),
-        "half of a split": lambda x: x.split([1, -1], 1)[1],
-        "expand": lambda x: x.expand([2, 4, 6]),
-        "scatter": lambda x: paddle.scatter(x, rows(1), constant(1, 6)),
-        "exp": paddle.exp,
-        "rsqrt": lambda x: paddle.rsqrt(x**2 + 1),
-    }
-
-    def on_rank():
-        dtx.install()
-        for name, function in functions.items():
-            shape = (4, *function(constant(4, 6)).shape)
-            check(
-                name, lambda x, batch, f=function: f(x) * batch, mesh_of(), ((4, 6), [R()]), (shape, [S(0)])
-            )
-
-    run_ranks(on_rank, 2)
-
-
-def test_transposing_in_place_equals_dense():
-    def on_rank():
-        dtx.install()
-        transposed = changed(lambda y: paddle.transpose_(y, [2, 0, 1]))
-        for shape, placement in itertools.product((EVEN, UNEVEN), (R(), P(), S(0), S(1), S(2))):
-            check("transpose_", transposed, mesh_of(), (shape, [placement]))
         x = sharded(normal(6, 6), mesh_of(), S(0))
         assert paddle.t_(x) is x
         assert whole(x).tolist() == normal(6, 6).T.tolist()
@@ -214,24 +221,31 @@ def test_a_partial_tensor_that_is_written_stays_partial_and_its_aliases_follow()
     run_ranks(on_rank, 2)
 
 
-def test_products_equal_dense_for_any_placements_of_uneven_factors():
-    products = {
-        "@": (lambda x, y: x @ y, (3, 5, 7), (7, 3)),
-        "transposed": (lambda x, y: paddle.matmul(x, y, True, transpose_y=True), (7, 5), (3, 7)),
-        "broadcast": (lambda x, y: x.matmul(y=y), (1, 5, 7), (3, 7, 3)),
-        "bmm": (paddle.bmm, (3, 5, 7), (3, 7, 3)),
-    }
+PRODUCTS = {
+    "@": (lambda x, y: x @ y, (3, 5, 7), (7, 3)),
+    "transposed": (lambda x, y: paddle.matmul(x, y, True, transpose_y=True), (7, 5), (3, 7)),
+    "broadcast": (lambda x, y: x.matmul(y=y), (1, 5, 7), (3, 7, 3)),
+    "bmm": (paddle.bmm, (3, 5, 7), (3, 7, 3)),
+}
 
-    def on_rank():
-        dtx.install()
-        random = np.random.default_rng(0)
-        for name, (function, *shapes) in products.items():
-            for _ in range(8):
-                choices = [[R(), P(), *map(S, range(len(shape)))] for shape in shapes]
-                drawn = [[own[i] for i in random.choice(len(own), 2, replace=False)] for own in choices]
-                check(name, function, mesh_of(2, 2), *zip(shapes, drawn, strict=True))
 
-    run_ranks(on_rank, 4)
+def drawn_products():
+    random = np.random.default_rng(0)
+    for name, (_, *shapes) in PRODUCTS.items():
+        choices = [["R", "P", *(f"S{dim}" for dim in range(len(shape)))] for shape in shapes]
+        for _ in range(8):
+            yield (
+                name,
+                *(" ".join(own[i] for i in random.choice(len(own), 2, replace=False)) for own in choices),
+            )
+
+
+@pytest.mark.parametrize(("name", "left", "right"), list(drawn_products()))
+@pytest.mark.on_ranks(4)
+def test_products_equal_dense_for_any_placements_of_uneven_factors(name, left, right):
+    dtx.install()
+    function, *shapes = PRODUCTS[name]
+    check(name, function, mesh_of(2, 2), *zip(shapes, map(read_placements, (left, right)), strict=True))
 
 
 def test_a_product_with_an_empty_piece_has_a_gradient_for_one_factor_alone():
@@ -250,26 +264,24 @@ def perceptron(activation, hidden):
     return nn.Sequential(("up", nn.Linear(8, hidden)), ("act", activation()), ("down", nn.Linear(hidden, 8)))
 
 
-@pytest.mark.parametrize(("shape", "hidden"), [((3,), 32), ((3,), 2), ((2, 2), 7)])
-def test_a_tensor_parallel_perceptron_trains_as_dense_on_uneven_shards(shape, hidden):
-    def on_rank():
-        dtx.install()
-        mesh, values = mesh_of(*shape), normal(5, 8)
-        plan = {"up.weight": [S(1)], "up.bias": [S(0)], "down.weight": [S(0)]}
-        x = sharded(values, mesh, R(), S(0)) if len(shape) == 2 else dense(values)
-        for activation in (nn.GELU, nn.ReLU, nn.Silu, nn.Tanh, nn.Softmax):
-            reference = perceptron(activation, hidden)
-            model = dtx.shard_parameters(perceptron(activation, hidden), mesh, plan)
-            for layer, batch in ((reference, dense(values)), (model, x)):
-                optimizer = dtx.materialize(paddle.optimizer.SGD(0.01, parameters=layer.parameters()))
-                for _ in range(2):
-                    loss_of(layer(batch)).backward(), optimizer.step(), optimizer.clear_grad()
-            for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
-                assert_allclose(whole(found), local(expected), atol=1e-5, err_msg=activation.__name__)
-            if activation is nn.GELU and (hidden > shape[0] or version.HAS_EMPTY_OPERANDS):
-                assert placements_of(model.act(model.up(x))).startswith("[Shard(1)")
-
-    run_ranks(on_rank, int(np.prod(shape)))
+@pytest.mark.parametrize(("ranks", "shape", "hidden"), [(3, (3,), 32), (3, (3,), 2), (4, (2, 2), 7)])
+@pytest.mark.parametrize("activation", [nn.GELU, nn.ReLU, nn.Silu, nn.Tanh, nn.Softmax])
+@pytest.mark.on_ranks
+def test_a_tensor_parallel_perceptron_trains_as_dense_on_uneven_shards(ranks, shape, hidden, activation):
+    dtx.install()
+    mesh, values = mesh_of(*shape), normal(5, 8)
+    plan = {"up.weight": [S(1)], "up.bias": [S(0)], "down.weight": [S(0)]}
+    x = sharded(values, mesh, R(), S(0)) if len(shape) == 2 else dense(values)
+    reference = perceptron(activation, hidden)
+    model = dtx.shard_parameters(perceptron(activation, hidden), mesh, plan)
+    for layer, batch in ((reference, dense(values)), (model, x)):
+        optimizer = dtx.materialize(paddle.optimizer.SGD(0.01, parameters=layer.parameters()))
+        for _ in range(2):
+            loss_of(layer(batch)).backward(), optimizer.step(), optimizer.clear_grad()
+    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_allclose(whole(found), local(expected), atol=1e-5)
+    if activation is nn.GELU and (hidden > shape[0] or version.HAS_EMPTY_OPERANDS):
+        assert placements_of(model.act(model.up(x))).startswith("[Shard(1)")
 
 
 def test_an_uneven_perceptron_runs_on_a_rank_outside_its_mesh():
@@ -290,16 +302,16 @@ def of_many_operators(x):
     return paddle.logsumexp(F.softmax(x.t(), 1), 0).norm() + x.logsumexp()
 
 
-def test_dense_functions_with_these_operators_still_convert():
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_dense_functions_with_these_operators_still_convert(full_graph):
     def on_rank():
         x = dense(VALUES)
         expected = of_many_operators(x).item()
         dtx.install()
         assert of_many_operators(x).item() == expected
-        for full_graph in (True, False):
-            assert_allclose(
-                paddle.jit.to_static(of_many_operators, full_graph=full_graph)(x).item(), expected, 1e-6
-            )
+        assert_allclose(
+            paddle.jit.to_static(of_many_operators, full_graph=full_graph)(x).item(), expected, 1e-6
+        )
 
     run_ranks(on_rank, 1)
 

@@ -56,15 +56,15 @@ def test_u16_is_bfloat16_unless_another_framework_wrote_it(tmp_path, writer, dty
     assert_holds(open_checkpoint(tmp_path / "w"), {"w": np.array([16320, 49152], "u2").view(dtype)})
 
 
-def test_the_pieces_of_an_unfinished_save_are_never_taken_for_tensors(tmp_path):
+@pytest.mark.parametrize("name", ["", "model.safetensors"], ids=["folder", "file"])
+def test_the_pieces_of_an_unfinished_save_are_never_taken_for_tensors(tmp_path, name):
     piece = tmp_path / f"{PIECE_FILE_PREFIX}0.safetensors"
     save_file(WEIGHTS, piece, {PIECE_MARKER: "1"})
     with pytest.raises(CheckpointError, match="never finished"):
         open_checkpoint(tmp_path)
     piece.rename(tmp_path / "model.safetensors")
-    for path in (tmp_path, tmp_path / "model.safetensors"):
-        with pytest.raises(CheckpointError, match="never finished"):
-            open_checkpoint(path)
+    with pytest.raises(CheckpointError, match="never finished"):
+        open_checkpoint(tmp_path / name)
 
 
 def test_a_missing_key_is_a_key_error_with_near_names(tmp_path):

@@ -44,11 +44,13 @@ def test_bytes_that_python_2_pickled_as_strings_are_read(tmp_path, size):
     assert_holds(open_checkpoint(tmp_path / "w"), {"w": array})
 
 
-def test_every_dtype_is_read_from_a_pickle(tmp_path):
-    arrays = {
-        name: counting(2, 2).astype(dtype) for name, dtype in dtypes.BY_NAME.items() if name != "uint16"
-    }
-    assert_holds(open_checkpoint(dump(tmp_path / "all", arrays)), arrays)
+@pytest.mark.parametrize("name", [name for name in dtypes.BY_NAME if name != "uint16"])
+def test_every_dtype_is_read_from_a_pickle(tmp_path, name):
+    # Among all the others, since a pickle shares what its arrays have in common.
+    arrays = {key: counting(2, 2).astype(dtype) for key, dtype in dtypes.BY_NAME.items() if key != "uint16"}
+    stored = open_checkpoint(dump(tmp_path / "all", arrays))
+    assert set(stored) == set(arrays)
+    assert_holds({name: stored[name]}, {name: arrays[name]})
 
 
 def test_objects_beside_the_tensors_are_listed_and_not_read(tmp_path):
@@ -63,7 +65,8 @@ def test_objects_beside_the_tensors_are_listed_and_not_read(tmp_path):
     assert set(stored.skipped) == {"args", "words", "big"} and stored.skipped["args"] == "argparse.Namespace"
 
 
-def test_no_callable_that_a_pickle_names_is_run(tmp_path):
+@pytest.mark.parametrize("name", ["posix.mkdir", "builtins.eval"])
+def test_no_callable_that_a_pickle_names_is_run(tmp_path, name):
     class Call:
         def __init__(self, *call):
             self.call = call
@@ -72,7 +75,11 @@ def test_no_callable_that_a_pickle_names_is_run(tmp_path):
             return self.call
 
     made = str(tmp_path / "made")
-    for call in (Call(os.mkdir, (made,)), Call(eval, (f"open({made!r}, 'w')", {"data": counting(1)}))):
-        with pytest.raises(CheckpointError, match="only by calling '(posix.mkdir|builtins.eval)'"):
-            open_checkpoint(dump(tmp_path / "w", {"w": call}))
+    call = (
+        Call(os.mkdir, (made,))
+        if name == "posix.mkdir"
+        else Call(eval, (f"open({made!r}, 'w')", {"data": counting(1)}))
+    )
+    with pytest.raises(CheckpointError, match=f"only by calling '{name}'"):
+        open_checkpoint(dump(tmp_path / "w", {"w": call}))
     assert not os.path.exists(made)

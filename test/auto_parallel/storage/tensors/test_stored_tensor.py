@@ -1,6 +1,5 @@
 """Lazy views and partial reads, against NumPy."""
 
-import itertools
 import math
 import os
 import random
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from cases import naming
 
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.errors import CheckpointError, DTensorError
@@ -75,17 +75,18 @@ def test_any_box_of_any_chain_of_views_equals_numpy(tmp_path, monkeypatch, seed)
         monkeypatch.setattr(file_tensor, "MIN_SCATTER_BYTES", rng.choice([1, 1024]))
         monkeypatch.setattr(file_tensor, "_MIN_SCATTER_ROWS", 1)
         monkeypatch.setattr(base, "VIEW_BUFFER_BYTES", rng.choice([64, 4096]))
-        array = counting(*(rng.choice([1, 2, 3, 4, 6]) for _ in range(rng.randint(0, 4))))
-        stored = store(tmp_path / str(case), array, rng.choice([None, 7, 32, 100, 4096]))
-        for _ in range(rng.randint(0, 4)):
-            stored, array = random_view(rng, stored, array)
-        assert stored.shape == array.shape
-        np.testing.assert_array_equal(stored.numpy(), array)
-        box = random_box(rng, array.shape)
-        out = np.full(box.shape, -1, rng.choice([np.float32, np.float64]), order=rng.choice("CF"))
-        stored.read_into(box, out)
-        np.testing.assert_array_equal(out, array[box.slices])
-        assert len(stored.files(box)) == bool(box.size)
+        with naming(f"{case} of seed {seed}"):
+            array = counting(*(rng.choice([1, 2, 3, 4, 6]) for _ in range(rng.randint(0, 4))))
+            stored = store(tmp_path / str(case), array, rng.choice([None, 7, 32, 100, 4096]))
+            for _ in range(rng.randint(0, 4)):
+                stored, array = random_view(rng, stored, array)
+            assert stored.shape == array.shape
+            np.testing.assert_array_equal(stored.numpy(), array)
+            box = random_box(rng, array.shape)
+            out = np.full(box.shape, -1, rng.choice([np.float32, np.float64]), order=rng.choice("CF"))
+            stored.read_into(box, out)
+            np.testing.assert_array_equal(out, array[box.slices])
+            assert len(stored.files(box)) == bool(box.size)
 
 
 @pytest.mark.parametrize("block_bytes", [None, 512 << 10])
@@ -103,12 +104,18 @@ def test_columns_and_transposes_of_a_large_tensor_are_right_until_its_file_shrin
         stored[:, 700:].numpy()
 
 
-def test_floats_are_cast_between_all_types_and_nothing_else_is(tmp_path):
-    floats = [dtype for dtype in dtypes.BY_NAME.values() if dtypes.is_float(dtype)]
-    for source, target in itertools.product(floats, floats):
-        out = np.zeros(2, target)
-        store(tmp_path / source.name, np.array([1.5, -2], source)).read_into(Box.whole([2]), out)
-        assert out.astype(float).tolist() == [1.5, -2]
+FLOATS = [dtype for dtype in dtypes.BY_NAME.values() if dtypes.is_float(dtype)]
+
+
+@pytest.mark.parametrize("target", FLOATS)
+@pytest.mark.parametrize("source", FLOATS)
+def test_floats_are_cast_between_all_types(tmp_path, source, target):
+    out = np.zeros(2, target)
+    store(tmp_path / "w", np.array([1.5, -2], source)).read_into(Box.whole([2]), out)
+    assert out.astype(float).tolist() == [1.5, -2]
+
+
+def test_nothing_but_floats_is_cast(tmp_path):
     with pytest.raises(DTensorError, match="float32 is stored.*int32"):
         store(tmp_path / "w", counting(2)).read_into(Box.whole([2]), np.zeros(2, np.int32))
 
@@ -127,14 +134,19 @@ def test_a_flipped_byte_fails_every_read_of_its_block_and_no_other(tmp_path, ind
 
 
 @pytest.mark.parametrize("block_bytes", [None, 4096])
-def test_a_read_takes_little_more_than_its_box_from_the_file(tmp_path, monkeypatch, block_bytes):
+@pytest.mark.parametrize(
+    "take",
+    [lambda w: w[4:8], lambda w: w[:, 4096:8192], lambda w: w.T[:, 3], lambda w: w.reshape(4, 4, -1)[2]],
+    ids=["rows", "columns", "transposed", "reshaped"],
+)
+def test_a_read_takes_little_more_than_its_box_from_the_file(tmp_path, monkeypatch, block_bytes, take):
     stored = store(tmp_path / "w", counting(16, 65536), block_bytes)
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
-    for view in (stored[4:8], stored[:, 4096:8192], stored.T[:, 3], stored.reshape(4, 4, -1)[2]):
-        counts.clear()
-        view.numpy()
-        assert sum(counts) == view.nbytes
+    view = take(stored)
+    counts.clear()
+    view.numpy()
+    assert sum(counts) == view.nbytes
 
 
 @pytest.mark.parametrize(("data", "message"), [(b"short", "truncated"), (bytes(19), "was changed")])
@@ -183,11 +195,12 @@ def test_a_tiling_is_accepted_exactly_when_it_holds_each_element_once():
         counts = np.zeros((2, 3))
         for box in boxes:
             counts[box.slices] += 1
-        if (counts == 1).all():
-            accepted += Tiling((2, 3), boxes).shape == (2, 3)
-        else:
-            with pytest.raises(CheckpointError, match="overlap|incomplete"):
-                Tiling((2, 3), boxes)
+        with naming(boxes):
+            if (counts == 1).all():
+                accepted += Tiling((2, 3), boxes).shape == (2, 3)
+            else:
+                with pytest.raises(CheckpointError, match="overlap|incomplete"):
+                    Tiling((2, 3), boxes)
     assert accepted > 50
 
 

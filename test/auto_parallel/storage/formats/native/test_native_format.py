@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors
 import xxhash
+from cases import naming
 from paths import FIXTURES, TOOLS
 
 from paddle_dtensor_ext import DTensorError, dtypes
@@ -98,16 +99,19 @@ def test_any_box_is_read_from_just_the_files_that_it_meets():
     for _ in range(100):
         rows, columns = (sorted(rng.integers(size + 1, size=2).tolist()) for size in GRID.shape)
         box = Box(*zip(rows, columns, strict=True))
-        np.testing.assert_array_equal(stored[box.slices].numpy(), GRID[box.slices])
-        assert len(stored.files(box)) == len(
-            {(r // 3, c // 4) for r in range(*rows) for c in range(*columns)}
-        )
+        with naming(box):
+            np.testing.assert_array_equal(stored[box.slices].numpy(), GRID[box.slices])
+            assert len(stored.files(box)) == len(
+                {(r // 3, c // 4) for r in range(*rows) for c in range(*columns)}
+            )
 
 
-def test_a_flipped_bit_anywhere_is_reported_with_its_file(copy):
-    for path in sorted(copy.iterdir()):
-        with path.open("r+b") as file:
-            for at, byte in list(enumerate(file.read()))[::5]:
+@pytest.mark.parametrize("name", sorted(os.listdir(FIXTURE)))
+def test_a_flipped_bit_anywhere_is_reported_with_its_file(copy, name):
+    path = copy / name
+    with path.open("r+b") as file:
+        for at, byte in list(enumerate(file.read()))[::5]:
+            with naming(f"byte {at}"):
                 os.pwrite(file.fileno(), bytes([byte ^ 1]), at)
                 with pytest.raises(DTensorError, match=path.name):
                     [tensor.numpy() for tensor in open_checkpoint(copy).values()]
