@@ -30,7 +30,7 @@ from paddle_dtensor_ext.storage.formats.native.manifest import MANIFEST_NAME, ch
 from paddle_dtensor_ext.storage.formats.safetensors import is_safetensors
 from paddle_dtensor_ext.storage.tensors.tiles import read_tiles
 
-FIXTURES = Path(__file__).resolve().parents[1] / "test/storage/fixtures"
+FIXTURES = Path(__file__).resolve().parents[1] / "test/auto_parallel/storage/fixtures"
 SLOW_SECONDS = 2.0
 JSON_TOKEN = re.compile(rb'"[^"]*"|-?[0-9]+|\[[^][]*\]|\{[^{}]*\}')
 ODD_JSON = [b"-1", b"0", b"1", b"1.5", b"1e999", b"9" * 30, b"null", b"true", b"[]", b"{}", b"[[0]]", b'""']

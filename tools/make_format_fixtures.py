@@ -1,7 +1,7 @@
-"""Write the small checkpoints in test/storage/fixtures/<version> with the installed Paddle.
+"""Write the small checkpoints in test/auto_parallel/storage/fixtures/<version> with the installed Paddle.
 
 Run it once in an environment of each Paddle version: python tools/make_format_fixtures.py
-test/storage/test_paddle_formats.py states the values that the files must give.
+test/auto_parallel/storage/formats/test_paddle_formats.py states the values that the files must give.
 """
 
 import inspect
@@ -16,7 +16,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-FIXTURES = Path(__file__).resolve().parents[1] / "test/storage/fixtures"
+FIXTURES = Path(__file__).resolve().parents[1] / "test/auto_parallel/storage/fixtures"
 RANKS = 4
 
 

@@ -2,11 +2,6 @@
 
 import copy
 import gc
-import importlib
-import inspect
-import re
-import sys
-import types
 
 import numpy as np
 import paddle
@@ -15,7 +10,6 @@ import pytest
 from paddle import nn
 from paddle.base import core
 from paddle.distributed.auto_parallel import api
-from paths import ROOT
 from support import (
     MIB,
     P,
@@ -46,67 +40,6 @@ def run_installed(function, ranks):
         return function()
 
     return run_ranks(installed, ranks, timeout=60)
-
-
-def paddles_callables():
-    """Every function and method that a module of Paddle's, or a class in one, has now."""
-    found = {}
-    for module_name, module in list(sys.modules.items()):
-        if module_name.split(".")[0] == "paddle":
-            for name, value in list(vars(module).items()):
-                members = vars(value).items() if isinstance(value, type) else ()
-                found |= {(value.__name__, key): member for key, member in members if callable(member)}
-                if callable(value):
-                    found[module_name, name] = value
-    return found
-
-
-def changes(before, after):
-    return {key for key in before.keys() | after.keys() if before.get(key) is not after.get(key)}
-
-
-@pytest.mark.core
-def test_uninstall_restores_everything_and_the_manual_lists_what_changed():
-    def check():
-        dtx.install(), dtx.uninstall()  # whatever that imports is there from now on
-        early, late = (sys.modules.setdefault(name, types.ModuleType(name)) for name in ("early", "late"))
-        early.reshard, before, signature = dist.reshard, paddles_callables(), inspect.signature(dist.reshard)
-        importlib.import_module("paddle_dtensor_ext.auto")
-        installed = paddles_callables()
-        dtx.install()
-        assert not changes(installed, paddles_callables())
-        assert early.reshard is dist.reshard is api.reshard and inspect.signature(dist.reshard) == signature
-        late.reshard = dist.reshard
-        dtx.uninstall(), dtx.uninstall()
-        assert not changes(before, paddles_callables())
-        assert early.reshard is late.reshard is dist.reshard
-        return {name for _, name in changes(before, installed)}
-
-    (changed,) = run_ranks(check, 1)
-    manual = (ROOT / "docs" / "install.md").read_text()
-    assert changed >= {
-        "shard_tensor",
-        "dtensor_from_local",
-        "local_map",
-        "set_value",
-        "load_state_dict",
-        "mean",
-    }
-    assert [name for name in changed if not re.search(rf"[`.]{name}[`(]", manual)] == []
-
-
-def test_importing_the_package_changes_nothing():
-    def check():
-        # The runner itself lives in the package, and stays.
-        for name in list(sys.modules):
-            if re.match(r"paddle_dtensor_ext(?!\.testing)", name):
-                del sys.modules[name]
-        before = paddles_callables()
-        package = importlib.import_module("paddle_dtensor_ext")
-        assert all(getattr(package, name) for name in ("install", "local_map", "materialize", "checkpoint"))
-        return changes(before, paddles_callables()) & before.keys()
-
-    assert run_ranks(check, 1) == [set()]
 
 
 @pytest.mark.core

@@ -234,3 +234,13 @@ def test_a_module_built_with_a_wrong_header_is_refused(cache, tmp_path, edits, f
     result = python(USE, CXXFLAGS=f"-I{tmp_path / 'include'}")
     assert result.returncode == 1
     assert f"the native module does not fit {version.describe()}: {finding}" in result.stderr
+
+
+@pytest.mark.parametrize("subject", ["GetDefaultPlace", "strided_copy", "SetDeviceId", "statistics", "Gloo"])
+def test_a_paddle_that_fails_a_check_of_its_private_abi_is_refused(monkeypatch, subject):
+    module = native.load()
+    (assumption,) = (text for text in module.checks if subject in text)
+    monkeypatch.setitem(module.checks, assumption, lambda: False)
+    monkeypatch.setattr(native, "_import", lambda _: module)
+    with pytest.raises(SetupError, match=f"does not fit .*: it assumes that {assumption}, which is not so"):
+        load_anew()
