@@ -33,7 +33,7 @@ def dtensor_from_local(
     [5, 4]
     """
     mesh, placed = convert.as_mesh(mesh), convert.as_placements(placements)
-    shape, check = None if shape is None else convert.as_shape(shape), world.checks_replicas(check)
+    check = world.checks_replicas(check)
     return by_operand(eager.from_local, static.from_local, local_tensor, mesh, placed, shape, check)
 
 

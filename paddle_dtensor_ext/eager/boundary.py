@@ -32,17 +32,19 @@ def from_local(
     local: Any,
     mesh: Mesh,
     placements: Placements,
-    shape: Shape | None,
+    shape: Any,
     check: bool,
     name: str = "a local tensor",
 ) -> paddle.Tensor:
     if world.rank() not in mesh:
-        return _outside_mesh(local, mesh, placements, shape)
+        return _outside_mesh(local, mesh, placements, None if shape is None else convert.as_shape(shape))
 
     def checked_piece() -> list[Piece]:
         tensors.require_dense(local)
-        if shape is not None:
-            tensors.spec_for(convert.layout_from(shape, mesh, placements)).check_piece(local)
+        if shape is not None:  # read here, so that a bad one on one rank raises on all
+            tensors.spec_for(convert.layout_from(convert.as_shape(shape), mesh, placements)).check_piece(
+                local
+            )
         return [Piece("", local, placements)]
 
     if check or (shape is None and is_sharded(placements)):
@@ -50,7 +52,9 @@ def from_local(
     else:
         tensors.require_dense(local)
         found = memory.shape_of(local)
-    spec = tensors.spec_for(convert.layout_from(found if shape is None else shape, mesh, placements))
+    spec = tensors.spec_for(
+        convert.layout_from(found if shape is None else convert.as_shape(shape), mesh, placements)
+    )
     if check:
         remedy = "Place it Partial or Shard, or broadcast it first."
         check_replicas(mesh, [Piece("the tensor", local, placements)], "dtensor_from_local", remedy)

@@ -54,8 +54,16 @@ def from_formula(
 
 def overwrite(tensor: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int = 0) -> None:
     """`fill` for a tensor that is in use or lazy, on any rank. A backward that saved the old values raises."""
-    if spec and spec.box and callable(values) and (out := tensors.writable_array(tensor, spec)) is not None:
-        values(spec.box, out)  # the short way, since a load may have thousands of small tensors
+    box = spec.box if spec else Box.whole(memory.shape_of(tensor))
+    is_plain = not spec or not (spec.is_empty or spec.identity is not None)
+    if (
+        callable(values)
+        and box
+        and is_plain
+        and (out := memory.array_to_overwrite(tensor, box.shape)) is not None
+    ):
+        tensors.cancel_initializer(tensor)
+        values(box, out)  # the short way, since a load may have thousands of small tensors
     elif (local := tensors.writable_local(tensor)) is not None:
         fill(local, spec, values, key)
 

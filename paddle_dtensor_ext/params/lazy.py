@@ -76,12 +76,13 @@ def init_function_of(parameter: paddle.Tensor) -> InitFunction | None:
             return None if function is tensors.already_initialized else function
 
 
+@hooks.LAZY_FILL.implement
 def defer(parameter: paddle.Tensor, fill: Callable[[paddle.Tensor], None]) -> None:
     """Have `parameter.initialize()` call `fill`."""
     original = init_function_of(parameter)
     if original is not None:
         parameter._init_func = Deferred(original, fill)
-    hooks.LAZY_STAGE_3.enable()
+        hooks.LAZY_STAGE_3.enable(parameter._init_func)
 
 
 @hooks.LAZY_STAGE_3.implement

@@ -97,9 +97,14 @@ def _register_optimizers(patcher: Patcher) -> None:
         _optimizers[id(optimizer)] = optimizer
         super(Optimizer, optimizer).__setattr__(name, value)
 
-    def set_state(optimizer: Any, state: dict[str, Any]) -> None:
+    def set_state(optimizer: Any, state: Any) -> None:
         _optimizers[id(optimizer)] = optimizer
-        vars(optimizer).update(state)
+        if inherited := getattr(super(Optimizer, optimizer), "__setstate__", None):
+            inherited(state)
+            return
+        for part in state if isinstance(state, tuple) else [state]:  # the second holds slots
+            for name, value in (part or {}).items():
+                object.__setattr__(optimizer, name, value)
 
     _optimizers.update(introspection.instances_of(Optimizer))
     patcher.set(Optimizer, "__setattr__", set_attribute)

@@ -1,8 +1,9 @@
 """The table of all that this package changes in Paddle. A row's code is marked with its `implement`."""
 
 import enum
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .patcher import Patcher
@@ -13,8 +14,10 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class When(enum.Enum):
     """When a change is made, and how it is undone."""
 
-    LOAD = "as our code loads; it only registers our own names, and Paddle cannot forget them"
-    NEED = "by each of our functions that needs it, and by install(); uninstall() undoes it"
+    LOAD = "as our code loads, or a rank is forked; it concerns only what is ours, and is never undone"
+    NEED = (
+        "by each of our functions that needs it, and by install(); uninstall() undoes it unless it has users"
+    )
     INSTALL = "by install(); uninstall() undoes it"
     CALL = "for the length of one call, which undoes it"
     OBJECT = "on one object that was passed to us; it ends with that object"
@@ -29,12 +32,16 @@ class Hook:
     why: str
     code: Any = None
     patcher: Patcher | None = None  # None while the hook is off
+    users: weakref.WeakSet[Any] = field(
+        default_factory=weakref.WeakSet
+    )  # Paddle would crash on these without it
 
     def implement(self, code: _F) -> _F:
         self.code = code
         return code
 
-    def enable(self) -> None:
+    def enable(self, *users: Any) -> None:
+        self.users.update(users)
         if self.patcher is None:
             with Patcher() as attempt:
                 self.code(attempt)
@@ -43,7 +50,8 @@ class Hook:
 
 
 CUSTOM_OPS = Hook(When.LOAD, "dtx_*", "The fill kernels and the step of a program are custom ops.")
-JIT_OPT_OUT = Hook(When.LOAD, "break_graph_functions", "jit.to_static must call our functions as they are.")
+JIT_OPT_OUT = Hook(When.LOAD, "break_graph_functions eval_frame_skip_file_prefix", "The JIT must stay out.")
+FORKS = Hook(When.LOAD, "ThreadDataRegistry", "A rank that run_ranks forks keeps pointers to lost threads.")
 
 LIVE_OPTIMIZERS = Hook(
     When.NEED,
@@ -105,6 +113,7 @@ STATE_CREATION = Hook(When.CALL, "_add_accumulator _create_master_weight", "They
 
 SHARD_UPDATE = Hook(When.OBJECT, "_append_optimize_op", "Some optimizers' operators gather their inputs.")
 SHARD_CLIP = Hook(When.OBJECT, "_dygraph_clip", "Paddle 2.6 gathers each gradient to take the norm.")
+LAZY_FILL = Hook(When.OBJECT, "_init_func", "initialize() must fill one shard, or keep an assigned value.")
 STALE_OPTIMIZER = Hook(When.OBJECT, "_grad_ivar", "An optimizer of a replaced parameter would train nothing.")
 
 TABLE = {name: row for name, row in globals().items() if isinstance(row, Hook)}
@@ -125,8 +134,8 @@ def enable_all() -> None:
 
 def disable_all(keep: int = 0) -> None:
     """In reverse, since one hook may wrap what another put in place."""
-    while len(_enabled) > keep:
-        hook = _enabled.pop()
-        assert hook.patcher is not None
-        hook.patcher.close()
-        hook.patcher = None
+    for hook in reversed(_enabled[keep:]):
+        if hook.patcher is not None and not hook.users:
+            hook.patcher.close()
+            hook.patcher = None
+            _enabled.remove(hook)

@@ -191,16 +191,6 @@ def writable_local(tensor: paddle.Tensor) -> paddle.Tensor | None:
     return local
 
 
-def writable_array(tensor: paddle.Tensor, spec: ShardSpec) -> np.ndarray | None:
-    """`writable_local` as a NumPy view, in one step; None unless contiguous host memory takes the box's values."""
-    if spec.local_shape is None or spec.is_empty or spec.identity is not None:
-        return None
-    array = memory.array_to_overwrite(tensor, spec.local_shape)
-    if array is not None:
-        cancel_initializer(tensor)
-    return array
-
-
 def cancel_initializer(tensor: paddle.Tensor) -> None:
     """Keep a later `initialize()` from overwriting a value that was just assigned."""
     if getattr(tensor, "_init_func", None) is not None:

@@ -5,7 +5,7 @@ from ..eager.boundary import ADDEND_REMEDY, gradient_rule, require_mesh
 from ..eager.gradients import needs_gradient
 from ..layout import Mesh, Placements, Shape
 from ..layout.placement import is_sharded
-from ..runtime import world
+from ..runtime import convert, world
 from . import crossing, moves, values
 from .values import Value
 
@@ -19,7 +19,7 @@ def from_local(local: Value, mesh: Mesh, placements: Placements, shape: Shape | 
         purpose = "the shape exchange of a local value"
         (shape,) = crossing.joined_shapes(mesh, pieces, purpose, ask=is_sharded(placements))
     values.require_dense(local)
-    layout = values.static_layout(shape, mesh, placements)
+    layout = values.static_layout(convert.as_shape(shape), mesh, placements)
     values.check_piece(layout, local.shape)
     return crossing.from_piece(local, "the tensor", layout, "dtensor_from_local", check=check)
 

@@ -75,7 +75,7 @@ def append(
     saved: Value | None = None,
 ) -> StepResult:
     """Add `step` for the ranks of `mesh`. Its result is distributed if `result` is a layout, and else dense."""
-    hooks.STEPS.enable()
+    hooks.STEPS.enable(step)
     number = next(_numbers)
     _steps[number] = step
     # Paddle wants a sharding rule of a custom op with distributed operands, so they are put in afterwards.

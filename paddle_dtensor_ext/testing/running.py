@@ -50,7 +50,7 @@ def run_ranks(
     _check_arguments(target, ranks, args, kwargs, timeout, env, may_die)
     # Not at the top: a rank imports this package, and its script must be free to import Paddle itself.
     from ..comm import startup
-    from ..runtime import native
+    from ..runtime import hooks, native
 
     use_gpus = _uses_gpus(device, ranks, startup.gpu_count())
     native.load()  # Once for all forks, and so that a first build does not count against the timeout.
@@ -69,9 +69,8 @@ def run_ranks(
                 from .. import collectives  # noqa: F401
                 from ..checkpoint import loading, saving  # noqa: F401
 
-                job.fork(
-                    functools.partial(target, *args, **(kwargs or {})), native.load().forget_other_threads
-                )
+                forget_threads = hooks.FORKS.implement(native.load().forget_other_threads)
+                job.fork(functools.partial(target, *args, **(kwargs or {})), forget_threads)
             finished = job.wait(timeout, may_die)
             failure = find_failure(job, may_die, None if finished else timeout)
         finally:

@@ -274,3 +274,11 @@ def test_a_tensor_that_stock_mislabelled_is_refused():
 def test_bad_input_is_explained(call, message):
     with pytest.raises(dtx.DTensorError, match=message):
         call(mesh_of(2))
+
+
+@pytest.mark.on_ranks(2)
+def test_a_malformed_shape_on_one_rank_raises_on_all():
+    with pytest.raises(dtx.DTensorError, match="4.5"):
+        dtx.dtensor_from_local(
+            paddle.ones([2]), mesh_of(), [S(0)], shape=[[4, 4.5][dist.get_rank()]], check=True
+        )

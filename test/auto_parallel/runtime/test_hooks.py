@@ -31,6 +31,9 @@ print(sorted(paddle_snapshot.changes(before, paddle_snapshot.snapshot())))
 for name in dtx.__all__:
     getattr(dtx, name)
 print(sorted(paddle_snapshot.changes(before, paddle_snapshot.snapshot())))
+dtx.install()
+dtx.uninstall()
+print(sorted(paddle_snapshot.changes(before, paddle_snapshot.snapshot())))
 """
 
 
@@ -46,11 +49,11 @@ def names_in(row):
 
 
 @pytest.mark.core
-def test_importing_the_package_and_its_names_changes_nothing():
+def test_importing_the_package_and_its_names_and_a_first_install_undone_change_nothing():
     result = subprocess.run(
         [sys.executable, "-c", IMPORT], cwd=ROOT / "test" / "helpers", capture_output=True, text=True
     )
-    assert result.stdout == "[]\n[]\n", result.stderr
+    assert result.stdout == "[]\n" * 3, result.stderr
 
 
 @pytest.mark.core
@@ -83,7 +86,7 @@ def test_a_row_changes_only_what_it_lists(name):
 @pytest.mark.on_ranks(1)
 def test_every_row_has_its_code():
     dtx.install()
-    assert [name for name, row in hooks.TABLE.items() if row.code is None] == []
+    assert [name for name, row in hooks.TABLE.items() if row.code is None and row is not hooks.FORKS] == []
 
 
 @pytest.mark.core
@@ -153,3 +156,34 @@ def test_a_mapped_function_notices_paddles_collectives_after_uninstall():
     with pytest.raises(Exception, match="in_grad_placements") as caught:
         total.backward()
     assert GradientError.__name__ in repr(caught.value)
+
+
+@pytest.mark.on_ranks(2)
+def test_a_lazy_parameter_keeps_its_hook_through_uninstall():
+    mesh = mesh_of()
+    with paddle.LazyGuard():
+        layer = dtx.shard_parameters(paddle.nn.Linear(4, 4), mesh, {})
+    dtx.uninstall()
+    dist.shard_optimizer(
+        paddle.optimizer.AdamW(parameters=layer.parameters()), dist.ShardingStage3("x", mesh)
+    )
+    assert layer.weight.placements == [S(0)]
+
+
+@pytest.mark.on_ranks(1)
+def test_copying_an_optimizer_keeps_its_slots_and_its_own_setstate():
+    class Restoring:
+        def __setstate__(self, state):
+            vars(self).update(state, restored=True)
+
+    class Mixed(paddle.optimizer.SGD, Restoring):
+        pass
+
+    class Slotted(paddle.optimizer.SGD):
+        __slots__ = ("extra",)
+
+    dtx.install()
+    parameters = paddle.nn.Linear(2, 2).parameters()
+    slotted = Slotted(parameters=parameters)
+    slotted.extra = 3
+    assert copy.copy(slotted).extra == 3 and copy.copy(Mixed(parameters=parameters)).restored
