@@ -74,7 +74,7 @@ class Layout:
         return self.with_placements(())
 
     def with_placements(self, placements: Sequence[Placement]) -> Layout:
-        return Layout.of(self.shape, self.mesh, placements, self.rule)
+        return Layout(self.shape, self.mesh, normalize(placements, self.mesh, len(self.shape)), self.rule)
 
     def replacing(self, axes: Sequence[int], placement: Placement) -> Layout:
         return self.with_placements(
