@@ -19,6 +19,11 @@ def pytest_addoption(parser):
         help="clean: forks of a server that holds only imports (default); fresh: new interpreters, as on GPUs; "
         "forked: forks of the test process",
     )
+    parser.addoption(
+        "--layouts",
+        type=int,
+        help="run every call of the conformance suite on this many layouts, and not just the seeded sample",
+    )
 
 
 def pytest_configure(config):

@@ -21,6 +21,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with needing_paddle(f"checkpoint.{name}"):
+        from .. import api  # noqa: F401 (it brings the code of the hooks that a first call turns on)
         from . import loading, saving
     return getattr(loading if name == "load" else saving, name)
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentTypeError, CheckpointError
-from ..fill import generators
+from ..fill import draws, generators
 from ..params import saved_state
+from ..runtime import world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
 from .entries import Assign, Entries, Path, is_plain
 
+_DRAWS = "dtx_draws"
 _SETTERS = ("set_state_dict", "load_state_dict", "set_dict")
 
 
@@ -74,7 +76,21 @@ def _add_generator_state(
 
 
 def collect_paddle_state(entries: Entries, path: Path, state: Any, assign: Assign | None) -> None:
-    _add_generator_state(entries, path, generators.plain_state(state), generators.state_from, assign)
+    def revive(stored: Any) -> Any:
+        return draws.remember(generators.state_from(stored), None)
+
+    _add_generator_state(entries, path, generators.plain_state(state), revive, assign)
+    add_draws(entries)
+
+
+def add_draws(entries: Entries) -> None:
+    """Where the random operators have got to. It goes with an optimizer or a generator, which mark a resume."""
+    if _DRAWS in entries.values:
+        return
+    seed, count, _ = draws.position()
+    # Only rank 0 saves it, since the ranks may have been seeded apart and its seed is the one that they use.
+    if _DRAWS in entries.source.values if entries.source is not None else count and world.rank() == 0:
+        entries.add_value((_DRAWS,), [seed, count], lambda stored: draws.move_to(*stored))
 
 
 def collect_paddle_generator(entries: Entries, path: Path, generator: Any, _: Assign | None) -> None:

@@ -13,7 +13,7 @@ from ..params.parameters import stem
 from ..storage import flat_key
 from . import coordinator
 from .entries import Assign, Entries, Path
-from .objects import collect_object
+from .objects import add_draws, collect_object
 from .source import Source, prefix_of
 
 _SCHEDULER = "LR_Scheduler"
@@ -35,6 +35,7 @@ def collect_optimizer(entries: Entries, path: Path, optimizer: Any, _: Assign | 
     if entries.source is not None:
         entries.source.open_at(path)
     entries.after_walk.append(functools.partial(_collect, entries, path, optimizer))
+    add_draws(entries)
 
 
 def _collect(entries: Entries, path: Path, optimizer: Any) -> None:

@@ -9,7 +9,7 @@ import paddle
 from ..layout import REPLICATE, Layout, Mesh, Partial, Shard, plan_transfer
 from ..layout.transfer import kept_partial_axes
 from ..runtime import convert, devices, memory, tensors, world
-from . import control
+from . import control, trace
 from .transport import current_transport
 
 
@@ -69,11 +69,20 @@ def transfer(
     rank = world.rank()
     if rank not in source.mesh and rank not in target.mesh:
         return None
+    if trace.active:
+        with trace.between(source, target):
+            return _transfer(local, source, target, dtype, out)
+    return _transfer(local, source, target, dtype, out)
+
+
+def _transfer(
+    local: paddle.Tensor, source: Layout, target: Layout, dtype: np.dtype, out: paddle.Tensor | None
+) -> paddle.Tensor | None:
     if source.partials:
         local, source = _reduce(local, source, target)
     result = local if source.matches(target) else _by_collective(local, source, target)
     if result is None:
-        return _by_plan(local, source, target, dtype, out)
+        return move_boxes(local, source, target, dtype, out)
     if out is None:
         return result
     memory.copy_into(out, result)
@@ -127,9 +136,10 @@ def _by_collective(local: paddle.Tensor, source: Layout, target: Layout) -> padd
     return None
 
 
-def _by_plan(
+def move_boxes(
     local: paddle.Tensor, source: Layout, target: Layout, dtype: np.dtype, out: paddle.Tensor | None
 ) -> paddle.Tensor | None:
+    """`transfer` by sends and receives alone, which serve any boxes."""
     rank = world.rank()
     plan = plan_transfer(source, target, rank)
     if out is None and rank in target.mesh:

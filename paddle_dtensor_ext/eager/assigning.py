@@ -11,6 +11,7 @@ from ..fill import shards
 from ..layout import Layout
 from ..params import masters
 from ..runtime import convert, memory, tensors, world
+from . import views
 
 
 def set_value(dist_tensor: paddle.Tensor, value: Any) -> None:
@@ -20,6 +21,7 @@ def set_value(dist_tensor: paddle.Tensor, value: Any) -> None:
     else:
         _set_from_whole(dist_tensor, spec, value)
     masters.sync(dist_tensor)
+    views.follow_write(dist_tensor)
 
 
 def _set_from_whole(target: paddle.Tensor, spec: tensors.ShardSpec, value: Any) -> None:

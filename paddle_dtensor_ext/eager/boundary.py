@@ -13,10 +13,10 @@ from ..layout.placement import is_sharded, normalize
 from ..runtime import convert, memory, tensors, world
 from ..runtime.autograd import Node
 from ..runtime.tensors import ShardSpec
+from .accumulation import accumulate_in_one_layout
 from .gradients import (
     GradientRule,
     LocalMeta,
-    accumulate_in_one_layout,
     averaged_over,
     local_gradient,
     needs_gradient,

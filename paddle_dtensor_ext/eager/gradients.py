@@ -1,6 +1,5 @@
 """Gradients at the boundary. A DistTensor's gradient is a global value, laid out as `Layout.reduced`."""
 
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import paddle
 
 from .. import dtypes
 from ..comm.agreement import Piece, check_replicas
-from ..comm.transfer import redistribute, reduce_over, transfer
+from ..comm.transfer import reduce_over, transfer
 from ..errors import GradientError, LayoutError
 from ..layout import Layout, Mesh, Partial, Placements, Shard
 from ..layout.placement import without_partials
@@ -52,30 +51,6 @@ def unshared(result: paddle.Tensor, gradient: paddle.Tensor | None) -> paddle.Te
     return (
         memory.copy_of(result) if gradient is not None and memory.shares_memory(result, gradient) else result
     )
-
-
-_hooked_leaves: "weakref.WeakValueDictionary[int, paddle.Tensor]" = weakref.WeakValueDictionary()
-
-
-def accumulate_in_one_layout(tensor: paddle.Tensor | None) -> None:
-    """If `tensor` is a leaf, have its gradients resharded to the layout of its `.grad` before they are added.
-
-    Paddle adds the shards whatever their labels, and its operators hand a replicated weight a Partial gradient
-    where ours is reduced.
-    """
-    if tensor is None or id(tensor) in _hooked_leaves or not tensor.is_leaf or tensor.stop_gradient:
-        return
-    reference = weakref.ref(tensor)
-
-    def relabel(gradient: paddle.Tensor) -> paddle.Tensor | None:
-        earlier = getattr(reference(), "grad", None)
-        arriving, spec = tensors.spec_or_none(gradient), tensors.spec_or_none(earlier)
-        if arriving is None or spec is None or spec.box is None or arriving.layout.matches(spec.layout):
-            return None
-        return redistribute(gradient, arriving.layout, spec.layout, memory.dtype_of(gradient))
-
-    _hooked_leaves[id(tensor)] = tensor
-    tensor.register_hook(relabel)
 
 
 def refuse_second_derivative(function: str) -> None:

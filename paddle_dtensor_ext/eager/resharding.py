@@ -9,9 +9,9 @@ from ..comm.transfer import TensorMeta, redistribute, share_meta, transfer
 from ..layout import Layout, Mesh, Placements
 from ..runtime import memory, tensors, world
 from ..runtime.autograd import Node
+from .accumulation import accumulate_in_one_layout
 from .gradients import (
     LocalMeta,
-    accumulate_in_one_layout,
     averaged_over,
     local_gradient,
     refuse_second_derivative,

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle.base import core
 from paddle.base.framework import EagerParamBase
 from paddle.nn import initializer as stock
 from paddle.nn.initializer.lazy_init import lazy_init_helper
@@ -17,8 +16,8 @@ from paddle.nn.initializer.lazy_init import lazy_init_helper
 from ..errors import LayoutError
 from ..layout import Shape
 from ..params.lazy import InitFunction
-from ..runtime import convert, devices, memory, tensors
-from . import formulas, scalars
+from ..runtime import convert, memory, tensors
+from . import draws, formulas, scalars
 from .formulas import Formula
 
 
@@ -53,7 +52,7 @@ def run_whole(function: InitFunction, like: paddle.Tensor, key: int) -> paddle.T
     whole = EagerParamBase(list(like.shape), like.dtype, name=like.name)
     # An initializer that Paddle calls eagerly gets no memory either, but one that only assigns needs some.
     memory.fill(tensors.writable_local(whole), 0)
-    with _seeded(key), _outside_lazy_guard(), paddle.no_grad():
+    with draws.seeded(key), _outside_lazy_guard(), paddle.no_grad():
         function(whole, paddle.static.default_main_program().global_block())
     if list(whole.shape) != list(like.shape):
         raise LayoutError(
@@ -70,18 +69,6 @@ def _outside_lazy_guard() -> Iterator[None]:
         if helper.state:
             helper.disable()
             restoring.callback(helper.enable)
-        yield
-
-
-@contextlib.contextmanager
-def _seeded(key: int) -> Iterator[None]:
-    generator, seed = core.default_cpu_generator(), key % 2**31
-    with contextlib.ExitStack() as restoring:
-        restoring.callback(generator.set_state, generator.get_state())
-        if not devices.current().is_host:
-            restoring.callback(paddle.set_rng_state, paddle.get_rng_state())
-            paddle.seed(seed)
-        generator.manual_seed(seed)
         yield
 
 

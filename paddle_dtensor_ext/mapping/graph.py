@@ -13,16 +13,16 @@ import numpy as np
 import paddle
 
 from ..comm import stock_calls
+from ..eager.accumulation import accumulate_in_one_layout
 from ..eager.gradients import (
     LocalMeta,
-    accumulate_in_one_layout,
     local_gradient,
     refuse_second_derivative,
     unshared,
 )
 from ..errors import GradientError
 from ..runtime import devices, memory
-from ..runtime.autograd import STOP_GRADIENT, Node, take_gradients, without_data
+from ..runtime.autograd import Node, take_gradients, without_data
 from ..runtime.tensors import ShardSpec
 from .gradient_rule import InputGradient, input_rule, output_shares, refuse_stock_calls, remedy_for
 from .scope import Scope
@@ -52,7 +52,7 @@ class Tape:
 
     def enter(self, tensor: paddle.Tensor, piece: paddle.Tensor, tracked: Tracked) -> None:
         """Make `piece`, the piece of `tensor`, a leaf of the function's graph."""
-        STOP_GRADIENT.__set__(piece, False)
+        piece.stop_gradient = False
         self.inputs.append((tracked, weakref.ref(tensor)))
         self.leaves.append(without_data(piece))
 
@@ -78,7 +78,7 @@ def new_token() -> paddle.Tensor:
 
 def new_leaf_token() -> paddle.Tensor:
     token = new_token()
-    STOP_GRADIENT.__set__(token, False)
+    token.stop_gradient = False
     return token
 
 

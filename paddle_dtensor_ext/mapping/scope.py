@@ -63,6 +63,11 @@ def run_dense(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
         current.reset(previous)
 
 
+def has_pieces() -> bool:
+    """Whether a mapped function is running on pieces."""
+    return (running := current.get()) is not None and running.mesh is not None
+
+
 def refuse_closed_over(tensor: Any) -> None:
     """For a DistTensor whose piece is about to be taken: inside a call, its gradient would be only an addend."""
     running = current.get()

@@ -14,7 +14,7 @@ from paddle.base.layer_helper import LayerHelper
 
 from ..errors import LayoutError, UnsupportedError
 from ..fill import formulas, scalars, shards
-from ..params import lazy, optimizers, updating
+from ..params import lazy, optimizers
 from ..runtime import convert, devices, hooks, tensors
 from ..runtime.patcher import Patcher
 
@@ -41,8 +41,6 @@ def create_state(optimizer: Any, parameters: Sequence[paddle.Tensor] | None = No
             # A group may have betas of its own, with which their powers start.
             group = groups.get(id(parameter))
             inner._create_accumulators(block, group | {"params": [parameter]} if group else [parameter])
-    updating.update_shards_locally(optimizer)
-    updating.clip_shards_locally(optimizer)
 
 
 @hooks.STATE_CREATION.implement

@@ -12,7 +12,7 @@ from ..eager.sharding import sharded_value
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError, about
 from ..fill.lazy_parameters import initialize
 from ..layout import Layout, Mesh, Sharding
-from ..params import lazy, optimizers, parameters, updating
+from ..params import lazy, optimizers, parameters
 from ..params.parameters import Slot
 from ..runtime import convert, hooks, tensors
 
@@ -134,7 +134,6 @@ def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[
     parameters.name_as_distributed(parameter, old_name)
     for holder in holders:
         optimizers.rename(holder, old_name, parameter.name)
-        updating.update_shards_locally(holder)
     if was_lazy:
         lazy.defer(parameter, initialize)
     else:

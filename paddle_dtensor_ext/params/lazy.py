@@ -111,4 +111,4 @@ def record_padding_row(layer: paddle.nn.Layer) -> None:
 
 
 def padding_row_of(parameter: paddle.Tensor) -> int | None:
-    return vars(parameter).get(_PADDING_ROW)
+    return getattr(parameter, _PADDING_ROW, None)

@@ -160,7 +160,10 @@ def fuses_tensors(optimizer: Any) -> bool:
 
 def state_layout(optimizer: Any, layout: Layout) -> Layout:
     """The layout of the moments and the master weight of a parameter that has `layout`."""
-    function, layout = shard_function_of(optimizer), layout.reduced
+    return sharded_by_stage(layout.reduced, shard_function_of(optimizer))
+
+
+def sharded_by_stage(layout: Layout, function: Any) -> Layout:
     stage = stage_of(function)
     if not stage or (stage == 3 and layout.shard_axes):
         return layout

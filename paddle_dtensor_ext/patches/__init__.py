@@ -1,8 +1,7 @@
 """install(): this package's behaviour behind Paddle's own names. Each module implements a row of `hooks`."""
 
 from ..runtime import hooks, native
-from ..static import to_static
-from . import accumulation, cpu_ranks, functions, loading, methods, operators, training
+from . import functions, loading
 
 __all__ = ["install", "uninstall"]
 
@@ -31,4 +30,4 @@ def uninstall() -> None:
     >>> dist.shard_tensor is stock
     True
     """
-    hooks.disable_all()
+    hooks.turn_off()

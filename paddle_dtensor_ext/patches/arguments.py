@@ -4,17 +4,7 @@ from typing import Any
 
 from paddle.base import core
 
-from ..errors import UnsupportedError
-from ..runtime import tensors, version
-from ..runtime.tensors import ShardSpec
-
-
-def supported_spec(value: Any) -> ShardSpec | None:
-    """The spec of a DistTensor whose layout we can describe; None for anything else."""
-    try:
-        return tensors.spec_or_none(value)
-    except UnsupportedError:
-        return None
+from ..runtime import version
 
 
 def trimmed(placements: Any, mesh: Any) -> Any:

@@ -18,7 +18,8 @@ from ..params import stale_optimizers
 from ..runtime import convert, hooks, memory, tensors, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
-from .arguments import can_place, supported_spec, trimmed
+from ..runtime.tensors import supported_spec
+from .arguments import can_place, trimmed
 
 
 @hooks.FUNCTIONS.implement
@@ -59,6 +60,9 @@ def shard_tensor(
         return stock(data, mesh, placements, dtype, place, **given)
     if place is None and not tensors.is_parameter(data):
         place = paddle.framework._current_expected_place()  # as in Paddle, which moves a batch to the device
+    if isinstance(data, paddle.Tensor) and data.is_leaf and not tensors.is_parameter(data):
+        # As in Paddle, a leaf gives a new leaf.
+        data, stop_gradient = data.detach(), data.stop_gradient if stop_gradient is None else stop_gradient
     return ours.shard_tensor(data, mesh, trimmed(placements, mesh), dtype, place, stop_gradient)
 
 

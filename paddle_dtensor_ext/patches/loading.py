@@ -12,7 +12,7 @@ from .. import checkpoint
 from ..comm import control
 from ..runtime import hooks, tensors, world
 from ..runtime.patcher import Patcher
-from .arguments import supported_spec
+from ..runtime.tensors import supported_spec
 
 # These say how Paddle moves data between ranks and devices. We move none.
 _WITHOUT_EFFECT = ("coordinator_rank", "offload", "comm_method", "worker_groups")

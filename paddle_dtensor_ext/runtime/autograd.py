@@ -5,11 +5,12 @@ from typing import Any
 
 import paddle
 from paddle.autograd import PyLayer
+from paddle.base import core
 
 from . import memory, native
 
-# Paddle's own attribute. install() watches the leaves that set theirs, which our local ones need not be.
-STOP_GRADIENT = vars(paddle.Tensor)["stop_gradient"]
+# Paddle's own method. A hook prepares the leaves that other PyLayers take, which our nodes do themselves.
+APPLY = vars(core.eager.PyLayer)["apply"]
 
 
 class Node(PyLayer):
@@ -21,7 +22,7 @@ class Node(PyLayer):
 
     @classmethod
     def record(cls, *args: Any) -> Any:
-        result = cls.apply(*args)
+        result = APPLY(cls, *args)
         native.load().mend_node(result[-1] if type(result) is tuple else result)
         return result
 

@@ -18,6 +18,7 @@ class When(enum.Enum):
     NEED = (
         "by each of our functions that needs it, and by install(); uninstall() undoes it unless it has users"
     )
+    FIRST_USE = "by the first call of one of our functions, and by install(); uninstall() undoes it for good"
     INSTALL = "by install(); uninstall() undoes it"
     CALL = "for the length of one call, which undoes it"
     OBJECT = "on one object that was passed to us; it ends with that object"
@@ -25,7 +26,7 @@ class When(enum.Enum):
 
 @dataclass(eq=False)
 class Hook:
-    """`replaces` lists Paddle's names. The code of a NEED or an INSTALL row takes a Patcher."""
+    """`replaces` lists Paddle's names. The code of a row that uninstall() undoes takes a Patcher."""
 
     when: When
     replaces: str
@@ -66,8 +67,62 @@ STOCK_COLLECTIVES = Hook(
 LAZY_STAGE_3 = Hook(When.NEED, "ShardingStage3._shard_parameter", "It crashes on a parameter with no data.")
 STEPS = Hook(
     When.NEED,
-    "call_vjp is_inplace_net _get_pir_program_and_executor FLAGS_new_executor_sequential_run",
+    "call_vjp is_inplace_net _complete_grad_op_chunk_id _get_pir_program_and_executor "
+    "FLAGS_new_executor_sequential_run",
     "A step builds its own backward, and all ranks must run their steps in one order.",
+)
+
+GATE = Hook(
+    When.FIRST_USE,
+    "core.eager.ops core.pir.ops _run_custom_op and Tensor's compiled methods, in place",
+    "Paddle's sharding rules are wrong for many operators, and for uneven and empty shards.",
+)
+TENSOR_METHODS = Hook(
+    When.FIRST_USE,
+    "Tensor.set_value Tensor.get_tensor __deepcopy__ strides get_strides stride",
+    "On a DistTensor these lose its layout.",
+)
+CONVOLUTION = Hook(When.FIRST_USE, "RingConv2d.apply", "nn.Conv2D calls it for a split width, past the gate.")
+ACCUMULATION = Hook(
+    When.FIRST_USE,
+    "PyLayer.apply Tensor._register_grad_hook",
+    "Paddle adds up a leaf's gradients whatever their placements.",
+)
+GRADIENT_BUCKETS = Hook(
+    When.FIRST_USE,
+    "_apply_optimize _register_hook_for_param_grad clip_grad_norm_ clip_grad_value_",
+    "Each operator that reads a Partial gradient would reduce it again.",
+)
+DRAWS = Hook(
+    When.FIRST_USE,
+    "Generator.manual_seed Generator.get_state Generator.set_state",
+    "Our random operators must start again with a seed, and be replayed by recompute.",
+)
+RANDOM = Hook(
+    When.FIRST_USE,
+    "rand_like randn_like randint_like dropout alpha_dropout feature_alpha_dropout Initializer.__call__",
+    "These draw dense tensors, which differ between ranks, or give every shard the same values.",
+)
+TRAINING = Hook(
+    When.FIRST_USE,
+    "EagerParamBase.initialize Embedding.__init__ Optimizer._create_optimization_pass "
+    "_ShardOptimizer.state_dict _ShardOptimizer._shard_accumulator",
+    "Paddle builds lazy parameters and optimizer state whole on every rank.",
+)
+LAZY_DIST_MODEL = Hook(When.FIRST_USE, "DistModel.train", "The program needs the values of lazy parameters.")
+CPU_RANKS = Hook(
+    When.FIRST_USE,
+    "GetReshardFunctionList GetDefaultPlace",
+    "In C++: operators on a CPU lack some reshards, and crash on a rank outside their mesh.",
+)
+TO_STATIC = Hook(
+    When.FIRST_USE,
+    "_g_reshard_func_list apply_partition_pass apply_dist2dense_pass remove_other_rank_op_pass "
+    "ProcessGroup.instantiate get_world_process_group ProgramHelper.init_pir DistModel.__init__ "
+    "DistModel.train DistModel.eval DistModel.predict DistModel.__call__ DistModel.set_state_dict "
+    "DistModel._build_distributed_state_dict Engine._parallel_pir Value._is_initialized "
+    "_complete_op_dist_attr cf_yield",
+    "dist.to_static fails on CPU ranks, on uneven shards, and on state in another layout.",
 )
 
 FUNCTIONS = Hook(
@@ -77,59 +132,38 @@ FUNCTIONS = Hook(
     "Programs that are written for paddle.distributed get our functions.",
 )
 LOAD_STATE_DICT = Hook(When.INSTALL, "load_state_dict", "Each rank reads only its boxes, from any format.")
-TENSOR_METHODS = Hook(
-    When.INSTALL,
-    "Tensor.set_value Tensor.get_tensor __deepcopy__ _C_ops.mean _C_ops.mean_all",
-    "On a DistTensor these lose its layout, or take its shards for even.",
-)
-OPERATORS = Hook(When.INSTALL, "*", "The operators in docs/install.md have wrong sharding rules.")
-ACCUMULATION = Hook(
-    When.INSTALL,
-    "Tensor.stop_gradient _to_tensor_non_static run_backward",
-    "Paddle adds up a leaf's gradients whatever their placements.",
-)
-TRAINING = Hook(
-    When.INSTALL,
-    "EagerParamBase.initialize Embedding.__init__ Optimizer._create_optimization_pass "
-    "_ShardOptimizer.state_dict _ShardOptimizer._shard_accumulator DistModel.train",
-    "Paddle builds lazy parameters and optimizer state whole on every rank.",
-)
-CPU_RANKS = Hook(
-    When.INSTALL,
-    "GetReshardFunctionList GetDefaultPlace",
-    "In C++: operators on a CPU lack some reshards, and crash on a rank outside their mesh.",
-)
-TO_STATIC = Hook(
-    When.INSTALL,
-    "_g_reshard_func_list apply_partition_pass apply_dist2dense_pass remove_other_rank_op_pass "
-    "ProcessGroup.instantiate get_world_process_group ProgramHelper.init_pir DistModel.__init__ "
-    "DistModel.train DistModel.eval DistModel.predict DistModel.__call__ DistModel.set_state_dict",
-    "dist.to_static fails on CPU ranks, on uneven shards, and on state in another layout.",
-)
 
 LOWERING = Hook(When.CALL, "_g_reshard_func_list", "static.run turns every reshard into a step.")
 PROGRAM_ORDER = Hook(When.CALL, "FLAGS_new_executor_sequential_run", "static.run keeps its steps in order.")
 STATE_CREATION = Hook(When.CALL, "_add_accumulator _create_master_weight", "They allocate whole tensors.")
 
-SHARD_UPDATE = Hook(When.OBJECT, "_append_optimize_op", "Some optimizers' operators gather their inputs.")
-SHARD_CLIP = Hook(When.OBJECT, "_dygraph_clip", "Paddle 2.6 gathers each gradient to take the norm.")
 LAZY_FILL = Hook(When.OBJECT, "_init_func", "initialize() must fill one shard, or keep an assigned value.")
 STALE_OPTIMIZER = Hook(When.OBJECT, "_grad_ivar", "An optimizer of a replaced parameter would train nothing.")
 
 TABLE = {name: row for name, row in globals().items() if isinstance(row, Hook)}
 _enabled: list[Hook] = []
+awaits_first_use = True
 
 
-def enable_all() -> None:
-    """Every hook that can be on, or none if one fails."""
+def turn_off() -> None:
+    """Until install(): no later call counts as the first."""
+    global awaits_first_use
+    awaits_first_use = False
+    disable_all()
+
+
+def enable_all(kinds: tuple[When, ...] = (When.NEED, When.FIRST_USE, When.INSTALL)) -> None:
+    """Every hook of these kinds, or none if one fails."""
+    global awaits_first_use
     count = len(_enabled)
     try:
         for hook in TABLE.values():
-            if hook.when in (When.NEED, When.INSTALL):
+            if hook.when in kinds:
                 hook.enable()
     except BaseException:
         disable_all(keep=count)
         raise
+    awaits_first_use = False
 
 
 def disable_all(keep: int = 0) -> None:

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+_LIBRARIES = ("paddle", "paddle_dtensor_ext", "contextlib", "decorator", "functools")
+_WRAPPERS = ("entry", "eagerly", "routed", "wrapper", "fun", "__impl__", "_decorate_function")
+
 
 def instances_of(kind: type) -> "weakref.WeakValueDictionary[int, Any]":
     """By id. Paddle lists neither its optimizers nor its leaves, and a hook sees only the later ones.
@@ -52,3 +55,16 @@ def _callers() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def callers_line() -> tuple[str, int, str]:
+    """The innermost file and line outside Paddle and this package, and the function of theirs that it called.
+
+    Python's own `stacklevel` counts frames, and the depth of Paddle's between us and the user is not known.
+    """
+    called = ""
+    for frame in _callers():
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            return frame.f_code.co_filename, frame.f_lineno, called
+        called = frame.f_code.co_name if frame.f_code.co_name not in _WRAPPERS else called
+    return "", 0, called

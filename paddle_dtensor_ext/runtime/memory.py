@@ -87,12 +87,12 @@ def reinterpret(tensor: paddle.Tensor, start: int, shape: Sequence[int], dtype: 
 
 def host_array(tensor: paddle.Tensor) -> np.ndarray:
     """A writable NumPy view of a tensor in host memory, which keeps that memory alive."""
-    buffer, shape, strides = native.load().host_buffer(tensor)
+    buffer, offset, shape, strides = native.load().host_buffer(tensor)
     dtype = dtype_of(tensor)
     if 0 in shape:
         return np.empty(shape, dtype)
     return np.ndarray(
-        shape, dtype, buffer, strides=strides and [stride * dtype.itemsize for stride in strides]
+        shape, dtype, buffer, offset, strides and [stride * dtype.itemsize for stride in strides]
     )
 
 

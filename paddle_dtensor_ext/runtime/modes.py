@@ -44,6 +44,8 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def entry(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         simulator = swap_simulator(None)
         try:
+            if hooks.awaits_first_use:
+                hooks.enable_all((hooks.When.FIRST_USE,))
             return function(*args, **kwargs)
         except DTensorError as error:
             name_in(error, function.__name__)

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from ..errors import ArgumentError, ArgumentTypeError, LayoutError, kind_of
+from ..errors import ArgumentError, ArgumentTypeError, LayoutError, UnsupportedError, kind_of
 from ..layout import Box, Layout, Mesh, Placements, Shape, Shard
 from . import convert, devices, memory, native, version, world
 from .devices import Device
@@ -120,6 +120,14 @@ def spec_or_none(value: Any) -> ShardSpec | None:
     return found
 
 
+def supported_spec(value: Any) -> ShardSpec | None:
+    """The spec of a DistTensor whose layout we can describe; None for anything else."""
+    try:
+        return spec_or_none(value)
+    except UnsupportedError:
+        return None
+
+
 def spec_of(tensor: Any) -> ShardSpec:
     found = spec_or_none(tensor)
     if found is None:
@@ -207,7 +215,8 @@ def check_has_data(tensor: paddle.Tensor, function: str = "") -> None:
     if not memory.has_data(tensor) and (spec is None or spec.box is not None):
         raise ArgumentError(
             f"{function + ': ' if function else ''}the tensor {tensor.name!r} has no data. If it was made under "
-            "LazyGuard, fill it first with materialize, set_value or checkpoint.load."
+            "LazyGuard, fill it first with materialize, set_value or checkpoint.load. If it is a slice or a reshape "
+            "of a DistTensor that has changed in place since, take it again, or clone it before the change."
         )
 
 

@@ -74,7 +74,7 @@ def state_of(model: Any) -> State:
     if reason := obstacle(model):
         raise UnsupportedError(f"the state of this DistModel cannot be reached: {reason}.")
     program = engine._pir_dist_main_progs.get("train")
-    by_name = {} if program is None else _persistent_tensors(program)
+    by_name = {} if program is None else persistent_tensors(program)
     parameters, keys_by_name = {}, {}  # type: ignore[var-annotated]
     for key, own in layer_of(model).state_dict().items():
         spec = tensors.spec_or_none(own)
@@ -89,7 +89,7 @@ def state_of(model: Any) -> State:
     return State(parameters, state, by_name)
 
 
-def _persistent_tensors(program: Any) -> dict[str, paddle.Tensor]:
+def persistent_tensors(program: Any) -> dict[str, paddle.Tensor]:
     found, scope = {}, paddle.static.global_scope()
     for op in program.global_block().ops:
         attribute = {"builtin.parameter": "parameter_name", "pd_op.data": "name"}.get(op.name())

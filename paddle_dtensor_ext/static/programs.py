@@ -35,8 +35,12 @@ def require_distributed_pir() -> None:
     refuse_plain_to_static()
 
 
+def is_plain_to_static() -> bool:
+    return is_converting() and not introspection.is_building_dist_model()
+
+
 def refuse_plain_to_static() -> None:
-    if is_converting() and not introspection.is_building_dist_model():
+    if is_plain_to_static():
         raise UnsupportedError(
             "paddle.jit.to_static(full_graph=True) drops placements, so the result would be a bare local shard. "
             "Use paddle.distributed.to_static, or full_graph=False, which leaves this call in dygraph mode."

@@ -32,6 +32,8 @@ from .values import Operation, Value
 
 _OP = "dtx_step"
 _IN_PROGRAM_ORDER = "FLAGS_new_executor_sequential_run"
+# A weight's gradient goes through these as a Partial, to be reduced once.
+_PASS_PARTIALS = ("add", "assign", "cast", "reshape", "scale", "transpose")
 Run = Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor]
 
 
@@ -169,20 +171,48 @@ def _gradients(step: Step, inputs: Any, gradients: Any, unwanted: Any) -> list[l
 def _call_vjp(stock: Any, op: Operation, inputs: Any, outputs: Any, gradients: Any, unwanted: Any) -> Any:
     if step := step_of(op):
         return _gradients(step, inputs, gradients, unwanted)
-    try:
-        return stock(op, inputs, outputs, gradients, unwanted)
-    except RuntimeError:
-        # The rule of matmul's gradient fails on an uneven shard, which dygraph mode gathers for it.
-        layouts = map(values.layout_or_none, itertools.chain(*inputs, *gradients))
-        if not any(layout and values.uneven_axes(layout) for layout in layouts):
-            raise
-    inputs, gradients = ([list(map(values.evened, group)) for group in each] for each in (inputs, gradients))
+    passes = op.name().removeprefix("pd_op.") in _PASS_PARTIALS
+    if op.name().startswith("pd_op."):
+        gradients = [
+            [_like_result(gradient, result, passes) for gradient, result in zip(group, results, strict=False)]
+            or group
+            for group, results in zip(gradients, outputs, strict=True)
+        ]
     return stock(op, inputs, outputs, gradients, unwanted)
 
 
+def _like_result(gradient: Value, result: Value, passes_partials: bool) -> Value:
+    """Paddle's rules for gradients err, or raise, for one that is not laid out as the result is."""
+    found, own = map(values.layout_or_none, (gradient, result))
+    if found is None or own is None or not found.mesh.same_grid(own.mesh):
+        return gradient
+    is_alike = (found.reduced if passes_partials else found).placements == own.reduced.placements
+    return gradient if is_alike else values.resharded_by_paddle(gradient, own.reduced)
+
+
 def _keeps_order(stock: Any, ops: Sequence[Operation]) -> bool:
-    """Otherwise a backward visits ops by depth, which may differ by rank, and so would its collectives' order."""
+    """Otherwise a backward visits ops by depth, which may differ by rank, and so would its collectives' order.
+
+    The same answer for a whole program also stops its pruning, which an earlier backward's ops need.
+    """
+    is_whole = bool(ops) and ops[0] == ops[0].get_parent_block().ops[0]
+    if is_whole and any(op.name().endswith("_grad") and not core.has_vjp(op) for op in ops):
+        return bool(stock(ops))
     return any(map(step_of, values.ops_in(ops))) or bool(stock(ops))
+
+
+def _number_chunks(stock: Any, block: Any, state: Any) -> None:
+    """Paddle asks each op on a list for its chunk of the pipeline, and raises for one that has only dense values."""
+    for op in block.ops if any(map(step_of, block.ops)) else ():
+        if (
+            op.name() in ("builtin.combine", "builtin.split")
+            and op.dist_attr is None
+            and not op.has_attr("chunk_id")
+        ):
+            is_split = op.name() == "builtin.split"
+            if not is_split or op.operand_source(0).get_defining_op().dist_attr is None:
+                op.set_int_attr("chunk_id", -1)
+    stock(block, state)
 
 
 def _prepare_executor(stock: Any, self: Any, request: Any) -> Any:
@@ -205,6 +235,7 @@ def _hook_into_paddle(patcher: Patcher) -> None:
         native.load().set_step_runner(_run)
         patcher.wrap(core, "call_vjp", _call_vjp)
         patcher.wrap(ir_backward, "is_inplace_net", _keeps_order)
+        patcher.wrap(ir_backward, "_complete_grad_op_chunk_id", _number_chunks)
         patcher.wrap(executor._ExecutorCache, "_get_pir_program_and_executor", _prepare_executor)
 
 

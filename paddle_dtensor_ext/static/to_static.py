@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import paddle
+from paddle.base import framework
 from paddle.base.libpaddle import pir
 from paddle.distributed.auto_parallel import api
 
@@ -16,11 +17,12 @@ from ..eager.sharding import shard_tensor
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..fill import shards
 from ..params import optimizers
-from ..runtime import convert, devices, hooks, memory, tensors, version, world
+from ..runtime import convert, devices, hooks, memory, modes, native, tensors, version, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
-from . import dist_model, steps
+from . import dist_model, steps, values
 from .lowering import operands, passes
+from .operators import control_flow, draws, gate
 
 # Where a DistModel keeps its optimizer's dygraph state until the program exists.
 _CARRIED = "_state_from_dygraph"
@@ -30,10 +32,15 @@ _CARRIED = "_state_from_dygraph"
 def _apply(patcher: Patcher) -> None:
     if not version.HAS_DISTRIBUTED_PIR:
         return
-    from paddle.distributed.auto_parallel.static import engine, helper, pir_pass, process_group
+    from paddle.distributed.auto_parallel.static import engine, helper, pir_pass, process_group, utils
 
     passes.reshard_by_steps(patcher, lambda: not devices.current().is_host)
     patcher.wrap(pir, "apply_dist2dense_pass", lambda stock, program: passes.make_dense(program, stock))
+    native.load().route_programs(pir.Value, values.is_dist, framework.global_var, gate.append)
+    patcher.set(pir.Value, "_is_initialized", lambda value: True)  # `item` asks it of a distributed value
+    patcher.wrap_everywhere((utils,), "_complete_op_dist_attr", passes.complete_meshes)
+    patcher.wrap(paddle.static.nn.control_flow, "cf_yield", control_flow.yield_alike)
+    patcher.wrap(engine.Engine, "_parallel_pir", _run_passes)
     patcher.wrap(engine, "apply_partition_pass", _partition)
     patcher.wrap(pir_pass.RemovePasses, "remove_other_rank_op_pass", _remove_other_ranks_ops)
     patcher.wrap(process_group.ProcessGroup, "instantiate", _instantiate)
@@ -45,6 +52,7 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(api.DistModel, "predict", _after_train)
     patcher.wrap(api.DistModel, "__call__", _call)
     patcher.wrap(api.DistModel, "set_state_dict", _set_state_dict)
+    patcher.wrap(api.DistModel, "_build_distributed_state_dict", _label_state)
 
 
 def _needs_no_groups() -> bool:
@@ -60,6 +68,12 @@ def _instantiate(stock: Any, self: Any) -> None:
 def _world_group(stock: Any) -> Any:
     # Its caller only decides whether to run a barrier, which has no CPU kernel.
     return SimpleNamespace(nranks=1) if _needs_no_groups() else stock()
+
+
+def _run_passes(stock: Any, self: Any, mode: str) -> None:
+    draws.draw_keys_first(self._fwd_main_progs[mode])
+    with gate.standing_aside():
+        stock(self, mode)
 
 
 def _partition(stock: Any, program: Any) -> None:
@@ -143,6 +157,17 @@ def _call(stock: Any, self: Any, *batch: Any) -> Any:
         )
     with steps.own_errors():
         return stock(self, *batch)
+
+
+def _label_state(stock: Any, self: Any, pieces: dict[str, Any]) -> dict[str, paddle.Tensor]:
+    """Paddle takes every piece for an even one, and so gives an uneven shard a wrong global shape."""
+    if not self._in_pir_mode:
+        return stock(self, pieces)
+    with modes.dygraph():
+        held = dist_model.persistent_tensors(self.dist_main_program(self._engine._mode))
+        own = {name: held[name] for name in pieces if tensors.is_dist(held.get(name))}
+        others = stock(self, {name: piece for name, piece in pieces.items() if name not in own})
+    return {name: own[name] if name in own else others[name] for name in pieces}
 
 
 def _set_state_dict(stock: Any, self: Any, state_dict: Any) -> None:

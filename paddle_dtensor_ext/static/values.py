@@ -129,15 +129,6 @@ def resharded_by_paddle(value: Value, layout: Layout) -> Value:
     return paddle._C_ops.reshard_v2(value, _attr_for(layout))
 
 
-def evened(value: Value) -> Value:
-    """`value`, gathered along the axes that split it unevenly."""
-    layout = layout_or_none(value)
-    if layout is None or not (axes := uneven_axes(layout)):
-        return value
-    placements = tuple(REPLICATE if axis in axes else p for axis, p in enumerate(layout.placements))
-    return resharded_by_paddle(value, static_layout(layout.shape, layout.mesh, placements))
-
-
 def place_on(op: Operation, mesh: Mesh) -> None:
     """Make the ranks of `mesh` run `op`, on its operands as they are laid out now."""
 

@@ -1,134 +1,8 @@
 // Wrapping a local tensor as a DistTensor and unwrapping it, without a copy.
-#include <optional>
-
-#include "bindings/common.h"
-#include "paddle/utils/small_vector.h"
+#include "bindings/layouts.h"
 
 namespace dtx {
 namespace {
-
-namespace pd = phi::distributed;
-
-// runtime/convert.py writes and reads the same codes.
-enum PlacementKind : int64_t { kReplicate, kShard, kPartial, kStridedShard };
-// The kind; the dim or the reduction; the order among the axes that split one dim.
-using PlacementCode = std::tuple<int64_t, int64_t, int64_t>;
-
-std::shared_ptr<pd::Placement> Decode(const PlacementCode& code) {
-  const auto& [kind, value, order] = code;
-  if (kind == kPartial) return std::make_shared<pd::Partial>(static_cast<phi::ReduceType>(value));
-  if (kind != kShard) return std::make_shared<pd::Replicate>();
-#if DTX_PADDLE_VERSION >= 30200
-  if (order != 0) return std::make_shared<pd::CoShard>(value, order);
-#endif
-  return std::make_shared<pd::Shard>(static_cast<int>(value));
-}
-
-PlacementCode Encode(const pd::Placement& placement) {
-  if (placement.is_partial()) {
-    const auto reduction = static_cast<const pd::Partial&>(placement).get_reduce_type();
-    return {kPartial, static_cast<int64_t>(reduction), 0};
-  }
-  if (!placement.is_shard()) return {kReplicate, 0, 0};
-  const auto& shard = static_cast<const pd::Shard&>(placement);
-#if DTX_PADDLE_VERSION >= 30200
-  if (shard.get_split_factor() != 1) return {kStridedShard, shard.get_dim(), 0};
-  return {kShard, shard.get_dim(), shard.get_co_shard_order()};
-#else
-  return {kShard, shard.get_dim(), 0};
-#endif
-}
-
-// A layout in Paddle's terms, with this rank's local shape. Python checks it and caches it.
-class Spec {
- public:
-  Spec(const Sizes& shape, const Sizes& mesh_shape, const Sizes& ranks,
-       const std::vector<std::string>& names, const std::vector<PlacementCode>& codes,
-       const std::optional<Sizes>& local_shape)
-      : dims_(ToDims(shape)), mesh_(mesh_shape, ranks, names) {
-    std::vector<bool> split(shape.size());
-    for (const PlacementCode& code : codes) {
-      placements_.push_back(Decode(code));
-      if (std::get<0>(code) != kShard) continue;
-      nested_ = nested_ || split.at(std::get<1>(code));
-      split.at(std::get<1>(code)) = true;
-    }
-    attr_ = pd::ToTensorDistAttr(mesh_, placements_, dims_);
-    if (local_shape) local_dims_ = ToDims(*local_shape);
-  }
-
-  // None unless `local` is a contiguous dense tensor with data, of this rank's shape.
-  py::object Wrap(py::handle local) const {
-    const DenseTensor* dense = DenseOrNull(local);
-    if (!dense || !Fits(*dense) || !dense->meta().is_contiguous()) return py::none();
-    return ToPython(Make(*dense));
-  }
-
-  // None unless the DistTensor's shard has data, of this rank's shape.
-  py::object Unwrap(py::handle dist) const {
-    const DenseTensor& value = Dist(dist).value();
-    if (!Fits(value)) return py::none();
-    auto local = std::make_shared<DenseTensor>();
-    *local = value;
-    return ToPython(std::move(local));
-  }
-
-  // A DistTensor with no data, but with a place. An empty shard gets none, or it would count as
-  // data.
-  py::object Unallocated(int dtype, const Device& device) const {
-    const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), local_dims_.value_or(dims_));
-    std::shared_ptr<phi::Allocation> holder;
-    if (!local_dims_ || product(*local_dims_) > 0) {
-      holder = std::make_shared<phi::Allocation>(nullptr, 0, ToPlace(device));
-    }
-    return ToPython(Make(DenseTensor(holder, meta)));
-  }
-
- private:
-  bool Fits(const DenseTensor& local) const {
-    return local_dims_ && HasData(local) && local.dims() == *local_dims_;
-  }
-
-  // Assigning a DenseTensor shares its storage and its inplace version counter.
-  std::shared_ptr<DistTensor> Make(const DenseTensor& local) const {
-    std::shared_ptr<DistTensor> dist;
-#if DTX_PADDLE_VERSION >= 30200
-    // The cheaper constructor would respell [Shard(0), Shard(0)] with shard orders.
-    if (nested_) {
-      dist = std::make_shared<DistTensor>(std::make_shared<DenseTensor>(local), dims_, mesh_,
-                                          placements_);
-    }
-#endif
-    if (!dist) dist = std::make_shared<DistTensor>(dims_, attr_);
-    *dist->unsafe_mutable_value() = local;
-    return dist;
-  }
-
-  phi::DDim dims_;
-  pd::ProcessMesh mesh_;
-  pd::Placements placements_;
-  pd::TensorDistAttr attr_;
-  bool nested_ = false;
-  std::optional<phi::DDim> local_dims_;  // none on a rank outside the mesh
-};
-
-// A DistTensor holds its layout twice, and Paddle 2.6 does not always set the second copy.
-#if DTX_PADDLE_VERSION < 30000
-const pd::ProcessMesh& MeshOf(const DistTensor& dist) { return dist.dist_attr().process_mesh(); }
-pd::Placements PlacementsOf(const DistTensor& dist) { return pd::ToPlacements(dist.dist_attr()); }
-#else
-const pd::ProcessMesh& MeshOf(const DistTensor& dist) { return dist.process_mesh(); }
-const pd::Placements& PlacementsOf(const DistTensor& dist) { return dist.placements(); }
-#endif
-
-template <typename Visit>
-void ForEachCode(const DistTensor& dist, Visit visit) {
-  const pd::Placements& placements = PlacementsOf(dist);
-  // Stock code leaves placement lists that are longer or shorter than the mesh.
-  for (size_t axis = 0; axis < MeshOf(dist).shape().size(); ++axis) {
-    visit(axis < placements.size() ? Encode(*placements[axis]) : PlacementCode{kReplicate, 0, 0});
-  }
-}
 
 py::tuple Describe(py::handle object) {
   const DistTensor& dist = Dist(object);
@@ -139,58 +13,6 @@ py::tuple Describe(py::handle object) {
                         codes);
 }
 
-class Key {
- public:
-  // Most numbers take one byte, since Python hashes and compares the key on every call.
-  void Add(int64_t value) {
-    const bool is_small = 0 <= value && value < kLarge;
-    bytes_.push_back(static_cast<char>(is_small ? value : kLarge));
-    if (!is_small) Append(&value, sizeof(value));
-  }
-
-  void AddText(const std::string& text) {
-    Add(text.size());
-    Append(text.data(), text.size());
-  }
-
-  void AddLayout(const DistTensor& dist) {
-    const pd::ProcessMesh& mesh = MeshOf(dist);
-    AddAll(dist.dims().Get(), std::max(dist.dims().size(), 0));
-    AddAll(mesh.shape().data(), mesh.shape().size());
-    AddRanks(mesh.process_ids());
-    for (const std::string& name : mesh.dim_names()) AddText(name);
-    ForEachCode(dist, [this](const PlacementCode& code) {
-      std::apply([this](auto... parts) { (Add(parts), ...); }, code);
-    });
-  }
-
-  py::object bytes() const { return py::bytes(bytes_.data(), bytes_.size()); }
-
- private:
-  static constexpr int64_t kLarge = 255;
-
-  void Append(const void* data, size_t size) {
-    bytes_.append(static_cast<const char*>(data), static_cast<const char*>(data) + size);
-  }
-
-  void AddAll(const int64_t* items, int64_t count) {
-    Add(count);
-    for (int64_t index = 0; index < count; ++index) Add(items[index]);
-  }
-
-  // As runs of consecutive ranks, so that a mesh of thousands has a short key too.
-  void AddRanks(const Sizes& ranks) {
-    Add(ranks.size());
-    for (size_t start = 0, stop = 0; start < ranks.size(); start = stop) {
-      while (++stop < ranks.size() && ranks[stop] == ranks[stop - 1] + 1) continue;
-      Add(ranks[start]);
-      Add(stop - start);
-    }
-  }
-
-  paddle::small_vector<char, 256> bytes_;
-};
-
 // Bytes that are equal when two DistTensors' descriptions are; None for any other object.
 py::object LayoutKey(py::handle object) {
   const DistTensor* dist = DistOrNull(object);
@@ -198,11 +20,6 @@ py::object LayoutKey(py::handle object) {
   Key key;
   key.AddLayout(*dist);
   return key.bytes();
-}
-
-bool NeedsGradient(py::handle tensor) {
-  static PyObject* const name = PyUnicode_InternFromString("stop_gradient");
-  return tensor.attr(name).ptr() != Py_True;
 }
 
 // The arguments besides int that may decide a shape, as in mapping/options.py.

@@ -17,6 +17,16 @@ bool Alias(py::handle target, const DenseTensor& source) {
   return recorded;
 }
 
+// Every tensor object over the target's DistTensor sees the new layout and storage.
+void Adopt(py::handle target, py::handle source) {
+  const DistTensor& from = Dist(source);
+  DistTensor& to = Dist(target);
+  if (&to == &from) return;
+  to.unsafe_set_dims(from.dims());
+  to.unsafe_set_dist_attr(from.dist_attr());
+  Alias(target, from.value());
+}
+
 class Handle {
  public:
   Handle(py::object tensor, py::object checks)
@@ -39,13 +49,7 @@ class Handle {
   }
 
   void ShareDataWith(py::handle other) {
-    const py::object source = SourceOf("_share_data_with", other);
-    const DistTensor& from = Dist(source);
-    DistTensor& to = Dist(tensor_);
-    if (&to == &from) return;
-    to.unsafe_set_dims(from.dims());
-    to.unsafe_set_dist_attr(from.dist_attr());
-    Alias(tensor_, from.value());
+    Adopt(tensor_, SourceOf("_share_data_with", other));
     checks_.attr("cancel_initializer")(tensor_);
   }
 
@@ -78,6 +82,7 @@ void BindHandle(py::module_& module) {
            "Alias the source's storage. Shape, dtype, mesh and placements must be equal already.")
       .def("_share_data_with", &Handle::ShareDataWith, py::arg("source"),
            "Alias the source's storage, and adopt its shape, dtype, mesh and placements.");
+  module.def("adopt", &Adopt);
   module.def("set_local", [](py::handle target, py::handle local) { Alias(target, Local(local)); });
 }
 

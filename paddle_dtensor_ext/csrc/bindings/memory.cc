@@ -66,13 +66,16 @@ struct Bytes {
   size_t offset;
 };
 
-// The buffer, shape and strides in elements from which NumPy makes a view.
+// The buffer, offset, shape and strides in elements from which NumPy makes a view.
 py::tuple HostBuffer(py::handle tensor) {
   const DenseTensor& local = WithData(tensor);
   if (!IsHost(local.place())) throw py::value_error("device memory is not a host buffer");
   py::object strides = py::none();
   if (!local.meta().is_contiguous()) strides = ToTuple(local.strides());
-  return py::make_tuple(Bytes(local), ToTuple(local.dims()), strides);
+  // From the allocation's start, since a reversed view reaches below its first element.
+  Bytes bytes(local);
+  const size_t offset = std::exchange(bytes.offset, 0);
+  return py::make_tuple(bytes, offset, ToTuple(local.dims()), strides);
 }
 
 // The bytes of a contiguous host tensor of this shape, marked as written. None for any other.

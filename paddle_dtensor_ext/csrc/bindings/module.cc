@@ -3,17 +3,18 @@
 namespace dtx {
 
 using Binder = void(py::module_&);
-Binder BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindForks,
-    BindGloo, BindHandle, BindMemory, BindSteps, BindStructs, BindWatchdog;
+Binder BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
+    BindForks, BindGate, BindGloo, BindHandle, BindMemory, BindPieces, BindSteps, BindStructs,
+    BindWatchdog;
 
 }  // namespace dtx
 
 PYBIND11_MODULE(dtx_native, module) {
   using namespace dtx;
   module.attr("checks") = py::dict();
-  for (Binder* bind :
-       {BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindForks,
-        BindGloo, BindHandle, BindMemory, BindSteps, BindStructs, BindWatchdog}) {
+  for (Binder* bind : {BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor,
+                       BindEntryPoints, BindForks, BindGate, BindGloo, BindHandle, BindMemory,
+                       BindPieces, BindSteps, BindStructs, BindWatchdog}) {
     bind(module);
   }
 }

@@ -203,6 +203,8 @@ py::object WithoutData(py::handle object) {
 
 void BindAutograd(py::module_& module) {
   module.def("without_data", &WithoutData);
+  module.def("node_address",
+             [](py::handle tensor) { return reinterpret_cast<uintptr_t>(NodeOf(tensor)); });
   module.def("study_node", &StudyNode);
   module.def("mend_node", [](py::handle output) { Mend(NodeOf(output)); });
 }

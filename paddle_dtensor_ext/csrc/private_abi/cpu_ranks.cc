@@ -1,4 +1,4 @@
-// What install() changes inside Paddle's libraries, so that CPU ranks can rehearse a GPU job.
+// What we change inside Paddle's libraries, so that CPU ranks can rehearse a GPU job.
 #include <elf.h>
 #include <link.h>
 #include <sys/mman.h>
@@ -153,20 +153,24 @@ int CollectCallEntries(dl_phdr_info* library, size_t, void* found) {
   return 0;
 }
 
+// Found once, since the search reads 40 MiB of symbol tables.
+const std::vector<CallEntry>& CallEntries() {
+  static const auto entries = [] {
+    std::vector<CallEntry> found;
+    dl_iterate_phdr(&CollectCallEntries, &found);
+    return found;
+  }();
+  return entries;
+}
+
 void DefaultToHost(bool enable) {
-  static std::vector<CallEntry> entries;
-  for (const CallEntry& entry : entries) entry.Write(entry.original);
-  entries.clear();
-  if (enable) dl_iterate_phdr(&CollectCallEntries, &entries);
-  for (const CallEntry& entry : entries) entry.Write(reinterpret_cast<void*>(&HostPlace));
+  for (const CallEntry& entry : CallEntries()) {
+    entry.Write(enable ? reinterpret_cast<void*>(&HostPlace) : entry.original);
+  }
 }
 
 // A CUDA build has a default place, and needs no other.
-bool CanRedirectDefaultPlace() {
-  std::vector<CallEntry> entries;
-  dl_iterate_phdr(&CollectCallEntries, &entries);
-  return DTX_CUDA_BUILD || !entries.empty();
-}
+bool CanRedirectDefaultPlace() { return DTX_CUDA_BUILD || !CallEntries().empty(); }
 
 }  // namespace
 

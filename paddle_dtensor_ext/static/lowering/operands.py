@@ -1,62 +1,56 @@
-"""Correcting the layouts that Paddle's sharding rules ask of an op, before its passes act on them."""
+"""Gathering for the ops that did not pass the gate: those of Paddle's passes, or of a program older than the gate."""
 
 from collections.abc import Collection
 from typing import Any
 
+from paddle.base import core
 from paddle.base.libpaddle import pir
 
 from .. import values
+from ..operators import gate
 from ..values import Operation
 
 # These read only the shape of a piece, and Paddle's passes correct their results.
 _SHAPE_READERS = ("pd_op.shape", "pd_op.shape64", "pd_op.numel")
+_OPTIMIZE = int(core.op_proto_and_checker_maker.OpRole.Optimize)
 
 
 def gather_where_rules_err(program: Any) -> None:
     for op in values.ops_in(program.global_block().ops):
         if op.dist_attr is None or not op.name().startswith("pd_op.") or op.name() in _SHAPE_READERS:
             continue
-        operands, results = op.dist_attr.operands(), op.dist_attr.results()
-        told = [attr.as_tensor_dist_attr() for attr in results if attr]
-        if not told or any(attr is None for attr in told):
-            continue
-        if _is_wrongly_summed(op):
-            axes = set(told[0].partial_dims)
-        else:
-            # Some rules compute on an uneven piece, and label the result replicated. The gradient of flatten
-            # does so with any piece.
-            kept = {axis for attr in told for axis in (*attr.dims_mapping, *attr.partial_dims)}
-            axes = _split_axes(op, uneven_only=op.name() != "pd_op.flatten_grad") - kept
-            if op.name() in ("pd_op.flatten", "pd_op.flatten_grad"):  # Paddle 3.0 keeps these split
-                axes |= _split_axes(op, uneven_only=True)
-        if axes:
-            results = [_replicated_on(attr, axes) for attr in results]
-            operands = [_replicated_on(attr, axes) for attr in operands]
+        if op.num_operands() and not op.num_regions() and (axes := _unsafe_axes(op)):
+            results = [_replicated_on(attr, axes) for attr in op.dist_attr.results()]
+            operands = [_replicated_on(attr, axes) for attr in op.dist_attr.operands()]
             op.dist_attr = pir.create_op_dist_attribute(
                 op.dist_attr.process_mesh, operands, results, op.dist_attr.chunk_id
             )
 
 
-def _is_wrongly_summed(op: Operation) -> bool:
-    """Whether Paddle would add up the ranks' results, although this is no sum."""
-    return op.name() == "pd_op.logsumexp" or (
-        op.name() == "pd_op.p_norm" and op.attrs()["porder"] not in (0, 1)
-    )
-
-
-def _split_axes(op: Operation, *, uneven_only: bool) -> set[int]:
+def _unsafe_axes(op: Operation) -> set[int]:
+    name = op.name().removeprefix("pd_op.").replace("_grad", "")
+    if op.op_role != _OPTIMIZE and not gate.keeps_paddles_rule(name):
+        return set(range(op.dist_attr.process_mesh.ndim))
+    told = [attr.as_tensor_dist_attr() for attr in op.dist_attr.results() if attr]
+    if not told or any(attr is None for attr in told):
+        return set()
+    # Some rules compute on an uneven piece and label the result replicated, and `mean` averages the ranks' means.
+    is_mean = name == "mean"
+    kept = {axis for attr in told for axis in (*attr.dims_mapping, *(() if is_mean else attr.partial_dims))}
     found = set()
     for value, attr in zip(op.operands_source(), op.dist_attr.operands(), strict=True):
         wanted = attr.as_tensor_dist_attr() if attr else None
         if wanted is not None and values.is_dist(value):
             for size, axis in zip(value.shape, wanted.dims_mapping, strict=False):
-                if axis >= 0 and (not uneven_only or (size > 0 and size % wanted.process_mesh.shape[axis])):
+                if axis >= 0 and (size % wanted.process_mesh.shape[axis] if size > 0 else is_mean):
                     found.add(axis)
-    return found
+    return found - kept
 
 
 def _replicated_on(attr: Any, axes: Collection[int]) -> Any:
     stated = attr.as_tensor_dist_attr() if attr else None
+    if attr and stated is None and (items := attr.as_array_attr()) is not None:
+        return pir.create_array_attribute([_replicated_on(items[at], axes) for at in range(len(items))])
     if stated is None or not any(axis in axes for axis in (*stated.dims_mapping, *stated.partial_dims)):
         return attr
     return pir.create_tensor_dist_attribute(

@@ -1,17 +1,20 @@
 """From a distributed program to the dense one that this rank runs: Paddle's passes, and our part in them."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
+from paddle.base import core
 from paddle.base.libpaddle import pir
 
 from ...errors import UnsupportedError
 from ...layout import Layout, Mesh
-from ...runtime import convert, devices, hooks, memory, modes, world
+from ...runtime import convert, devices, hooks, modes, world
 from ...runtime.patcher import Patcher
 from .. import moves, steps, values
+from ..operators import gate
 from ..values import Operation, Value
 from . import operands, stock_collectives
 
@@ -67,7 +70,7 @@ def lower(program: Any, before_dense: Callable[[], object]) -> None:
     """Lower `program` in place. `before_dense` is called while it still has this rank's distributed values."""
     from paddle.distributed.auto_parallel.static import mix_to_dist_pass, pir_pass, utils
 
-    with paddle.static.program_guard(program):
+    with paddle.static.program_guard(program), gate.standing_aside():
         mix_to_dist_pass.apply_mix2dist_pass(program)
         utils.set_all_ops_op_role(program.global_block(), pir_pass.OpRole.Forward)
         operands.gather_where_rules_err(program)
@@ -87,6 +90,20 @@ def reshard_by_steps(patcher: Patcher, prefers_stock: Callable[[], bool] = lambd
     functions, ours = reshard_functions(), ReshardBySteps(prefers_stock)
     functions.insert(0, ours)
     patcher.callback(functions.remove, ours)
+
+
+def complete_meshes(stock: Any, program: Any, block: Any = None) -> None:
+    """Paddle gives a dense op the mesh of its operands, and raises if an optional one is absent. One stands in."""
+    absent = []
+    for op in (block or program.global_block()).ops:
+        present = [value for value in op.operands_source() if value is not None and value.initialized()]
+        for operand in op.operands() if op.dist_attr is None and present else ():
+            if not any(operand.source() is not None and operand.source().is_same(value) for value in present):
+                absent.append(operand)
+                operand.set_source(present[0])
+    stock(program, block)
+    for operand in absent:
+        operand.set_source(pir.Value())
 
 
 def mark_other_ranks_ops(program: Any) -> None:
@@ -114,7 +131,8 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
     with modes.static(), paddle.static.program_guard(program):
         for op in list(values.ops_in(block.ops)):
             _fit_local_shapes(op)
-        stock_pass(program)
+        with _sparing_dense_reshapes(block):
+            stock_pass(program)
         for op in list(values.ops_in(block.ops)):
             step = steps.step_of(op)
             if step is not None and step.run is None:
@@ -122,6 +140,22 @@ def make_dense(program: Any, stock_pass: Callable[[Any], object]) -> None:
             elif op.has_attr("ring_id") and devices.current().is_host:
                 stock_collectives.replace(op)
         _match_lists_to_items(list(values.ops_in(block.ops)))
+
+
+@contextlib.contextmanager
+def _sparing_dense_reshapes(block: Any) -> Iterator[None]:
+    """Paddle's pass writes the result's shape into every reshape, and raises or errs if that is not known yet."""
+    spared = []
+    for op in block.ops:
+        if op.name() == "pd_op.reshape" and not op.result(0).is_dist():
+            with steps.in_front_of(op):
+                decoy = paddle._C_ops.full_int_array(op.result(0).shape, core.DataType.INT64, core.CPUPlace())
+            spared.append((op, op.operand_source(1), decoy))
+            op.operand(1).set_source(decoy)
+    yield
+    for op, shape, decoy in spared:
+        op.operand(1).set_source(shape)
+        decoy.get_defining_op().erase()
 
 
 def _refuse_repeated_draws(ops: Sequence[Operation]) -> None:
@@ -141,37 +175,11 @@ def _fit_local_shapes(op: Operation) -> None:
             result.set_type(pir.cvt_to_dist_type(result.type(), result.dist_attr(), shape))
         if layout is not None and op.name() == "pd_op.full":
             op.set_int_array_attr("shape", shape)
-    if op.name() in ("pd_op.mean", "pd_op.mean_all"):
-        _guard_mean(op)
 
 
 def _layout_if_sharded(value: Value) -> Layout | None:
     is_sharded = values.is_dist(value) and max(value.dist_attr().dims_mapping, default=-1) >= 0
     return values.distributed_layout(value) if is_sharded else None
-
-
-def _guard_mean(op: Operation) -> None:
-    """Paddle averages the ranks' own means, so their pieces must be even. A dynamic dim is checked on each run."""
-    source, result = _layout_if_sharded(op.operand_source(0)), values.layout_or_none(op.result(0))
-    if source is None or result is None:
-        return
-
-    def require_even(layout: Layout) -> None:
-        if not result.partials.keys().isdisjoint(values.uneven_axes(layout)):
-            raise UnsupportedError(
-                "mean: a static program averages the ranks' own means, which is wrong for the uneven pieces of "
-                f"{layout}. Divide a sum by the count instead."
-            )
-
-    def check(local: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
-        require_even(moves.sized(source, local))
-        return memory.allocate_like(local, [1])
-
-    require_even(source)
-    dims = zip(source.shape, source.dim_axes, strict=True)
-    if any(size < 0 and not result.partials.keys().isdisjoint(axes) for size, axes in dims):
-        with steps.in_front_of(op):
-            steps.append(steps.Step("mean", check), op.operand_source(0), (1,), source.mesh)
 
 
 def _drop(op: Operation) -> None:

@@ -158,12 +158,12 @@ def test_set_refuses_any_other_source(source):
     assert_array_equal(local(target), VALUES[:3] + 1)
 
 
-def test_a_backward_notices_set_and_later_writes_to_the_source():
-    weight, source = (sharded([1, 2], mesh_of(1), R(), grad=True) for _ in range(2))
+def test_a_backward_keeps_the_values_from_before_set_and_notices_later_writes_to_the_source():
+    weight, source = (sharded(values, mesh_of(1), R(), grad=True) for values in ([1, 2], [5, 6]))
     loss = (weight * weight).sum()
     dtx.get_tensor(weight).set(dtx.get_tensor(source))
-    with pytest.raises(RuntimeError, match="modified by an inplace"):
-        loss.backward()
+    loss.backward()
+    assert (local(weight).tolist(), local(weight.grad).tolist()) == ([5, 6], [2, 4])
 
     weight = sharded([1, 2], mesh_of(1), R(), grad=True)
     dtx.get_tensor(weight).set(dtx.get_tensor(source))

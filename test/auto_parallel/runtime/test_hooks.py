@@ -21,7 +21,11 @@ from paddle_dtensor_ext.errors import GradientError
 from paddle_dtensor_ext.params import optimizers
 from paddle_dtensor_ext.runtime import hooks
 
-UNDONE = [name for name, row in hooks.TABLE.items() if row.when in (hooks.When.NEED, hooks.When.INSTALL)]
+UNDONE = [
+    name
+    for name, row in hooks.TABLE.items()
+    if row.when in (hooks.When.NEED, hooks.When.FIRST_USE, hooks.When.INSTALL)
+]
 
 IMPORT = """
 import paddle, paddle.distributed, paddle_snapshot
@@ -111,7 +115,7 @@ def test_install_reaches_every_module_and_the_manual_lists_what_changed():
         "local_map",
         "set_value",
         "load_state_dict",
-        "mean",
+        "dropout",
     }
     assert [name for name in changed if not re.search(rf"[`.]{name}[`(]", manual)] == []
 

@@ -13,7 +13,7 @@ from support import MIB, P, R, S, local, mesh_of, peak_memory, placements_of, re
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
-from paddle_dtensor_ext.errors import CommunicationError, GradientError, LayoutError, UnsupportedError
+from paddle_dtensor_ext.errors import CommunicationError, GradientError, LayoutError
 from paddle_dtensor_ext.runtime import convert
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -399,13 +399,54 @@ def test_what_a_program_cannot_do_is_refused_by_name(message):
 
 @pytest.mark.parametrize("shape", [[5, 2], [None, 2]])
 @pytest.mark.on_ranks
-def test_a_mean_of_uneven_shards_is_refused(shape):
+def test_a_mean_of_uneven_shards_is_the_dense_one(shape):
     x = numbers(5, 2)
-    with building() as program, pytest.raises(UnsupportedError, match="mean: .*uneven"):
+    with building() as program:
         mean = fed("x", x, mesh_of(), [S(0)], shape=shape).mean()
-        dtx.static.run(program, {"x": x}, [mean])
-    if shape[0] is None:
-        assert_allclose(whole(dtx.static.run(program, {"x": x[:4]}, [mean])[0]), x[:4].mean())
+        assert_allclose(whole(dtx.static.run(program, {"x": x}, [mean])[0]), x.mean())
+
+
+@pytest.mark.parametrize("operator", ["mean", "logsumexp", "flatten", "t", "sum"])
+def test_a_program_that_was_built_before_our_first_call_is_right_too(operator):
+    def on_rank():
+        x = numbers(5, 2)
+        with building() as program:
+            rows = dist.shard_tensor(paddle.static.data("x", x.shape, x.dtype.name), mesh_of(), [S(0)])
+            result = getattr(paddle, operator)(rows)
+        (found,) = dtx.static.run(program, {"x": x}, [result])
+        assert_allclose(whole(found), getattr(paddle, operator)(paddle.to_tensor(x)).numpy(), 1e-6)
+
+    run_ranks(on_rank, 2)
+
+
+@pytest.mark.on_ranks
+def test_a_batch_of_any_size_goes_through_ordinary_operators():
+    x, weight = numbers(5, 4), numbers(4, 6)
+    with building() as program:
+        rows, columns = (
+            fed("x", x, mesh_of(), [S(0)], shape=[None, 4]),
+            fed("w", weight, mesh_of(), [R()], grad=True),
+        )
+        loss = paddle.log1p((rows @ columns).reshape([-1, 2, 3]).abs()).sum(1).mean()
+        (gradient,) = paddle.static.gradients(loss, columns)
+    for count in (5, 2):
+        found = dtx.static.run(program, {"x": x[:count], "w": weight}, [loss, gradient])
+        product = x[:count] @ weight
+        assert_allclose(whole(found[0]), np.log1p(np.abs(product)).sum() / (3 * count), 1e-6)
+        assert_allclose(
+            whole(found[1]), x[:count].T @ (np.sign(product) / (1 + np.abs(product))) / (3 * count), 1e-5
+        )
+
+
+@pytest.mark.parametrize("flag", [True, False])
+@pytest.mark.on_ranks
+def test_branches_may_give_different_layouts(flag):
+    x = numbers(4, 4)
+    with building() as program:
+        rows, choice = fed("x", x, mesh_of(), [S(0)]), fed("flag", np.array([flag]))
+        result = paddle.static.nn.cond(choice, lambda: rows * 2, lambda: rows.t())
+    (found,) = dtx.static.run(program, {"x": x, "flag": np.array([flag])}, [result])
+    assert_allclose(whole(found), 2 * x if flag else x.T)
 
 
 def test_a_run_that_cannot_be_right_is_refused_by_name():

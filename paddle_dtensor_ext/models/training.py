@@ -11,13 +11,11 @@ from paddle.nn.initializer.lazy_init import lazy_init_helper
 from paddle.optimizer import Optimizer
 
 from ..fill import lazy_parameters
-from ..models import materializing
-from ..models.optimizer_state import create_state
 from ..params import lazy, optimizers
-from ..runtime import hooks, tensors, version
+from ..runtime import hooks, version
 from ..runtime.patcher import Patcher
-from ..static import dist_model
-from .arguments import supported_spec
+from ..runtime.tensors import supported_spec
+from .optimizer_state import create_state
 
 
 @hooks.TRAINING.implement
@@ -28,8 +26,6 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(api._ShardOptimizer, "state_dict", _state_dict)
     if not issubclass(api._ShardOptimizer, Optimizer):
         patcher.wrap(api._ShardOptimizer, "_shard_accumulator", _shard_accumulator)
-    if version.HAS_DISTRIBUTED_PIR:
-        patcher.wrap(api.DistModel, "train", _train)
 
 
 def _initialize(stock: Any, self: paddle.Tensor) -> None:
@@ -88,15 +84,3 @@ def _is_ours(parameter: Any) -> bool:
     # Paddle's fully_shard marks the parameters whose state it lays out itself.
     is_foreign = parameter.is_dist() and not supported_spec(parameter)
     return not is_foreign and not hasattr(parameter, "_need_shard_auto")
-
-
-def _train(stock: Any, self: Any) -> None:
-    """The first call hands the parameters to the program, so they must have their values."""
-    if self._in_pir_mode and not self._engine._has_prepared["train"]:
-        layer = dist_model.layer_of(self)
-        meshes = {spec.layout.mesh for p in layer.parameters() if (spec := tensors.spec_or_none(p))}
-        armed = [p for p in layer.parameters() if lazy.init_function_of(p)]
-        lazy.agree_on(((p, meshes) for p in armed), "DistModel.train")
-        if any(lazy.is_lazy(p) and lazy.init_function_of(p) for p in armed):
-            materializing.fill_layer(layer, None)
-    stock(self)

@@ -1,4 +1,4 @@
-"""Under install(), `.grad` is the sum over several backwards, however each labels its gradient."""
+"""`.grad` is the sum over several backwards, however each labels its gradient."""
 
 import numpy as np
 import paddle
@@ -16,12 +16,11 @@ WEIGHT = VALUES[:4].T.copy()
 # The rows of each micro-batch, and what the weight goes through. Some give a Partial gradient and some a reduced one.
 STEPS = [
     (4, lambda w: w),
+    (4, lambda w: w.expand([4, 4])),
     (4, lambda w: w / 2),
     (5, lambda w: w.clone()),
     (4, lambda w: w.clone()),
 ]
-if version.NUMBERS >= (3,):  # Paddle 2.6 leaves a dense weight dense, and then this backward raises
-    STEPS.insert(1, (4, lambda w: w.expand([4, 4])))
 
 
 def parameter():
@@ -50,14 +49,11 @@ def assert_accumulates(w, steps):
     for rows, change in steps:
         (dense(VALUES[:rows]) @ change(reference)).sum().backward()
         (sharded(VALUES[:rows], mesh_of(), S(0)) @ change(w)).sum().backward()
-        assert_allclose(whole(w.grad), local(reference.grad), atol=1e-5)
+        assert_allclose(whole(w.grad) if w.is_dist() else local(w.grad), local(reference.grad), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("leaf", "reduced_first"),
-    # A dense leaf must first meet the batch itself.
-    [(leaf, first) for leaf in LEAVES for first in (False, True) if not (first and leaf.startswith("dense"))],
-)
+@pytest.mark.parametrize("reduced_first", [False, True])
+@pytest.mark.parametrize("leaf", LEAVES)
 @pytest.mark.on_ranks(timeout=60)
 def test_partial_and_reduced_gradients_add_up_on_every_kind_of_leaf(leaf, reduced_first):
     dtx.install()

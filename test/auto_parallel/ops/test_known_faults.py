@@ -12,12 +12,9 @@ from programs import batches, building, fed, needs_pir, to_static
 from support import P, R, S, dense, local, mesh_of, placements_of, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
-# Paddle 2.6 aborts when one of its operators gathers an uneven shard.
-ROWS = 5 if version.NUMBERS >= (3,) else 4
-VALUES = np.random.default_rng(0).normal(size=(ROWS, 6)).astype("float32")
+VALUES = np.random.default_rng(0).normal(size=(5, 6)).astype("float32")
 OPERATORS = {
     "t": paddle.t,
     "T": lambda x: x.T,
@@ -28,8 +25,6 @@ OPERATORS = {
     "logsumexp": lambda x: x.logsumexp(0),
     "logsumexp by keyword": lambda x: paddle.logsumexp(x=x, axis=1),
 }
-if version.NUMBERS < (3,):
-    del OPERATORS["flatten"]  # Paddle 2.6 crashes in it, on a replicated tensor too
 
 
 def loss_of(result):
@@ -48,7 +43,6 @@ def assert_as_dense(name, result, gradient):
 @pytest.mark.parametrize("placed", ["S1 S0", "P S1"])
 @pytest.mark.on_ranks(4)
 def test_operators_equal_dense_on_uneven_rows_and_even_columns(name, placed):
-    dtx.install()
     x = sharded(VALUES, mesh_of(2, 2), *read_placements(placed), grad=True)
     result = OPERATORS[name](x)
     loss_of(dtx.full_tensor(result)).backward()
@@ -57,7 +51,6 @@ def test_operators_equal_dense_on_uneven_rows_and_even_columns(name, placed):
 
 def test_a_transpose_stays_sharded():
     def on_rank():
-        dtx.install()
         assert placements_of(sharded(VALUES, mesh_of(2, 2), S(1)).t()) == "[Shard(0), Replicate()]"
 
     run_ranks(on_rank, 4)
@@ -115,7 +108,7 @@ def changed(operate):
 
 EVEN, UNEVEN, EMPTY = (6, 6, 6), (5, 5, 4), (2, 4, 4)
 # Each with the shape and placement on which Paddle alone is wrong.
-MENDED = {
+FAULTS = {
     "concat": (lambda x: paddle.concat([x, x * x]), UNEVEN, P),
     "unbind": (lambda x: x.unbind(1)[2], UNEVEN, P),
     "layer_norm": (lambda x: F.layer_norm(x, [4], constant(4), constant(4)), UNEVEN, P),
@@ -148,23 +141,18 @@ MENDED = {
     "fill_": (lambda x: x.detach().clone().fill_(2), UNEVEN, P),
     "assign": (lambda x: changed(lambda y: paddle.assign(constant(*UNEVEN), y))(x.detach()), UNEVEN, P),
     "setitem": (changed(lambda y: y.__setitem__(1, 2.0)), UNEVEN, P),
+    "sum": (lambda x: x.sum(1), UNEVEN, P),
+    "slice": (lambda x: x[:, 1:], UNEVEN, P),
     "unsqueeze_": (changed(lambda y: y.unsqueeze_(0)), EVEN, 1),
 }
-if version.NUMBERS < (3,):
-    # Paddle 2.6 raises or aborts in these: on a -1 in a shape, and on an operand that is a constant.
-    for name in ("view", "stack", "conv2d", "grouped conv2d"):
-        del MENDED[name]
-    MENDED["sum"] = (lambda x: x.sum(1), UNEVEN, P)
-    MENDED["slice"] = (lambda x: x[:, 1:], UNEVEN, P)
 if hasattr(paddle.incubate.nn.functional, "swiglu"):
-    MENDED["swiglu"] = (paddle.incubate.nn.functional.swiglu, EVEN, 2)
+    FAULTS["swiglu"] = (paddle.incubate.nn.functional.swiglu, EVEN, 2)
 
 
-@pytest.mark.parametrize("name", MENDED)
+@pytest.mark.parametrize("name", FAULTS)
 @pytest.mark.on_ranks(3)
-def test_mended_operators_equal_dense_where_paddle_alone_is_wrong(name):
-    dtx.install()
-    function, shape, dim = MENDED[name]
+def test_operators_equal_dense_where_paddle_alone_is_wrong(name):
+    function, shape, dim = FAULTS[name]
     check(name, function, mesh_of(), (shape, [P() if dim is P else S(dim)]))
 
 
@@ -183,7 +171,6 @@ OF_REPLICAS = {
 @pytest.mark.parametrize("name", OF_REPLICAS)
 @pytest.mark.on_ranks
 def test_a_replicated_result_that_meets_a_sharded_batch_has_the_dense_gradient(name):
-    dtx.install()
     function = OF_REPLICAS[name]
     shape = (4, *function(constant(4, 6)).shape)
     check(name, lambda x, batch: function(x) * batch, mesh_of(), ((4, 6), [R()]), (shape, [S(0)]))
@@ -193,14 +180,12 @@ def test_a_replicated_result_that_meets_a_sharded_batch_has_the_dense_gradient(n
 @pytest.mark.parametrize("shape", [EVEN, UNEVEN])
 @pytest.mark.on_ranks(3)
 def test_transposing_in_place_equals_dense(shape, placement):
-    dtx.install()
     transposed = changed(lambda y: paddle.transpose_(y, [2, 0, 1]))
     check("transpose_", transposed, mesh_of(), (shape, read_placements(placement)))
 
 
 def test_transposing_in_place_returns_the_tensor_and_refuses_a_leaf():
     def on_rank():
-        dtx.install()
         x = sharded(normal(6, 6), mesh_of(), S(0))
         assert paddle.t_(x) is x
         assert whole(x).tolist() == normal(6, 6).T.tolist()
@@ -212,7 +197,6 @@ def test_transposing_in_place_returns_the_tensor_and_refuses_a_leaf():
 
 def test_a_partial_tensor_that_is_written_stays_partial_and_its_aliases_follow():
     def on_rank():
-        dtx.install()
         x = placed(normal(3, 3), mesh_of(), [P()]).detach()
         x.detach().fill_(2)
         assert placements_of(x) == "[Partial(sum)]"
@@ -243,7 +227,6 @@ def drawn_products():
 @pytest.mark.parametrize(("name", "left", "right"), list(drawn_products()))
 @pytest.mark.on_ranks(4)
 def test_products_equal_dense_for_any_placements_of_uneven_factors(name, left, right):
-    dtx.install()
     function, *shapes = PRODUCTS[name]
     check(name, function, mesh_of(2, 2), *zip(shapes, map(read_placements, (left, right)), strict=True))
 
@@ -268,7 +251,6 @@ def perceptron(activation, hidden):
 @pytest.mark.parametrize("activation", [nn.GELU, nn.ReLU, nn.Silu, nn.Tanh, nn.Softmax])
 @pytest.mark.on_ranks
 def test_a_tensor_parallel_perceptron_trains_as_dense_on_uneven_shards(ranks, shape, hidden, activation):
-    dtx.install()
     mesh, values = mesh_of(*shape), normal(5, 8)
     plan = {"up.weight": [S(1)], "up.bias": [S(0)], "down.weight": [S(0)]}
     x = sharded(values, mesh, R(), S(0)) if len(shape) == 2 else dense(values)
@@ -280,13 +262,12 @@ def test_a_tensor_parallel_perceptron_trains_as_dense_on_uneven_shards(ranks, sh
             loss_of(layer(batch)).backward(), optimizer.step(), optimizer.clear_grad()
     for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert_allclose(whole(found), local(expected), atol=1e-5)
-    if activation is nn.GELU and (hidden > shape[0] or version.HAS_EMPTY_OPERANDS):
+    if activation is nn.GELU:
         assert placements_of(model.act(model.up(x))).startswith("[Shard(1)")
 
 
 def test_an_uneven_perceptron_runs_on_a_rank_outside_its_mesh():
     def on_rank():
-        dtx.install()
         mesh, plan = mesh_of(ranks=[0, 1]), {"up.weight": [S(1)], "down.weight": [S(0)]}
         reference, model = perceptron(nn.GELU, 7), dtx.shard_parameters(perceptron(nn.GELU, 7), mesh, plan)
         loss_of(reference(constant(5, 8))).backward()
@@ -316,7 +297,7 @@ def test_dense_functions_with_these_operators_still_convert(full_graph):
     run_ranks(on_rank, 1)
 
 
-def test_a_layer_that_holds_a_mended_function_can_be_pickled():
+def test_a_layer_that_holds_a_gated_function_can_be_pickled():
     def on_rank():
         dtx.install()
         stored = pickle.dumps([paddle.tanh, F.sigmoid, paddle.matmul])
@@ -328,7 +309,7 @@ def test_a_layer_that_holds_a_mended_function_can_be_pickled():
 
 
 @needs_pir
-def test_a_mended_function_breaks_no_graph():
+def test_a_gated_function_breaks_no_graph():
     from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 
     def on_rank():
@@ -374,7 +355,6 @@ def squared_error(out, labels):
 @needs_pir
 def test_a_model_that_transposes_an_uneven_weight_trains_under_to_static():
     def on_rank():
-        dtx.install()
         reference, model, mesh = Tied(), Tied(), mesh_of()
         optimizer = paddle.optimizer.SGD(0.05, parameters=reference.parameters())
         for x, labels in batches(2):

@@ -1,6 +1,7 @@
-"""Methods and operators of tensors. For a dense tensor each adapter calls Paddle's at once."""
+"""Methods of tensors that handle storage, and so pass no operator. A dense tensor gets Paddle's at once."""
 
 import copy
+import functools
 import math
 from typing import Any
 
@@ -8,15 +9,13 @@ import paddle
 from paddle.base import core, unique_name
 from paddle.base.framework import EagerParamBase
 
-from .. import api, dtypes
-from ..eager import boundary, resharding
+from ..eager import assigning
 from ..fill import lazy_parameters
-from ..layout import Partial, Placement, Shard
-from ..layout.placement import without_partials
 from ..params import lazy, parameters, stale_optimizers
-from ..runtime import convert, hooks, memory, tensors, version, world
+from ..runtime import hooks, memory, native, tensors
+from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
-from .arguments import supported_spec
+from ..runtime.tensors import supported_spec
 
 
 @hooks.TENSOR_METHODS.implement
@@ -25,16 +24,36 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(paddle.Tensor, "get_tensor", _get_tensor)
     patcher.wrap(paddle.Tensor, "__deepcopy__", _deepcopy)
     patcher.wrap(EagerParamBase, "__deepcopy__", _deepcopy)
-    # Below paddle.mean, so that the losses, which call these directly, are covered too.
-    patcher.wrap(paddle._C_ops, "mean", _mean)
-    patcher.wrap(paddle._C_ops, "mean_all", _mean)
+    for name in ("get_strides", "stride"):
+        patcher.wrap(paddle.Tensor, name, _strides)
+    stock = vars(paddle.Tensor)["strides"]
+    patcher.set(
+        paddle.Tensor, "strides", property(functools.partial(_strides, stock.__get__), doc=stock.__doc__)
+    )
+
+
+def _strides(stock: Any, self: paddle.Tensor, dim: int | None = None) -> Any:
+    """Those of the whole tensor, since `as_strided` runs on that. Paddle gives the shard's."""
+    if not tensors.is_dist(self):
+        return stock(self) if dim is None else stock(self, dim)
+    strides = [math.prod(self.shape[at + 1 :]) for at in range(self.ndim)]
+    return strides if dim is None else strides[dim]
+
+
+@eager_entry_point
+def set_value(tensor: paddle.Tensor, value: Any) -> None:
+    assigning.set_value(tensor, value)
+
+
+def _native_handle(tensor: paddle.Tensor) -> Any:
+    return native.load().DistTensorHandle(tensor, tensors)
 
 
 def _set_value(stock: Any, self: paddle.Tensor, value: Any) -> None:
     if not supported_spec(self) or (tensors.is_dist(value) and not supported_spec(value)):
         stock(self, value)
     elif value is not self:
-        api.set_value(self, value)
+        set_value(self, value)
 
 
 def _get_tensor(stock: Any, self: paddle.Tensor) -> Any:
@@ -66,8 +85,8 @@ class _Handle:
         if type(source) is core.DistTensor:  # one of Paddle's, which does not tell whose it is
             self.__getattr__(method)(source)
         else:
-            source = api.get_tensor(source._tensor) if type(source) is _Handle else source
-            getattr(api.get_tensor(self._tensor), method)(source)
+            source = _native_handle(source._tensor) if type(source) is _Handle else source
+            getattr(_native_handle(self._tensor), method)(source)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -102,48 +121,3 @@ def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.T
     if lazy.is_lazy(self):
         lazy.defer(result, lazy_parameters.initialize)
     return result
-
-
-def _mean(stock: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    """Paddle averages the ranks' means, which is right only where their shards are of one size."""
-    spec = supported_spec(x)
-    if spec is None or spec.box is None or not (spec.layout.shard_axes or spec.layout.partials):
-        return stock(x, *args, **kwargs)
-    layout, (axis, keepdim) = spec.layout.reduced, args or (None, False)
-    dims = _dims_of(axis, len(layout.shape))
-    drops_partials = spec.layout.partials and version.NUMBERS < (3,)
-    if not dims or (all(len(set(layout.sizes(dim))) == 1 for dim in dims) and not drops_partials):
-        return stock(x, *args, **kwargs)
-
-    def reduced(placement: Placement) -> Placement:
-        if not isinstance(placement, Shard):
-            return placement
-        dropped = 0 if keepdim else sum(dim < placement.dim for dim in dims)
-        return Partial() if placement.dim in dims else Shard(placement.dim - dropped, placement.order)
-
-    local = boundary.to_local(resharding.reshard(x, layout.mesh, layout.placements))
-    dtype = memory.dtype_of(x)
-    wide = "float32" if dtypes.is_narrow_float(dtype) else "float64" if dtype.kind in "biu" else None
-    total = paddle.sum(local.astype(wide) if wide else local, dims, keepdim=keepdim)
-    shape = tuple(
-        1 if dim in dims else size for dim, size in enumerate(layout.shape) if keepdim or dim not in dims
-    )
-    placements, check = tuple(map(reduced, layout.placements)), world.checks_replicas(None)
-    summed = without_partials(placements)
-    total = boundary.from_local(total, layout.mesh, placements, shape, check)
-    total = boundary.to_local(resharding.reshard(total, layout.mesh, summed))
-    mean = total / math.prod(layout.shape[dim] for dim in dims)
-    result = boundary.from_local(mean.astype(x.dtype) if wide else mean, layout.mesh, summed, shape, check)
-    out = kwargs.get("out")
-    return result if out is None else paddle.assign(result, out)
-
-
-def _dims_of(axis: Any, ndim: int) -> list[int]:
-    """The dims that are averaged; none for an axis out of range, which Paddle then refuses."""
-    listed = axis.tolist() if isinstance(axis, paddle.Tensor) else axis
-    dims = convert.as_shape(
-        listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]
-    )
-    if not all(-ndim <= dim < ndim for dim in dims):
-        return []
-    return sorted({dim % ndim for dim in dims}) or list(range(ndim))

@@ -1,0 +1,14 @@
+// The gate that every operator passes. private_abi/entry_points.cc puts it in front of Paddle's.
+#pragma once
+
+#include "bindings/common.h"
+
+namespace dtx {
+
+// Whether a call with this argument must take a route. It is on the path of every dense call.
+bool NeedsRoute(PyObject* argument);
+
+// The call's result as a new reference, or null with Python's error set. `keywords` may be null.
+PyObject* TakeRoute(PyObject* op, PyObject* arguments, PyObject* keywords);
+
+}  // namespace dtx

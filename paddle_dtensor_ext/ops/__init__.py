@@ -1,0 +1,14 @@
+"""Paddle's ordinary operators on DistTensors: the gate, its routes, and what else they need to be right."""
+
+from . import (
+    accumulation,
+    cpu_ranks,
+    decompositions,
+    gate,
+    lookups,
+    losses,
+    methods,
+    optimizing,
+    random_ops,
+    summaries,
+)

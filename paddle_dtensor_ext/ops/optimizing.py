@@ -1,0 +1,108 @@
+"""A step's gradients: reduced once and in buckets, checked for overflow, and applied tensor by tensor."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+from paddle.amp.auto_cast import amp_global_state
+from paddle.distributed.auto_parallel import api
+from paddle.optimizer import Optimizer
+
+from ..comm import buckets, trace
+from ..comm.trace import Cause
+from ..eager import accumulation
+from ..layout import Layout
+from ..params import optimizers
+from ..runtime import hooks, native, tensors
+from ..runtime.patcher import Patcher
+from .gate import decomposes
+
+_CAUSE = Cause("optimizer", "the ranks' gradients are added up, once in a step")
+
+
+def reduce_gradients(gradients: Iterable[tuple[Any, Any]], optimizer: Any = None) -> None:
+    """Reduce each Partial gradient in place; where `optimizer` splits a parameter's state further, to that layout."""
+    pending: dict[int, tuple[paddle.Tensor, Layout]] = {}
+    for parameter, gradient in gradients:
+        if spec := tensors.supported_spec(gradient):
+            accumulation.reduce_oversized(spec.layout.mesh)
+            spec = tensors.spec_of(gradient)
+        if spec and spec.layout.partials and not spec.is_placeholder:
+            own = tensors.supported_spec(parameter)
+            layout = (
+                optimizers.state_layout(optimizer, own.layout) if own and optimizer else spec.layout.reduced
+            )
+            pending[native.load().identity(gradient)] = gradient, layout
+    with trace.because(_CAUSE):
+        for gradient, reduced in buckets.reduced(list(pending.values())):
+            native.load().adopt(gradient, reduced)
+
+
+@hooks.GRADIENT_BUCKETS.implement
+def _apply(patcher: Patcher) -> None:
+    patcher.wrap(Optimizer, "_apply_optimize", _step)
+    if "_apply_optimize" in vars(api._ShardOptimizer):
+        patcher.wrap(api._ShardOptimizer, "_apply_optimize", _step)
+    for stage in filter(None, (getattr(api, f"ShardingStage{number}", None) for number in (2, 3))):
+        patcher.wrap(stage, "_register_hook_for_param_grad", _split_gradient)
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        patcher.wrap_everywhere((paddle.nn.utils,), name, _clip)
+
+
+def _step(
+    stock: Callable[..., Any],
+    self: Any,
+    loss: Any,
+    startup_program: Any,
+    params_grads: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if paddle.in_dynamic_mode() and not optimizers.fuses_tensors(self):
+        reduce_gradients(params_grads["params"] if isinstance(params_grads, dict) else params_grads, self)
+    return stock(self, loss, startup_program, params_grads, *args, **kwargs)
+
+
+def _split_gradient(stock: Callable[..., Any], *args: Any) -> None:
+    """Paddle's hook reduces each gradient by itself, in every backward. With master gradients it also owns those."""
+    stage, parameter = args if len(args) == 2 else (None, args[0])
+    if optimizers.stage_of(stage) not in (2, 3) or amp_global_state().use_master_grad:
+        stock(*args)
+    elif optimizers.stage_of(stage) == 2:
+        accumulation.split_gradient(parameter, lambda layout: optimizers.sharded_by_stage(layout, stage))
+
+
+def _clip(stock: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    parameters = [parameters] if isinstance(parameters, paddle.Tensor) else list(parameters)
+    if paddle.in_dynamic_mode():
+        reduce_gradients((parameter, parameter.grad) for parameter in parameters)
+    return stock(parameters, *args, **kwargs)
+
+
+@decomposes("check_finite_and_unscale_")
+def _unscale(op: Any, gradients: Sequence[paddle.Tensor], scale: paddle.Tensor) -> tuple[Any, paddle.Tensor]:
+    """After the reduction, since finite addends can overflow. Every rank learns of an overflow on any."""
+    reduce_gradients((None, gradient) for gradient in gradients)
+    counts = []
+    with paddle.no_grad():
+        for gradient in gradients:
+            counts.append(
+                _C_ops.squared_l2_norm(paddle.logical_not(paddle.isfinite(gradient)).astype("float32"))
+            )
+            gradient.copy_((gradient.astype(scale.dtype) / scale.reshape([])).astype(gradient.dtype), False)
+    return gradients, paddle.stack(counts).sum(0) > 0
+
+
+@decomposes("merged_adam_ merged_momentum_", lambda parameters, *_: len(parameters) > 1)
+def _one_by_one(op: Any, parameters: Sequence[paddle.Tensor], *args: Any) -> tuple[Any, ...]:
+    """Each list has an entry for each parameter, or one for all."""
+    results = []
+    for at in range(len(parameters)):
+        own = (arg[at : at + 1] if isinstance(arg, list) and len(arg) > 1 else arg for arg in args)
+        results.append(op([parameters[at]], *own))
+    return tuple(
+        list(itertools.chain(*lists)) if isinstance(lists[0], list) else None
+        for lists in zip(*results, strict=True)
+    )

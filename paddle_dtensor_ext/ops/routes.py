@@ -1,0 +1,338 @@
+"""The routes of a call. The native gate calls one with the call's tensors, its arguments and its keywords."""
+
+import functools
+import math
+import types
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import paddle
+
+from ..comm import trace
+from ..comm.trace import Cause
+from ..eager import views
+from ..eager.accumulation import accumulate_in_one_layout
+from ..eager.gradients import needs_gradient
+from ..errors import ArgumentError, ArgumentTypeError, LayoutError
+from ..layout import Layout
+from ..layout.rules import Operand, Plan, Port
+from ..mapping import scope
+from ..runtime import convert, introspection, memory, native, tensors, world
+from ..runtime.autograd import reaches_other_leaves
+from . import causes, weights, writing
+from .crossing import Crossing, Visit, crossing_for, enter, enter_shared, leave
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+class Route:
+    # The layout of the result, once the native gate can do the whole call. See csrc/bindings/gate.cc.
+    shortcut: Any = None
+
+    def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        raise NotImplementedError
+
+
+class Stock(Route):
+    """Paddle's own sharding rule."""
+
+    def __init__(self, op: Any) -> None:
+        self.op = op
+
+    def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        result = native.load().call_stock(self.op, args, kwargs)
+        for operand in operands:
+            accumulate_in_one_layout(operand)
+        return result
+
+
+class Rewritten(Route):
+    """A function that makes other calls in this one's place. Each of those passes the gate."""
+
+    def __init__(
+        self, cause: Cause, function: Callable[[list[paddle.Tensor], Arguments, Keywords], Any]
+    ) -> None:
+        self.cause, self.function = cause, function
+
+    def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        if not trace.active:
+            return self.function(operands, args, kwargs)
+        with trace.because(self.cause):
+            return self.function(operands, args, kwargs)
+
+
+class Site:
+    """For a kernel that must know where its pieces lie. Without a plan, or outside the mesh, they are whole."""
+
+    def __init__(self, plan: Plan | None, is_member: bool) -> None:
+        self._plan = plan if is_member else None
+        self.is_member = is_member
+
+    def span(self, label: Hashable, size: int) -> tuple[int, list[int], int]:
+        """Where this rank's part of the label starts, the sizes of all parts, and which of them it is."""
+        if self._plan is None:
+            return 0, [size], 0
+        layout = self._plan.layout_of_label(label)
+        index = layout.mesh.ranks_along(world.rank(), layout.dim_axes[0]).index(world.rank())
+        return layout.box(world.rank()).start[0], layout.sizes(0), index
+
+    def layout_of(self, position: int, whole: Layout) -> Layout:
+        return whole if self._plan is None else self._plan.operands[position].layout
+
+
+class OnPieces(Route):
+    """The dense kernel on the pieces that `plan` asks for, or without one, on the gathered tensors."""
+
+    def __init__(
+        self,
+        name: str,
+        op: Any,
+        operands: Sequence[Operand],
+        given: Sequence[paddle.Tensor],
+        plan: Plan | None,
+        *,
+        takes_site: bool = False,
+    ) -> None:
+        self.name, self.plan, self.mesh = name, plan, operands[0].layout.mesh
+        self.native, self.is_member = native.load(), world.rank() in self.mesh
+        self.op = functools.partial(op, Site(plan, self.is_member)) if takes_site else op
+        ports = plan.operands if plan else [Port.plain(x.layout.replicated) for x in operands]
+        self.crossings = [
+            crossing_for(x.layout, port, x.dtype, not tensors.is_dist(tensor), x.is_weight)
+            for x, port, tensor in zip(operands, ports, given, strict=True)
+        ]
+        self.causes = [causes.of_operand(name, plan, operands, at) for at in range(len(operands))]
+        self.cause = causes.of_result(name)
+        self.written = writing.written_operands(name, plan, operands)
+        self.tracked = [needs_gradient(tensor) and writing.has_gradient(name) for tensor in given]
+        # An operator without a rule may write to any piece, and so must have its own.
+        self.shares = [plan is not None and at not in self.written for at in range(len(operands))]
+        self.large_gather = causes.large_gather(self.crossings, self.causes)
+        self.derives_weight = plan is not None and weights.derives(name, operands, self.crossings)
+        self.regathered = [
+            at
+            for at, crossing in enumerate(self.crossings)
+            if any(self.tracked) and self.shares[at] and crossing.is_weight and causes.gathers(crossing)
+        ]
+        self.attributes: Arguments | None = None
+        if plan and plan.rule.attributes and self.is_member:
+            port = plan.result(0, ()) if plan.rule.shape is not None else None
+            shape = () if port is None else self._crossing(port, operands[0].dtype).padded_shape
+            self.attributes = plan.rule.attributes(shape)
+        # A user's function, unlike a kernel, can use tensors that it was not given.
+        self._is_unchecked = isinstance(op, types.FunctionType) and not takes_site and self.is_member
+        self._returns_written = writing.is_in_place(name) or writing.is_legacy(op)
+        self._results: dict[int, tuple[Any, Crossing | None]] = {}
+        self._may_shortcut = (
+            all(crossing.is_plain for crossing in self.crossings)
+            and not (any(self.tracked) or self.written or self.derives_weight or takes_site)
+            and self.attributes is None
+            and (plan is not None or not name.startswith("custom op"))
+        )
+
+    def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        if self.large_gather and not trace.active:
+            _notice(self.large_gather)
+        if self.written and self.tracked[self.written[0]] and operands[self.written[0]].is_leaf:
+            raise ArgumentError(
+                f"{self.name}: a leaf that needs a gradient cannot change in place. Use the form without the "
+                "underscore, or paddle.no_grad()."
+            )
+        visit = Visit(self.derives_weight) if self.derives_weight or self.regathered else None
+        pieces = []
+        for x, crossing, cause, tracked, shares in zip(
+            operands, self.crossings, self.causes, self.tracked, self.shares, strict=False
+        ):
+            if not tracked:
+                pieces.append(crossing.piece_of(x, cause))
+            elif shares and not self.derives_weight:
+                pieces.append(enter_shared(x, crossing, cause))
+            else:
+                pieces.append(enter(x, crossing, cause, visit))
+        if self.written or self.plan is None:
+            return self._run_writing(operands, pieces, args, kwargs)
+        found = self.run_kernel(pieces, args, kwargs)
+        if self._is_unchecked:
+            self._refuse_closed_over(found, pieces)
+        is_view = self._is_view(found, pieces[0])
+        results = self._leave(found, [0], visit)
+        if is_view:
+            self._record_views(results, operands, pieces, args, kwargs)
+        elif self._may_shortcut:
+            self._take_shortcut(found)
+        for at in self.regathered:
+            assert visit is not None
+            visit.release(pieces[at], operands[at], self.crossings[at])
+        return weights.mark_derived(results) if self.derives_weight else results
+
+    def run_kernel(self, pieces: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        if self.attributes is not None:
+            return self.op(pieces[0], *self.attributes)
+        if not self.is_member:
+            # On tensors without data, Paddle only works out the results' shapes and builds the same nodes.
+            return self.native.call_stock(self.op, *self.native.substitute(args, kwargs, pieces))
+        try:
+            return self.native.call_with(self.op, args, kwargs, pieces)
+        except Exception as error:
+            if scope.has_pieces() and any(crossing.is_dense for crossing in self.crossings):
+                raise scope.closed_over_error(f"an operand of {self.name}") from error
+            raise
+
+    def _refuse_closed_over(self, found: Any, pieces: list[paddle.Tensor]) -> None:
+        """Each rank would find only an addend of such a tensor's gradient. One call with gradients tells."""
+        self._is_unchecked = not paddle.is_grad_enabled()
+        if reaches_other_leaves(_flat(found), [piece for piece in pieces if needs_gradient(piece)]):
+            raise ArgumentTypeError(
+                f"{self.name} used a tensor that needs a gradient and is not among its arguments. Pass that in, "
+                "and give it a term in the rule."
+            )
+
+    def label(self, piece: Any) -> Any:
+        """For a result that the shortcut did not expect."""
+        return self._leave(piece, [0], None)
+
+    def _take_shortcut(self, found: Any) -> None:
+        crossing = self._results[0][1] if isinstance(found, paddle.Tensor) and self._results else None
+        if crossing is not None and crossing.is_plain and not (needs_gradient(found) or self._is_unchecked):
+            self.shortcut = crossing.spec.native
+
+    def _leave(
+        self, found: Any, count: list[int], visit: Visit | None, known: dict[int, Any] | None = None
+    ) -> Any:
+        """`count` numbers the tensors in `found`. `known` gives those that are operands, by their piece's identity."""
+        if isinstance(found, paddle.Tensor):
+            count[0] += 1
+            if known and self.native.identity(found) in known:
+                return known[self.native.identity(found)]
+            crossing = self.result_crossing(count[0] - 1, found)
+            return found if crossing is None else leave(found, crossing, self.cause, visit)
+        if isinstance(found, list | tuple):
+            items = [self._leave(item, count, visit, known) for item in found]
+            return getattr(found, "_make", type(found))(items)
+        return found
+
+    def result_crossing(self, index: int, piece: paddle.Tensor) -> Crossing | None:
+        """None for a result that is handed on as it is."""
+        facts = piece.shape, piece.dtype
+        if (known := self._results.get(index)) is None or known[0] != facts:
+            known = self._results[index] = facts, self._new_result_crossing(index, piece)
+        return known[1]
+
+    def _new_result_crossing(self, index: int, piece: paddle.Tensor) -> Crossing | None:
+        shape = tuple(piece.shape)
+        if self.is_member and tensors.is_dist(piece):
+            raise ArgumentTypeError(
+                f"{self.name} returned a DistTensor, so it used one that is not among its arguments. Pass that in."
+            )
+        has_value = tensors.is_dense(piece) and (memory.has_data(piece) or 0 in memory.shape_of(piece))
+        if min(shape, default=0) < 0 or not (has_value if self.is_member else tensors.is_dist(piece)):
+            return None
+        try:
+            port = (
+                self.plan.result(index, shape)
+                if self.plan
+                else Port.plain(convert.layout_from(shape, self.mesh, ()))
+            )
+        except ValueError:
+            raise LayoutError(
+                f"result {index} of {self.name} has {len(shape)} dims, and its rule labels another number. Correct "
+                "the rule; testing.check_rule tries it."
+            ) from None
+        return port and self._crossing(port, memory.dtype_of(piece))
+
+    def _crossing(self, port: Port, dtype: Any) -> Crossing:
+        """A scalar is reduced at once, so that one rank alone can read it."""
+        is_scalar = math.prod(port.layout.shape) == 1 and self.name not in _STAY_PARTIAL
+        if is_scalar and port.layout.partials:
+            return crossing_for(port.layout.reduced, port, dtype, False, False)
+        is_reduced = self.plan is not None and self.plan.rule.reduces_at_once
+        return crossing_for(port.layout.reduced if is_reduced else port.layout, port, dtype, False, False)
+
+    def _run_writing(
+        self, operands: list[paddle.Tensor], pieces: list[Any], args: Arguments, kwargs: Keywords
+    ) -> Any:
+        """The kernel overwrites pieces as it would whole tensors. Then each takes its place in its tensor."""
+        versions = [] if self.plan else list(map(self.native.version_of, pieces))
+        found = self.run_kernel(pieces, args, kwargs)
+        identity = self.native.identity
+        returned = set(map(identity, _flat(found))) if self._returns_written else ()
+        changed = [
+            at
+            for at, piece in enumerate(pieces)
+            if at in self.written
+            or (versions and (identity(piece) in returned or versions[at] != self.native.version_of(piece)))
+        ]
+        for at in changed:
+            crossing: Crossing | None = self.crossings[at]
+            if self.plan is None or not self.plan.rule.writes:
+                crossing = (
+                    self.result_crossing(0, pieces[at])
+                    if self.plan
+                    else self._new_result_crossing(0, pieces[at])
+                )
+            elif self.crossings[at].moves or self.tracked[at] or needs_gradient(pieces[at]):
+                port = self.crossings[at].port
+                crossing = crossing_for(
+                    port.layout,
+                    Port.plain(port.layout)._replace(sparse=port.sparse),
+                    self.crossings[at].dtype,
+                    False,
+                    False,
+                )
+            if crossing is not None:
+                writing.write_back(self.name, operands[at], pieces[at], crossing, self.causes[at])
+        is_view = not changed and self._is_view(found, pieces[0])
+        results = self._leave(found, [0], None, {identity(pieces[at]): operands[at] for at in changed})
+        if is_view:
+            self._record_views(results, operands, pieces, args, kwargs)
+        elif self._may_shortcut and not changed:
+            self._take_shortcut(found)
+        return results
+
+    def _is_view(self, found: Any, piece: paddle.Tensor) -> bool:
+        first = found[0] if isinstance(found, list | tuple) and found else found
+        if not (self.is_member and self.native.is_dense(first)):
+            return False
+        return self.native.shares_memory(first, piece) and not self.crossings[0].is_dense
+
+    def _record_views(
+        self,
+        results: Any,
+        operands: list[paddle.Tensor],
+        pieces: list[Any],
+        args: Arguments,
+        kwargs: Keywords,
+    ) -> None:
+        # Only pieces are kept, and the base's without data, so that a record holds no graph and no gathered copy.
+        kept = [self.native.without_data(memory.detached(pieces[0])), *map(memory.detached, pieces[1:])]
+        args, kwargs = self.native.substitute(args, kwargs, kept)
+
+        def replay(index: int, piece: paddle.Tensor) -> paddle.Tensor:
+            return _flat(self.run_kernel([piece, *kept[1:]], args, kwargs))[index]
+
+        for index, result in enumerate(_flat(results)):
+            if (crossing := self._results[index][1]) is not None:
+                link = writing.ViewLink(
+                    self.crossings[0], functools.partial(replay, index), crossing, self.cause
+                )
+                views.record(result, operands[0], link)
+
+
+# The addends of a gradient norm, which are stacked and summed before anyone reads them.
+_STAY_PARTIAL = ("squared_l2_norm", "stack")
+_noticed: set[tuple[str, int]] = set()
+
+
+def _flat(found: Any) -> list[paddle.Tensor]:
+    if isinstance(found, list | tuple):
+        return [tensor for item in found for tensor in _flat(item)]
+    return [found] if isinstance(found, paddle.Tensor) else []
+
+
+def _notice(text: str) -> None:
+    file, line, _ = introspection.callers_line()
+    if (file, line) not in _noticed:
+        _noticed.add((file, line))
+        warnings.warn_explicit(text, UserWarning, file, line)

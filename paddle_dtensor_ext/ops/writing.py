@@ -1,0 +1,127 @@
+"""Operators that change a tensor in place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.base import core
+
+from ..comm import trace
+from ..comm.trace import Cause
+from ..comm.transfer import transfer
+from ..eager import views
+from ..eager.gradients import needs_gradient
+from ..errors import UnsupportedError
+from ..layout.rules import Operand, Plan
+from ..runtime import memory, native, tensors
+from .crossing import Crossing, leave
+
+# The places of the operands that these overwrite, for calls that have no rule to say so.
+_WRITTEN = {
+    "assign_out_": (1,),
+    "batch_norm": (1, 2),
+    "_setitem_dygraph": (0,),
+    "__setitem__": (0,),
+    "where_": (1,),
+}
+# These change a tensor's shape or strides, and not its memory.
+_REARRANGING = frozenset(("flatten_", "reshape_", "squeeze_", "transpose_", "unsqueeze_", "set_"))
+
+
+def is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def is_legacy(op: Any) -> bool:
+    """Such an operator has another's name and its own arguments, among which may be its results."""
+    return getattr(op, "__self__", None) is core.eager.ops.legacy
+
+
+def has_gradient(name: str) -> bool:
+    return name not in ("copy_", "tensor_copy", "_copy_to", "numpy", "_getitem_from_offset")
+
+
+def written_operands(name: str, plan: Plan | None, operands: Sequence[Operand]) -> Sequence[int]:
+    if plan and plan.rule.writes:
+        return [at for at, x in enumerate(operands) if x in plan.rule.writes]
+    if name == "where_" or (plan is None and name in _WRITTEN):
+        return _WRITTEN[name]
+    return (0,) if is_in_place(name) else ()
+
+
+def write_back(
+    name: str, target: paddle.Tensor, piece: paddle.Tensor, crossing: Crossing, cause: Cause
+) -> None:
+    """Make `target` what the kernel left in `piece`. It keeps its layout and its memory where it can."""
+    module, is_tracked = native.load(), needs_gradient(piece) and not piece.is_leaf
+    is_same = tuple(target.shape) == crossing.outer.shape and memory.dtype_of(target) == crossing.dtype
+    is_same = is_same and name not in _REARRANGING
+    if is_same and not is_tracked and crossing.is_plain and memory.shares_memory(piece, target):
+        views.follow_write(target)
+        return
+    if is_tracked and target.is_leaf and not target.stop_gradient:
+        is_tracked, piece = False, memory.detached(piece)
+    value = leave(piece, crossing, cause)
+    if not tensors.is_dist(target) and (is_tracked or not is_same or not crossing.is_member):
+        if crossing.is_member and not memory.is_contiguous(target):
+            raise UnsupportedError(
+                f"{name}: a strided view of a dense tensor cannot take a DistTensor's gradient. Replicate its base "
+                "with shard_tensor first."
+            )
+        target._set_impl(
+            tensors.wrap(memory.detached(target), crossing.outer.replicated) if is_same else value
+        )
+    if not is_same:
+        views.forget(target)
+        module.adopt(target, value)
+    elif crossing.is_member:
+        _store(target, value, cause)
+        views.follow_write(target)
+    if is_tracked:
+        module.take_place_in_graph(target, value)
+
+
+def _store(target: paddle.Tensor, value: paddle.Tensor, cause: Cause) -> None:
+    spec, source = tensors.spec_or_none(target), tensors.layout_of(value)
+    layout, local = spec.layout if spec else source.replicated, tensors.local_of(value)
+    if is_written := memory.shares_memory(local, target):
+        if source.matches(layout):
+            return
+        local = memory.copy_of(local)
+    with trace.because(
+        cause._replace(reason="a tensor that is changed in place keeps its layout", advice="")
+    ):
+        transfer(local, source, layout, memory.dtype_of(value), out=memory.detached(target))
+    if not is_written:
+        memory.mark_written(target)
+
+
+class ViewLink(NamedTuple):
+    """A view operator's call, to be run again. `replay` gives the dense view of the base's piece."""
+
+    base: Crossing
+    replay: Callable[[paddle.Tensor], paddle.Tensor]
+    view: Crossing
+    cause: Cause
+
+    @property
+    def moves(self) -> bool:
+        return self.base.communicates or self.view.moves
+
+    def read(self, base: paddle.Tensor, view: paddle.Tensor) -> None:
+        if tensors.layout_of(base).matches(self.base.outer):
+            _store(
+                view,
+                self.view.labelled(self.replay(self.base.piece_of(base, self.cause)), self.cause),
+                self.cause,
+            )
+
+    def write(self, base: paddle.Tensor, view: paddle.Tensor) -> None:
+        piece = self.base.piece_of(base, self.cause)
+        window, values = self.replay(piece), self.view.piece_of(view, self.cause)
+        if not memory.shares_memory(window, values):
+            memory.copy_into(window, values)
+            memory.mark_written(base)
+        if self.base.moves:
+            layout = self.base.port.layout
+            _store(base, tensors.wrap(self.base.deliver(piece, layout, layout), layout), self.cause)

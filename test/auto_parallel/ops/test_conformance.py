@@ -1,0 +1,48 @@
+"""Paddle's public calls on sampled layouts, against dense Paddle. `make conformance` runs them on many more."""
+
+import conformance
+import pytest
+from operator_calls import CALLS
+
+from paddle_dtensor_ext.runtime import version
+
+# Dense Paddle is itself wrong in these before the release that is given, so there is nothing to compare with.
+WRONG_WHEN_DENSE = {
+    "paddle.trapezoid(x)": (3, 2),
+    "paddle.cumulative_trapezoid(x)": (3, 2),
+    "paddle.as_complex(t[..., :2]).imag()": (3,),
+    "put(x, m[:, 0], 1.0)": (3,),
+    "F.grid_sample(image, image[..., :2].tanh())": (3,),  # it turns its operands' gradients on
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "call" in metafunc.fixturenames:
+        calls = [call for call in CALLS if WRONG_WHEN_DENSE.get(call, ()) <= version.NUMBERS]
+        samples = range(metafunc.config.getoption("layouts") or 1)
+        # A run of ranks takes the cases of one part, so that the parts can run side by side.
+        cases = [(f"{at % 4}", call, sample) for at, call in enumerate(calls) for sample in samples]
+        metafunc.parametrize(("part", "call", "sample"), sorted(cases), indirect=["part"])
+
+
+@pytest.fixture
+def part():
+    pass
+
+
+@pytest.mark.core
+@pytest.mark.usefixtures("part")
+@pytest.mark.on_ranks(4, timeout=1200)
+def test_a_call_equals_dense(call, sample):
+    runs, has_backward = conformance.dense_abilities(call)
+    assert runs or version.NUMBERS < (3, 3) or "rms_norm" in call  # which has no CPU kernel
+    if runs:
+        conformance.check(call, sample, has_backward and sample % 3 != 2)
+
+
+def test_the_suite_is_large_and_reaches_every_kind_of_layout():
+    assert len(set(CALLS)) >= 800
+    drawn = [conformance.sample_layouts(call, 0) for call in CALLS]
+    assert {repr(grid) for grid, _ in drawn} == set(map(repr, conformance.GRIDS))
+    words = {word for _, layouts in drawn for each in layouts.values() for word in (each or "dense").split()}
+    assert words == {"S0", "S1", "S2", "S3", "R", "P", "dense"}

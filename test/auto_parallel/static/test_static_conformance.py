@@ -1,0 +1,37 @@
+"""The conformance suite through `dist.to_static`. `make conformance` runs all of it."""
+
+import pytest
+import static_conformance
+from operator_calls import CALLS, EVEN
+from programs import needs_pir
+
+pytestmark = needs_pir
+# Paddle crashes as it builds a dense program of these.
+CRASH_WHEN_DENSE = ("x + np.arange(5, dtype='float32')", "changed(x, lambda v: v.pow_(2))")
+
+
+def pytest_generate_tests(metafunc):
+    if "call" in metafunc.fixturenames:
+        count = metafunc.config.getoption("layouts")
+        calls = [call for call in CALLS if call not in CRASH_WHEN_DENSE]
+        if count:
+            cases = [(call, sample) for call in calls for sample in range(count if call in EVEN else 2)]
+        else:
+            cases = [(call, at % 2) for at, call in enumerate([*calls[::20], *EVEN[::3]])]
+        # Programs take memory that a process never gives back, so a run of ranks takes a part of them.
+        cases = [(f"{at // 30}", *case) for at, case in enumerate(cases)]
+        metafunc.parametrize(("part", "call", "sample"), cases, indirect=["part"])
+
+
+@pytest.fixture
+def part():
+    pass
+
+
+@pytest.mark.usefixtures("part")
+@pytest.mark.on_ranks(4, timeout=600)
+def test_a_call_in_a_training_step_equals_dense(call, sample):
+    expected = static_conformance.run_dense(call)
+    assert expected or call not in EVEN
+    if expected:
+        static_conformance.check(call, sample, expected)
