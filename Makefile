@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(DEVICE)
 NATIVE_SOURCES = $(shell find paddle_dtensor_ext/csrc tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: setup demo test test-install lint format matrix bench
+.PHONY: setup demo test test-install conformance lint format matrix bench
 
 setup: $(READY)
 	@$(BIN)/python -m paddle_dtensor_ext build
@@ -20,7 +20,7 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: setup
-	@$(BIN)/python examples/gpt2/demo.py $(if $(MODEL),--model $(MODEL)) $(if $(RANKS),--ranks $(RANKS))
+	@$(BIN)/python examples/llama/demo.py $(if $(MODEL),--model $(MODEL)) $(if $(RANKS),--ranks $(RANKS))
 
 test: setup
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
@@ -28,6 +28,9 @@ test: setup
 # Real compiles and new virtual environments, which take minutes.
 test-install: setup
 	$(BIN)/python -m pytest -m install
+
+conformance: setup
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal --layouts $(or $(LAYOUTS),9) -k conformance $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

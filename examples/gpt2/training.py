@@ -28,7 +28,6 @@ def to_static(model, optimizer, rows):
     # Imported here, since Paddle 2.6 lacks it.
     from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
 
-    dtx.install()  # Paddle alone cannot lower uneven shards, or anything for CPU ranks.
     named = zip(model.ids_and_labels(rows), ("ids", "labels"), strict=True)
     inputs = [DistributedInputSpec.from_dtensor(part, name) for part, name in named]
     program = dist.to_static(model, None, lambda loss: loss, optimizer, input_spec=[inputs, []])
