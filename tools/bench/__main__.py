@@ -19,6 +19,7 @@ from .measuring import MIB, slowest
 from .paddle_backends import Ours, Stock
 
 GROWING_JOBS = ("uniform", "load", "load-swapped", "load-tiny", "save", "reshard")
+MAX_TOLL = 0.3e-6
 
 
 class Bench:
@@ -88,7 +89,7 @@ def show_extras(bench):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     parser.add_argument(
-        "jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}, extras (default: all)"
+        "jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}, toll, extras (default: all)"
     )
     parser.add_argument(
         "--rounds", type=int, default=3, help="how often the contenders alternate (default: 3)"
@@ -96,14 +97,14 @@ def main():
     parser.add_argument("--folder", help="where checkpoints are written (default: the temporary folder)")
     parser.add_argument("--chart", default="docs/benchmark.png", help="drawn after a run of all jobs")
     arguments = parser.parse_args()
-    chosen = arguments.jobs or [*JOBS, "extras"]
-    if unknown := set(chosen) - {*JOBS, "extras"}:
+    chosen = arguments.jobs or [*JOBS, "toll", "extras"]
+    if unknown := set(chosen) - {*JOBS, "toll", "extras"}:
         parser.error(f"there is no job {', '.join(sorted(unknown))}")
 
     logging.disable(
         logging.INFO
     )  # Paddle turns it on for every library, whose lines would break up the tables
-    bench, results = Bench(arguments.folder), {}
+    bench, results, toll = Bench(arguments.folder), {}, 0
     try:
         print(report.HEADER)
         for name in (name for name in JOBS if name in chosen):
@@ -111,11 +112,17 @@ def main():
             print(report.row(name, results[name]), flush=True)
         if len(results) == len(JOBS):
             report.draw(results, arguments.chart)
+        if "toll" in chosen:
+            toll = bench.on_paddle(extras.toll, ranks=1)["seconds"]
+            print(f"\nThe gate adds {report.duration(toll)} to a call on dense tensors.")
         if "extras" in chosen:
             show_extras(bench)
     finally:
         bench.close()
-    if misses := report.misses(results):
+    misses = report.misses(results)
+    if toll > MAX_TOLL:
+        misses.append(f"The gate's toll: {report.duration(toll)}, over {report.duration(MAX_TOLL)}")
+    if misses:
         sys.exit("\nMissed:\n" + "\n".join(misses))
     print("\nEvery target that was measured holds.")
 

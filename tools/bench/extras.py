@@ -1,6 +1,8 @@
 """Figures of this package alone, which have no peer."""
 
+import math
 import sys
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,16 @@ def save_pause(backend, folder):
     backend.load(restored, folder)
     check_state(backend, restored, SIDE, 0)
     return figures
+
+
+def toll(backend, folder):
+    """What the gate adds to a call on dense tensors: the least time with it, less the least without, in turn."""
+    x, best = paddle.ones([8, 8]), {dtx.install: math.inf, dtx.uninstall: math.inf}
+    for switch in [*best] * 15:
+        switch()
+        times = timeit.repeat(lambda: paddle._C_ops.add(paddle._C_ops.tanh(x), x) + x, number=2000, repeat=5)
+        best[switch] = min(best[switch], min(times) / 6000)
+    return {"seconds": max(best[dtx.install] - best[dtx.uninstall], 0), "peak": 0}
 
 
 def first_token(source):

@@ -120,6 +120,49 @@ def local_map(records):
     return job
 
 
+def _operands(backend, records):
+    """Rows that are split, and a frozen weight that every rank has, so that no contender communicates."""
+    rows, weight = pattern((8, 8)) / 32, pattern((8, 8), -12) / 64
+    return rows, weight, backend.shard(rows, 0, records), backend.replicate(weight)
+
+
+def small_operator(backend, folder, scale):
+    """The mean of three kinds."""
+    rows, weight, x, w = _operands(backend, False)
+
+    def check(result):
+        np.testing.assert_allclose(
+            backend.local(result), piece_of(backend, np.tanh(rows @ weight) + rows, 0), 1e-5
+        )
+
+    figures = timed(backend, lambda: (x @ w).tanh() + x, check, calls=2000)
+    return figures | {"seconds": figures["seconds"] / 3}
+
+
+def operator_chain(backend, folder, scale):
+    """For each operator of a chain of 30, both directions together."""
+    rows, weight, x, w = _operands(backend, True)
+
+    def run():
+        y = x
+        for _ in range(10):
+            y = (y @ w).tanh() + y
+        return backend.gradients([y], [x])[0]
+
+    values = [rows]
+    for _ in range(10):
+        values.append(np.tanh(values[-1] @ weight) + values[-1])
+    expected = values.pop()
+    for y in reversed(values):
+        expected = expected + (expected / np.cosh(y @ weight) ** 2) @ weight.T
+
+    def check(gradient):
+        np.testing.assert_allclose(backend.local(gradient), piece_of(backend, expected, 0), 1e-3, 1e-4)
+
+    figures = timed(backend, run, check, calls=100)
+    return figures | {"seconds": figures["seconds"] / 30}
+
+
 def set_value(backend, folder, scale):
     values = pattern((2 * SIDE * scale, 2 * SIDE))
     blank = np.full_like(values, -1)
@@ -152,7 +195,7 @@ def reshard(backend, folder, scale):
 
 
 class Job(NamedTuple):
-    """`must` is how many times faster than each peer ours has to be; a peer that is left out cannot do the job.
+    """`must` is how many times faster than each peer ours has to be. Without an entry, stock cannot do the job.
 
     `aim` is a further goal, which fails no run: that many times faster than a peer, or within that of the floor.
     """
@@ -185,6 +228,8 @@ JOBS = {
     "save": Job("Save 512 MiB, synced", save, {"torch": 1}, ("floor", 1.1), "write_and_fsync"),
     "map": Job("local_map, no gradient", local_map(False), {"stock": 2, "torch": 5}, ("stock", 5)),
     "map-grad": Job("local_map, recording", local_map(True), {"stock": 1, "torch": 2}, ("stock", 3)),
+    "operator": Job("A small operator, no gradient", small_operator, {"stock": 1.5}, ("stock", 3)),
+    "operator-grad": Job("The same, with its backward", operator_chain, {"stock": 1 / 1.1}, ("stock", 2)),
     "set-value": Job(
         "set_value, 256 MiB", set_value, {"stock": 8, "torch": 3}, ("floor", 1.1), "copy_in_place"
     ),

@@ -47,6 +47,9 @@ class Ours:
     def shard(self, array, dim, records=False):
         return self.api.shard_tensor(array, self.mesh, [dist.Shard(dim)], stop_gradient=not records)
 
+    def replicate(self, array):
+        return self.api.shard_tensor(array, self.mesh, [dist.Replicate()])
+
     def reshard(self, tensor, dim):
         return self.api.reshard(tensor, self.mesh, [dist.Shard(dim)])
 

@@ -36,7 +36,7 @@ def _aim(job, rounds):
 
 def misses(results):
     return [
-        f"{JOBS[name].title}: {statistics.median(ratios(rounds, peer, 'ours')):.2f}x {PEERS[peer]}, not {must}x"
+        f"{JOBS[name].title}: {statistics.median(ratios(rounds, peer, 'ours')):.2f}x {PEERS[peer]}, not {must:.2f}x"
         for name, rounds in results.items()
         for peer, must in JOBS[name].must.items()
         if statistics.median(ratios(rounds, peer, "ours")) < must
@@ -55,7 +55,7 @@ def row(name, rounds):
 
     job = JOBS[name]
     cells = [job.title, duration(median("ours", "seconds"))]
-    cells += [_with_spread(ratios(rounds, peer, "ours")) if peer in job.must else "-" for peer in PEERS]
+    cells += [_with_spread(ratios(rounds, peer, "ours")) if peer in rounds[0] else "-" for peer in PEERS]
     cells.append(f"{_with_spread(ratios(rounds, 'ours', 'floor'))} {job.floor}" if job.floor else "-")
     cells.append(_aim(job, rounds))
     cells.append(

@@ -48,6 +48,10 @@ class Torch:
         whole = torch.from_numpy(array).requires_grad_(records)
         return dtensor.distribute_tensor(whole, self.mesh, [dtensor.Shard(dim)], src_data_rank=None)
 
+    def replicate(self, array):
+        whole = torch.from_numpy(array)
+        return dtensor.distribute_tensor(whole, self.mesh, [dtensor.Replicate()], src_data_rank=None)
+
     def set_value(self, tensor, array):
         tensor.copy_(self.shard(array, tensor.placements[0].dim))
 
