@@ -14,6 +14,7 @@ from paths import ROOT
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
+from tools import operator_table
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -75,3 +76,9 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_table_of_operators_is_current():
+    assert operator_table.updated_page() == operator_table.PAGE.read_text(), (
+        "Run python -m tools.operator_table"
+    )
