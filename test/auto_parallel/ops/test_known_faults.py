@@ -125,7 +125,7 @@ FAULTS = {
     "cumsum": (lambda x: x.cumsum(-1), EVEN, 2),
     "cumsum along a NumPy dim": (lambda x: x.cumsum(np.int64(-1)), EVEN, 2),
     "cumsum along a tensor": (lambda x: x.cumsum(dense(-1, "int64")), EVEN, 2),
-    "view": (lambda x: x.view([-1, 6]), EVEN, 0),
+    "view": (lambda x: x.view([36, 6]), EVEN, 0),
     "squeeze": (lambda x: x.squeeze(), UNEVEN, 0),
     "unsqueeze": (lambda x: x.unsqueeze([0, -1]), EVEN, 2),
     "stack": (lambda x: paddle.stack([x, constant(*EMPTY)], -1), EMPTY, 0),
