@@ -19,7 +19,7 @@ from ..comm.transfer import move_boxes, transfer
 from ..eager.accumulation import accumulate_in_one_layout
 from ..eager.gradients import needs_gradient, unshared
 from ..errors import GradientError, LayoutError
-from ..layout import Layout, Partial
+from ..layout import Layout, Partial, Shape
 from ..layout.blocks import in_blocks
 from ..layout.rules import Port, needs_communication
 from ..runtime import devices, introspection, memory, native, tensors, world
@@ -32,21 +32,21 @@ class Crossing:
     """One tensor, laid out as `outer`, and the `port` at which a kernel sees it. Get one from `crossing_for`.
 
     A dense tensor counts as replicated. A weight's gradient stays Partial, to be reduced once in a step.
+    With `fills`, a rank outside the mesh makes filler for the kernel.
     """
 
-    def __init__(self, outer: Layout, port: Port, dtype: np.dtype, is_dense: bool, is_weight: bool) -> None:
+    def __init__(
+        self, outer: Layout, port: Port, dtype: np.dtype, is_dense: bool, is_weight: bool, fills: bool = False
+    ) -> None:
         rank = world.rank()
-        self.outer, self.port, self.dtype, self.is_dense, self.is_weight = (
-            outer,
-            port,
-            dtype,
-            is_dense,
-            is_weight,
-        )
+        self.outer, self.port, self.dtype = outer, port, dtype
+        self.is_dense, self.is_weight, self.fills = is_dense, is_weight, fills
         self.native, self.spec = native.load(), tensors.spec_for(outer)
         self.is_member = rank in outer.mesh
         self.idles = self.is_member and port.idles(rank)
-        self.shape = in_blocks(port.layout, port.block).box(rank).shape if self.is_member else outer.shape
+        self.shape = outer.shape
+        if self.is_member or fills:
+            self.shape = in_blocks(port.layout, port.block).box(outer.mesh.ranks[0] if fills else rank).shape
         sizes = zip(self.shape, port.block, port.layout.dim_axes, strict=True)
         self.padded_shape = tuple(size or (block if axes else 0) for size, block, axes in sizes)
         self.moves = port.is_shifted or not outer.matches(port.layout)
@@ -61,7 +61,7 @@ class Crossing:
     def piece_of(self, tensor: paddle.Tensor, cause: Cause) -> paddle.Tensor:
         """Outside any graph. A rank outside the mesh gets a stand-in without data."""
         if not self.is_member:
-            return memory.detached(tensor) if self.is_dense else self.stand_in()
+            return memory.detached(tensor) if self.is_dense and not self.fills else self.stand_in()
         local = memory.detached(tensor) if self.is_dense else self.spec.unwrap(tensor)
         if self.is_plain:
             return local
@@ -83,6 +83,8 @@ class Crossing:
             return self.spec.wrap(self.deliver(piece, self.port.layout, self.outer))
 
     def stand_in(self) -> paddle.Tensor:
+        if self.fills:
+            return memory.fill(self.zeros(), 0 if self.dtype.kind in "iu" else 1)
         return tensors.spec_for(self.outer.replicated).unallocated(self.dtype)
 
     def fetch(self, local: paddle.Tensor, source: Layout, inner: Layout) -> paddle.Tensor:
@@ -113,8 +115,8 @@ class Crossing:
         with trace.between(source, target):
             return move_boxes(local, source, target, memory.dtype_of(local), None)
 
-    def zeros(self) -> paddle.Tensor:
-        return memory.fill(memory.allocate(self.padded_shape, self.dtype, devices.current()), 0)
+    def zeros(self, shape: Shape | None = None) -> paddle.Tensor:
+        return memory.fill(memory.allocate(shape or self.padded_shape, self.dtype, devices.current()), 0)
 
 
 crossing_for: "functools._lru_cache_wrapper[Crossing]" = functools.lru_cache(maxsize=8192)(Crossing)
@@ -232,7 +234,11 @@ class _Enter(Node):
                 tensors.spec_for(spec.layout.replacing(passing, _SUM)),
             )
         if not crossing.is_member:
-            return crossing.zeros() if crossing.is_dense else spec.unallocated(crossing.dtype)
+            return (
+                crossing.zeros(crossing.outer.shape)
+                if crossing.is_dense
+                else spec.unallocated(crossing.dtype)
+            )
         with trace.because(_backward_of(cause, "the operand's gradient takes the operand's layout")):
             local = crossing.deliver(gradient, source, spec.layout)
         return local if crossing.is_dense else spec.wrap(local)

@@ -24,12 +24,18 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(paddle.Tensor, "get_tensor", _get_tensor)
     patcher.wrap(paddle.Tensor, "__deepcopy__", _deepcopy)
     patcher.wrap(EagerParamBase, "__deepcopy__", _deepcopy)
+    patcher.wrap(paddle.Tensor, "_use_gpudnn", _use_gpudnn)
     for name in ("get_strides", "stride"):
         patcher.wrap(paddle.Tensor, name, _strides)
     stock = vars(paddle.Tensor)["strides"]
     patcher.set(
         paddle.Tensor, "strides", property(functools.partial(_strides, stock.__get__), doc=stock.__doc__)
     )
+
+
+def _use_gpudnn(stock: Any, self: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
+    """Adaptive pooling calls this, and Paddle's needs data, which a rank outside the mesh lacks."""
+    return self if tensors.is_dist(self) and not memory.has_data(self) else stock(self, *args, **kwargs)
 
 
 def _strides(stock: Any, self: paddle.Tensor, dim: int | None = None) -> Any:

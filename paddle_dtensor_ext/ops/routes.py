@@ -20,7 +20,7 @@ from ..layout.rules import Operand, Plan, Port
 from ..mapping import scope
 from ..runtime import convert, introspection, memory, native, tensors, world
 from ..runtime.autograd import reaches_other_leaves
-from . import causes, weights, writing
+from . import causes, outside, weights, writing
 from .crossing import Crossing, Visit, crossing_for, enter, enter_shared, leave
 
 Arguments = tuple[Any, ...]
@@ -97,10 +97,11 @@ class OnPieces(Route):
     ) -> None:
         self.name, self.plan, self.mesh = name, plan, operands[0].layout.mesh
         self.native, self.is_member = native.load(), world.rank() in self.mesh
+        self.fills = not self.is_member and outside.needs_filler(name, plan, operands)
         self.op = functools.partial(op, Site(plan, self.is_member)) if takes_site else op
         ports = plan.operands if plan else [Port.plain(x.layout.replicated) for x in operands]
         self.crossings = [
-            crossing_for(x.layout, port, x.dtype, not tensors.is_dist(tensor), x.is_weight)
+            crossing_for(x.layout, port, x.dtype, not tensors.is_dist(tensor), x.is_weight, self.fills)
             for x, port, tensor in zip(operands, ports, given, strict=True)
         ]
         self.causes = [causes.of_operand(name, plan, operands, at) for at in range(len(operands))]
@@ -170,7 +171,7 @@ class OnPieces(Route):
     def run_kernel(self, pieces: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
         if self.attributes is not None:
             return self.op(pieces[0], *self.attributes)
-        if not self.is_member:
+        if not self.is_member and not self.fills:
             # On tensors without data, Paddle only works out the results' shapes and builds the same nodes.
             return self.native.call_stock(self.op, *self.native.substitute(args, kwargs, pieces))
         try:
@@ -227,7 +228,9 @@ class OnPieces(Route):
                 f"{self.name} returned a DistTensor, so it used one that is not among its arguments. Pass that in."
             )
         has_value = tensors.is_dense(piece) and (memory.has_data(piece) or 0 in memory.shape_of(piece))
-        if min(shape, default=0) < 0 or not (has_value if self.is_member else tensors.is_dist(piece)):
+        if min(shape, default=0) < 0 or not (
+            has_value if self.is_member or self.fills else tensors.is_dist(piece)
+        ):
             return None
         try:
             port = (
@@ -245,10 +248,10 @@ class OnPieces(Route):
     def _crossing(self, port: Port, dtype: Any) -> Crossing:
         """A scalar is reduced at once, so that one rank alone can read it."""
         is_scalar = math.prod(port.layout.shape) == 1 and self.name not in _STAY_PARTIAL
-        if is_scalar and port.layout.partials:
-            return crossing_for(port.layout.reduced, port, dtype, False, False)
-        is_reduced = self.plan is not None and self.plan.rule.reduces_at_once
-        return crossing_for(port.layout.reduced if is_reduced else port.layout, port, dtype, False, False)
+        is_reduced = is_scalar or (self.plan is not None and self.plan.rule.reduces_at_once)
+        return crossing_for(
+            port.layout.reduced if is_reduced else port.layout, port, dtype, False, False, self.fills
+        )
 
     def _run_writing(
         self, operands: list[paddle.Tensor], pieces: list[Any], args: Arguments, kwargs: Keywords
@@ -273,14 +276,9 @@ class OnPieces(Route):
                     else self._new_result_crossing(0, pieces[at])
                 )
             elif self.crossings[at].moves or self.tracked[at] or needs_gradient(pieces[at]):
-                port = self.crossings[at].port
-                crossing = crossing_for(
-                    port.layout,
-                    Port.plain(port.layout)._replace(sparse=port.sparse),
-                    self.crossings[at].dtype,
-                    False,
-                    False,
-                )
+                port, dtype = self.crossings[at].port, self.crossings[at].dtype
+                plain = Port.plain(port.layout)._replace(sparse=port.sparse)
+                crossing = crossing_for(port.layout, plain, dtype, False, False, self.fills)
             if crossing is not None:
                 writing.write_back(self.name, operands[at], pieces[at], crossing, self.causes[at])
         is_view = not changed and self._is_view(found, pieces[0])

@@ -79,8 +79,8 @@ GATE = Hook(
 )
 TENSOR_METHODS = Hook(
     When.FIRST_USE,
-    "Tensor.set_value Tensor.get_tensor __deepcopy__ strides get_strides stride",
-    "On a DistTensor these lose its layout.",
+    "Tensor.set_value Tensor.get_tensor __deepcopy__ strides get_strides stride _use_gpudnn",
+    "On a DistTensor these lose its layout, or fail without data.",
 )
 CONVOLUTION = Hook(When.FIRST_USE, "RingConv2d.apply", "nn.Conv2D calls it for a split width, past the gate.")
 ACCUMULATION = Hook(

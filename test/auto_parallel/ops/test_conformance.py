@@ -1,10 +1,15 @@
 """Paddle's public calls on sampled layouts, against dense Paddle. `make conformance` runs them on many more."""
 
-import conformance
-import pytest
-from operator_calls import CALLS
+import re
 
-from paddle_dtensor_ext.runtime import version
+import conformance
+import paddle
+import pytest
+from cases import naming
+from operator_calls import CALLS
+from support import mesh_of
+
+from paddle_dtensor_ext.runtime import version, world
 
 # Dense Paddle is itself wrong in these before the release that is given, so there is nothing to compare with.
 WRONG_WHEN_DENSE = {
@@ -38,6 +43,30 @@ def test_a_call_equals_dense(call, sample):
     assert runs or version.NUMBERS < (3, 3) or "rms_norm" in call  # which has no CPU kernel
     if runs:
         conformance.check(call, sample, has_backward and sample % 3 != 2)
+
+
+# Their values, or their shapes, come from data that a rank outside the mesh lacks.
+NEED_VALUES = re.compile(
+    r"gammaincc|bincount|unique|nonzero|where\(m\)|float\(|rows % 2 \+|combinations|masked_s|segment_sum|accuracy|"
+    r"use_softmax|^[xt]\[(:, )?m\b|rows\[0\] // 2"
+)
+
+
+@pytest.mark.skipif(version.NUMBERS < (3, 3), reason="older releases lack some of the calls")
+@pytest.mark.on_ranks(3)
+def test_a_rank_outside_the_mesh_goes_through_the_calls_and_learns_their_shapes():
+    mesh = mesh_of(ranks=[0, 2])
+    for call in CALLS if world.rank() == 1 else ():
+        runs, has_backward = conformance.dense_abilities(call)
+        if runs and not NEED_VALUES.search(call):
+            arrays = {name: conformance.OPERANDS[name] for name in conformance.operands_of(call)}
+            operands = {
+                name: conformance.distribute(a, mesh, "S0" if a.ndim else "R") for name, a in arrays.items()
+            }
+            with naming(call):
+                found, _ = conformance.run(call, operands, has_backward)
+                for ours, expected in zip(found, conformance.run_dense(call, False)[0], strict=False):
+                    assert not isinstance(expected, paddle.Tensor) or ours.shape == expected.shape
 
 
 def test_the_suite_is_large_and_reaches_every_kind_of_layout():

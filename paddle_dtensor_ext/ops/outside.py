@@ -1,0 +1,20 @@
+"""On a rank outside the mesh, Paddle works out a result's shape and nodes without data. These are its exceptions."""
+
+from collections.abc import Sequence
+
+from ..layout.rules import Operand, Plan, catalog
+
+# Without data these crash, raise, or give a wrong shape, in the forward or in the backward.
+_NEED_DATA = catalog.names("""
+affine_grid as_strided cumsum einsum equal_all instance_norm matrix_rank segment_pool
+send_u_recv slogdet tensor_unfold unique unique_consecutive
+""")
+_INDEXING = catalog.names("_getitem_dygraph _setitem_dygraph __getitem__ __setitem__")
+_PRODUCTS = catalog.names("matmul __matmul__ __rmatmul__")
+
+
+def needs_filler(name: str, plan: Plan | None, operands: Sequence[Operand]) -> bool:
+    """Whether such a rank must run the kernel on filler, of the size of the first rank's pieces."""
+    if name in _INDEXING:
+        return plan is None or len(operands) > 1
+    return name in _NEED_DATA or (name in _PRODUCTS and any(x.ndim == 1 for x in operands))
