@@ -88,9 +88,10 @@ def add_draws(entries: Entries) -> None:
     if _DRAWS in entries.values:
         return
     seed, count, _ = draws.position()
+    has_drawn = count or draws.has_drawn_inside
     # Only rank 0 saves it, since the ranks may have been seeded apart and its seed is the one that they use.
-    if _DRAWS in entries.source.values if entries.source is not None else count and world.rank() == 0:
-        entries.add_value((_DRAWS,), [seed, count], lambda stored: draws.move_to(*stored))
+    if _DRAWS in entries.source.values if entries.source is not None else has_drawn and world.rank() == 0:
+        entries.add_value((_DRAWS,), [seed, count, draws.mapped_calls], lambda stored: draws.move_to(*stored))
 
 
 def collect_paddle_generator(entries: Entries, path: Path, generator: Any, _: Assign | None) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from .. import dtypes
 from ..fill import shards
 from ..fill.lazy_parameters import initialize
 from ..layout import Layout, Mesh, Placements
@@ -49,6 +50,9 @@ def _shard(
         if dtype in (None, memory.dtype_of(result)) and device == devices.device_of(data):
             return result
         return _Convert.record(result, memory.dtype_of(result) if dtype is None else dtype, device)
+    if isinstance(data, np.ndarray | np.generic) and data.dtype == np.uint16 and dtype is not None:
+        # As in Paddle, whose word for bfloat16 this is unless another dtype is asked for.
+        data = data if dtype == dtypes.BFLOAT16 else data.astype(np.int32)
     whole = shards.as_whole(data)
     layout = convert.layout_from(tuple(whole.shape), mesh, placements)
     if dtype is None:

@@ -5,6 +5,7 @@ generator instead: seeding resets it, and a saved state brings it back.
 """
 
 import contextlib
+import contextvars
 import os
 import pickle
 import struct
@@ -17,7 +18,7 @@ import xxhash
 from paddle.base import core
 
 from ..layout import Mesh
-from ..runtime import devices, hooks
+from ..runtime import devices, hooks, world
 from ..runtime.patcher import Patcher
 from . import keys
 
@@ -29,9 +30,17 @@ class Position(NamedTuple):
     agreed: dict[tuple[int, ...], int]
 
 
+# Inside a mapped function: its mesh, the axes along which its draws are equal, its number, and its draws so far.
+Inside = tuple[Mesh, frozenset[int], int, int]
+# The native gate reads this for each dense random operator.
+inside: contextvars.ContextVar[Inside | None] = contextvars.ContextVar("inside_local_map", default=None)
+# Mapped calls since the seed. Any of them may draw, on some ranks only, so all count.
+mapped_calls = 0
+has_drawn_inside = False
+
 _position: Position | None = None
 # By the id of a generator's state. None leaves the position as it is.
-_saved: dict[int, Position | None] = {}
+_saved: dict[int, tuple[Position, int, Inside | None] | None] = {}
 
 
 def position() -> Position:
@@ -40,19 +49,42 @@ def position() -> Position:
     return _position
 
 
-def move_to(seed: int, count: int = 0) -> None:
-    global _position
-    _position = Position(seed, count, {})
+def move_to(seed: int, count: int = 0, calls: int = 0) -> None:
+    global _position, mapped_calls
+    _position, mapped_calls = Position(seed, count, {}), calls
+    inside.set(None)  # a function that seeds the generator itself gets Paddle's draws
+
+
+def agree_on_seed(mesh: Mesh, purpose: str, hint: str = "") -> None:
+    seed, _, agreed = position()
+    agreed.setdefault(mesh.ranks, *keys.agree([seed], mesh, purpose, hint))
+
+
+def _key(mesh: Mesh, *numbers: int) -> int:
+    if mesh.ranks not in position().agreed:
+        agree_on_seed(mesh, "the first random operator after paddle.seed")
+    return mixed(position().agreed[mesh.ranks], *numbers)
+
+
+def mixed(*numbers: int) -> int:
+    return xxhash.xxh3_64_intdigest(struct.pack(f"<{len(numbers)}Q", *(number % 2**64 for number in numbers)))
 
 
 def next_key(mesh: Mesh) -> int:
     """Ranks outside the mesh call this too, so that the count stays alike."""
     global _position
-    seed, count, agreed = position()
-    if mesh.ranks not in agreed:
-        (agreed[mesh.ranks],) = keys.agree([seed], mesh, "the first random operator after paddle.seed")
-    _position = Position(seed, count + 1, agreed)
-    return xxhash.xxh3_64_intdigest(struct.pack("<2Q", agreed[mesh.ranks] % 2**64, count))
+    key = _key(mesh, position().count)
+    _position = position()._replace(count=position().count + 1)
+    return key
+
+
+def next_key_inside() -> int:
+    global has_drawn_inside
+    mesh, shared_axes, call, count = inside.get()  # type: ignore[misc]
+    inside.set((mesh, shared_axes, call, count + 1))
+    has_drawn_inside = True
+    place = (0 if axis in shared_axes else at for axis, at in enumerate(mesh.coordinates(world.rank())))
+    return _key(mesh, call, count, *place)
 
 
 @contextlib.contextmanager
@@ -68,7 +100,7 @@ def seeded(key: int) -> Iterator[None]:
         yield
 
 
-def remember(state: Any, found: Position | None) -> Any:
+def remember(state: Any, found: tuple[Position, int, Inside | None] | None) -> Any:
     """Have a generator that is set to `state` bring back `found`."""
     _saved[id(state)] = found
     weakref.finalize(state, _saved.pop, id(state), None)
@@ -82,23 +114,27 @@ def _follow_generators(patcher: Patcher) -> None:
         move_to(seed)
         return result
 
+    def get_state(stock: Any, generator: Any) -> Any:
+        return remember(stock(generator), (position(), mapped_calls, inside.get()))
+
     def set_state(stock: Any, generator: Any, state: Any) -> None:
-        global _position
+        global _position, mapped_calls
         stock(generator, state)
         if id(state) in _saved:
-            _position = _saved[id(state)] or _position
+            _position, mapped_calls, place = _saved[id(state)] or (_position, mapped_calls, inside.get())
+            inside.set(place)
         else:  # one from a pickle, which stands for a place in a run as a seed does
             move_to(xxhash.xxh3_64_intdigest(pickle.dumps(state.__getstate__())))
 
     patcher.wrap(core.Generator, "manual_seed", manual_seed)
-    patcher.wrap(core.Generator, "get_state", lambda stock, generator: remember(stock(generator), position()))
+    patcher.wrap(core.Generator, "get_state", get_state)
     patcher.wrap(core.Generator, "set_state", set_state)
     patcher.callback(_forget)
 
 
 def _forget() -> None:
-    global _position
-    _position = None
+    global _position, mapped_calls, has_drawn_inside
+    _position, mapped_calls, has_drawn_inside = None, 0, False
 
 
 os.register_at_fork(after_in_child=_forget)

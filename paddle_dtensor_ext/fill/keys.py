@@ -15,10 +15,10 @@ def draw_key() -> int:
     return int(memory.host_array(key).view(np.uint64)[0])
 
 
-def agree(keys: Sequence[int], mesh: Mesh, purpose: str) -> list[int]:
+def agree(keys: Sequence[int], mesh: Mesh, purpose: str, hint: str = "") -> list[int]:
     """The keys of the mesh's lowest rank. Its ranks call this together; any other gets its own back."""
     return control.exchange(
-        "keys", control.peers_in(mesh), list(keys), purpose=purpose, combine=lambda all: all[0]
+        "keys", control.peers_in(mesh), list(keys), purpose=purpose, combine=lambda all: all[0], hint=hint
     )
 
 

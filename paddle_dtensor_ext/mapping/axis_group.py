@@ -1,5 +1,6 @@
 """The ranks along a mesh axis, and running a collective on them inside the autograd graph."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ..eager.gradients import LocalMeta, is_differentiable, needs_gradient, refu
 from ..errors import ArgumentError, LayoutError
 from ..layout import Mesh, Shape
 from ..runtime import convert, memory, tensors, world
-from ..runtime.autograd import Node
+from ..runtime.autograd import Node, without_data
 from . import graph, scope
 from .collectives import Collective
 from .scope import Scope
@@ -19,6 +20,10 @@ from .scope import Scope
 Axis = int | str | Sequence[int | str]
 _MAX_DIMS = 9
 NO_TENSOR: Any = object()
+_ALIKE = "Every rank must make the same reductions, on tensors of one shape and dtype."
+# By their ranks, how many reductions were called outside any mapped function.
+_loose_calls: dict[tuple[int, ...], int] = {}
+os.register_at_fork(after_in_child=_loose_calls.clear)
 
 
 class AxisGroup(NamedTuple):
@@ -94,10 +99,15 @@ class AxisGroup(NamedTuple):
         return [shape[dim] for shape in shapes]
 
     def check_alike(self, x: paddle.Tensor, call: str) -> None:
-        """A reduction sends no sizes ahead, so only `check=True` can see that the shapes differ."""
-        if self.running is not None and self.running.check:
+        """A reduction sends no sizes ahead, so they are compared at the calls at which all ranks know to."""
+        if (running := self.running) is None:
+            count = _loose_calls[self.ranks] = _loose_calls.get(self.ranks, 0) + 1
+            is_due = not count & (count - 1)
+        else:
+            is_due = running.check or running.is_first or running.is_dynamic
+        if is_due:
             purpose = f"{call} of {memory.dtype_of(x)} {list(x.shape)}"
-            control.exchange("tensors", self.ranks, None, purpose=purpose)
+            control.exchange("tensors", self.ranks, None, purpose=purpose, hint=_ALIKE)
 
     def run(self, x: paddle.Tensor, collective: Collective) -> paddle.Tensor:
         running = self.running
@@ -112,6 +122,7 @@ class AxisGroup(NamedTuple):
         ):
             # Recorded even if this rank's input needs no gradient: another rank's may, and waits for this one.
             result, running.token = _CollectiveNode.record(x, running.token, collective)
+            running.collectives.append((without_data(x), running.token))
             return result
         return _CollectiveNode.record(x, None, collective)[0] if needs_gradient(x) else collective.forward(x)
 

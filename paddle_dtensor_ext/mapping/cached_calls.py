@@ -10,6 +10,7 @@ from ..eager.gradients import is_differentiable
 from ..runtime import native
 from ..runtime.tensors import ShardSpec
 from . import graph
+from .first_calls import History
 from .graph import Tape, Tracked
 from .output_shapes import OutputSpecs, shape_cache
 from .plans import CallPlan
@@ -28,8 +29,10 @@ class CachedCall:
         tracked: dict[int, Tracked],
         known: OutputSpecs,
         result: Any,
+        history: History,
     ) -> None:
         assert plan.mesh is not None
+        self._history = history
         self._plan, self._signature, self._specs, self.known = plan, signature, specs, known
         self._tracked, self._shape_cache = tuple(tracked.items()), shape_cache(plan.mesh)
         self._is_manual = plan.options.is_manual
@@ -41,6 +44,10 @@ class CachedCall:
         ]
         self.unwrap = native.load().unwrapper([spec and spec.native for spec in specs])
         self._wrap = native.load().wrapper([spec.native for spec in placed], known.dtypes)
+
+    @property
+    def is_usable(self) -> bool:
+        return self.known.is_current and not self._history.is_due
 
     def run(
         self,
@@ -54,6 +61,8 @@ class CachedCall:
         plan, args, tape, tracked_inputs = self._plan, pieces, None, []
         running = Scope(plan.mesh, self._is_manual, False, plan.varying_axes)
         running.inputs, calls_before = (pieces, self._specs), stock_calls.count()
+        running.history = self._history
+        self._history.calls += 1
         if keywords:
             args, keywords = (
                 pieces[: -len(keywords)],
@@ -65,7 +74,7 @@ class CachedCall:
                 for index, tracked in self._tracked:
                     tracked_inputs.append(leaves[index])
                     tape.enter(leaves[index], pieces[index], tracked)
-            result = running.run(func, args, keywords)
+            result = running.run(func, args, keywords, plan.shared_axes)
             values = (result,) if self._is_single else result
             wrapped = self._wrap(values, recording and tape is None) if type(values) is tuple else None
             if wrapped is None or not self.known.is_current:

@@ -10,10 +10,11 @@ from ..comm import stock_calls
 from ..eager.boundary import wrap_piece
 from ..eager.gradients import is_differentiable, needs_gradient
 from ..eager.resharding import reshard
+from ..fill import draws
 from ..layout import Mesh
 from ..runtime import convert, memory, native, tensors
 from ..runtime.tensors import ShardSpec
-from . import graph, scope, trees
+from . import first_calls, graph, scope, trees
 from .cached_calls import CachedCall, can_cache
 from .gradient_rule import InputGradient
 from .graph import Tape, Tracked
@@ -36,7 +37,7 @@ def call(
     key = native.load().arguments_key(leaves, recording)
     key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
     cached = options.cached_calls.get(key)
-    if cached is not None and cached.known.is_current and (pieces := cached.unwrap(leaves)):
+    if cached is not None and cached.is_usable and (pieces := cached.unwrap(leaves)):
         return cached.run(func, leaves, pieces, kwargs, recording)
     return _call(func, identity, options, args, kwargs, key)
 
@@ -73,18 +74,23 @@ def _call(
     try:
         pieces, tracked_inputs, determinants = _local_arguments(leaves, specs, plan, running, tape)
         if not plan.is_member:
+            draws.mapped_calls += 1
             return _placeholders(options.out_placements, plan, tracked_inputs, tape)
         first_token = running.token
-        running.inputs = pieces, specs
+        running.inputs, running.is_dynamic = (pieces, specs), options.out_shapes == "dynamic"
+        history = running.history = first_calls.history_of(mesh, options, key, determinants)
         if kwargs:
             args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
         else:
             args = trees.refill(args, positional, pieces)
-        result = running.run(func, args, kwargs)
+        result = running.run(func, args, kwargs, plan.shared_axes)
         signature = (options, key, *determinants)
         finished, known = finish(
             result, plan, signature, running, tracked_inputs, tape, [*pieces, first_token]
         )
+        if running.is_first:
+            first_calls.check_replicas(plan, leaves, finished)
+        history.calls += 1
         is_plain = not (
             options.check or plan.must_reshard or running.has_empty_inputs or options.out_shapes == "dynamic"
         )
@@ -94,7 +100,9 @@ def _call(
             tracked = {
                 index: each for index, each in sorted(plan.tracked.items()) if needs_gradient(leaves[index])
             }
-            options.cached_calls[call_key] = CachedCall(plan, signature, specs, tracked, known, result)
+            options.cached_calls[call_key] = CachedCall(
+                plan, signature, specs, tracked, known, result, history
+            )
         return finished
     finally:
         running.token = running.inputs = None

@@ -24,6 +24,7 @@ from ..errors import GradientError
 from ..runtime import devices, memory
 from ..runtime.autograd import Node, take_gradients, without_data
 from ..runtime.tensors import ShardSpec
+from . import final_hooks, usage
 from .gradient_rule import InputGradient, input_rule, output_shares, refuse_stock_calls, remedy_for
 from .scope import Scope
 
@@ -102,7 +103,11 @@ class _Call(Node):
             )
         if tape.outputs:
             _run_local_backward(tape, gradients)
-        return _input_gradients(tape) or None
+        return _input_gradients(tape, _seeded(gradients)) or None
+
+
+def _seeded(gradients: Sequence[paddle.Tensor | None]) -> tuple[bool, ...]:
+    return tuple(gradient is not None for gradient in gradients)
 
 
 def _run_local_backward(tape: Tape, gradients: Sequence[paddle.Tensor | None]) -> None:
@@ -121,7 +126,8 @@ def _run_local_backward(tape: Tape, gradients: Sequence[paddle.Tensor | None]) -
     with paddle.enable_grad():
         start = _Seed.record(*roots, new_leaf_token() if tape.token is None else tape.token, _Seeds(seeds))
     # The outer backward frees this graph, by dropping the tape, unless it retains its own.
-    start.backward(retain_graph=True)
+    with usage.without_unused_collectives(scope, _seeded(gradients), roots), final_hooks.postponed():
+        start.backward(retain_graph=True)
     refuse_stock_calls(stock_calls.count() - calls_before, scope, "backward")
 
 
@@ -146,13 +152,19 @@ class _Seed(Node):
         return *gradients, None
 
 
-def _input_gradients(tape: Tape) -> tuple[paddle.Tensor, ...]:
-    scope, results, addresses = tape.scope, [], set()
-    for (each, tensor), leaf, gradient in zip(
-        tape.inputs, tape.leaves, take_gradients(tape.leaves), strict=True
+def _input_gradients(tape: Tape, seeded: tuple[bool, ...]) -> tuple[paddle.Tensor | None, ...]:
+    scope, addresses, gradients = tape.scope, set(), take_gradients(tape.leaves)
+    results: list[paddle.Tensor | None] = []
+    unused = usage.unused_arguments(scope, seeded, [gradient is not None for gradient in gradients])
+    for (each, tensor), leaf, gradient, is_unused in zip(
+        tape.inputs, tape.leaves, gradients, unused, strict=True
     ):
         if each.spec.box is None:
             results.append(each.spec.of_gradient.unallocated(memory.dtype_of(leaf)))
+            continue
+        # The nodes behind any other tensor run anyway, and cannot take None.
+        if is_unused and getattr(tensor(), "is_leaf", False):
+            results.append(None)
             continue
         if gradient is None:
             gradient = LocalMeta.of(leaf).or_zeros(None)

@@ -28,6 +28,12 @@ class Nested:
 PlacementTree = Nested | Placements | None
 
 
+def entries_of(stated: PlacementTree) -> list[Placements]:
+    if isinstance(stated, Nested):
+        return [entry for child in stated.children for entry in entries_of(child)]
+    return [] if stated is None else [stated]
+
+
 def match(stated: PlacementTree, tree: Branch | None, argument: str, warn_of_order: bool) -> list[Any]:
     """The placements, or None, of each leaf of `tree`."""
     if isinstance(stated, Nested) and stated.is_flat and len(stated.children) == trees.count(tree):

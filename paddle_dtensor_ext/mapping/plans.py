@@ -64,6 +64,13 @@ class CallPlan:
             self.inputs.append(
                 self._plan_input(self.mesh, name, spec, self._trimmed(placements), self._trimmed(gradient))
             )
+        # Along these some output is replicated, so random draws must be equal. Manual mode seeds for itself.
+        axes, stated = (
+            frozenset(range(len(self.mesh.shape))),
+            placement_trees.entries_of(options.out_placements),
+        )
+        shared = frozenset().union(*(axes - varying_axes(each) for each in stated))
+        self.shared_axes = None if options.is_manual else shared
         self.must_reshard = any(each.must_reshard for each in self.inputs)
         self.varying_axes = frozenset().union(*(varying_axes(each.placements or ()) for each in self.inputs))
 

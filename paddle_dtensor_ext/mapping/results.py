@@ -26,7 +26,7 @@ def finish(
     running: Scope,
     tracked_inputs: list[paddle.Tensor],
     tape: Tape | None,
-    own_leaves: Sequence[Any] = (),
+    own_leaves: Sequence[Any] | None = None,
 ) -> tuple[Any, OutputSpecs]:
     """The result with its placed values wrapped and on the tape, and what is known of them."""
     options = plan.options
@@ -35,12 +35,19 @@ def finish(
     outputs = plan.outputs(tree)
     if options.check:
         check_outputs(outputs, values, running)
-        _check_claims(outputs, values, running, own_leaves)
-    known, wrapped = _wrap_outputs((signature, tree), outputs, values, running, options.out_shapes)
+        _check_claims(outputs, values, running)
+    known, wrapped = _wrap_outputs((signature, tree), outputs, values, running, _shape_mode(plan, running))
+    if own_leaves is not None and (options.check or running.history.is_due):
+        _refuse_closed_over(outputs, values, running, plan, own_leaves)
     if tape is not None:
         running.varying_axes |= plan.varying_axes
         _record(tape, tracked_inputs, known.specs, values, wrapped)
     return trees.refill(result, tree, wrapped), known
+
+
+def _shape_mode(plan: CallPlan, running: Scope) -> object:
+    """The caller's word that the pieces are even is taken only after the first call."""
+    return "dynamic" if running.is_first and plan.options.out_shapes == "even" else plan.options.out_shapes
 
 
 def _record(
@@ -116,20 +123,27 @@ def check_outputs(outputs: Sequence[Output], values: Sequence[Any], running: Sco
             )
 
 
-def _check_claims(
-    outputs: Sequence[Output], values: Sequence[Any], running: Scope, leaves: Sequence[Any]
-) -> None:
+def _check_claims(outputs: Sequence[Output], values: Sequence[Any], running: Scope) -> None:
     assert running.mesh is not None
-    pairs = [
-        (output, value) for output, value in zip(outputs, values, strict=True) if is_placed(output, value)
+    pairs = zip(outputs, values, strict=True)
+    pieces = [
+        Piece(output.name, value, output.placements or ())
+        for output, value in pairs
+        if is_placed(output, value)
     ]
-    pieces = [Piece(output.name, value, output.placements or ()) for output, value in pairs]
     remedy = "Place it Partial() or Shard, or all_reduce it inside the function."
     check_replicas(running.mesh, pieces, "checking the outputs of a local_map", remedy)
-    own = [leaf for leaf in leaves if tensors.is_dense(leaf) and not leaf.stop_gradient]
-    if (
-        paddle.is_grad_enabled()
-        and not running.is_manual
-        and reaches_other_leaves([value for _, value in pairs], own)
-    ):
-        raise unplaced_input_error()
+
+
+def _refuse_closed_over(
+    outputs: Sequence[Output], values: Sequence[Any], running: Scope, plan: CallPlan, leaves: Sequence[Any]
+) -> None:
+    """Where the ranks all do the same, such a tensor's gradient is whole."""
+    assert running.mesh is not None
+    differs = running.mesh.size(sorted(running.varying_axes | plan.varying_axes)) > 1
+    if paddle.is_grad_enabled() and not running.is_manual and (differs or running.check):
+        placed = [value for output, value in zip(outputs, values, strict=True) if is_placed(output, value)]
+        if reaches_other_leaves(
+            placed, [leaf for leaf in leaves if tensors.is_dense(leaf) and not leaf.stop_gradient]
+        ):
+            raise unplaced_input_error()

@@ -8,6 +8,7 @@ import paddle
 
 from ..eager.gradients import needs_gradient
 from ..errors import ArgumentTypeError, DTensorError, GradientError
+from ..fill import draws
 from ..layout import Mesh
 from ..runtime import tensors
 
@@ -20,7 +21,18 @@ class Scope:
     its own graph happens to use.
     """
 
-    __slots__ = ("check", "has_empty_inputs", "inputs", "is_manual", "mesh", "token", "varying_axes")
+    __slots__ = (
+        "check",
+        "collectives",
+        "has_empty_inputs",
+        "history",
+        "inputs",
+        "is_dynamic",
+        "is_manual",
+        "mesh",
+        "token",
+        "varying_axes",
+    )
 
     # The module that knows this mode's operands: `is_dense`, `is_dist` and `describe`.
     operands: ClassVar[Any] = tensors
@@ -29,14 +41,31 @@ class Scope:
         self.mesh, self.is_manual, self.check = mesh, is_manual, check
         # The axes along which the ranks may compute different things.
         self.varying_axes = varying_axes
-        self.has_empty_inputs = False
+        self.has_empty_inputs = self.is_dynamic = False
         self.token: paddle.Tensor | None = None
+        # For each collective in the chain: stand-ins for its input and its token.
+        self.collectives: list[tuple[paddle.Tensor, paddle.Tensor]] = []
+        self.history: Any = None
         # The function's arguments, and their specs.
         self.inputs: tuple[Sequence[Any], Sequence[Any]] | None = None
 
-    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Call the user's function, with this as the current scope."""
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the first call with its signature."""
+        return self.history is not None and not self.history.calls
+
+    def run(
+        self,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        shared_axes: frozenset[int] | None = None,
+    ) -> Any:
+        """Call the user's function, with this as the current scope. Its draws are equal along `shared_axes`."""
+        draws.mapped_calls += 1
         previous = current.set(self)
+        inside: Any = None if shared_axes is None else (self.mesh, shared_axes, draws.mapped_calls, 0)
+        outside = draws.inside.set(inside)
         try:
             return func(*args, **kwargs)
         except Exception as error:
@@ -44,6 +73,7 @@ class Scope:
                 raise closed_over_error("an argument") from error
             raise
         finally:
+            draws.inside.reset(outside)
             current.reset(previous)
 
     def met_dist_tensor(self, error: Exception) -> bool:

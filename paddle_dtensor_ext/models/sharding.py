@@ -3,18 +3,22 @@
 import difflib
 import fnmatch
 import gc
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import paddle
 
+from ..comm import control
+from ..comm.agreement import digest
+from ..comm.transfer import transfer
 from ..eager.sharding import sharded_value
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError, about
 from ..fill.lazy_parameters import initialize
 from ..layout import Layout, Mesh, Sharding
 from ..params import lazy, optimizers, parameters
 from ..params.parameters import Slot
-from ..runtime import convert, hooks, tensors
+from ..runtime import convert, hooks, memory, tensors
 
 
 class _Match(NamedTuple):
@@ -40,14 +44,17 @@ def shard_layer(layer: paddle.nn.Layer, mesh: Mesh, plan: Mapping[str, Sharding]
         lazy.record_padding_row(slot.layer)
     if any(lazy.is_lazy(slot.tensor) for slot in slots):
         hooks.LAZY_STAGE_3.enable()  # also for those that Paddle sharded, which stay as they are
+    differing = _differing([slot for slot in slots if id(slot.tensor) in layouts], layouts)
     for identity, parameter in moving.items():
+        if identity in differing:
+            parameter._set_impl(_from_lowest_rank(parameter, layouts[identity]))
         _shard_in_place(parameter, layouts[identity], holders.get(identity, ()))
     buffers: dict[int, paddle.Tensor] = {}
     for slot in slots:
         identity = id(slot.tensor)
         if identity in layouts and identity not in moving:
             if identity not in buffers:
-                buffers[identity] = _sharded_buffer(slot.tensor, layouts[identity])
+                buffers[identity] = _sharded_buffer(slot.tensor, layouts[identity], identity in differing)
             slot.put_buffer(buffers[identity])
 
 
@@ -111,14 +118,43 @@ def _holders(moving: Sequence[paddle.Tensor]) -> dict[int, list[Any]]:
                 "Shard the parameters first, and then the optimizer."
             )
         for parameter in (p for p in optimizers.parameters_of(optimizer) if id(p) in holders):
-            name = parameters.distributed_name(parameter, parameter.name)
-            if not optimizers.treats_alike(optimizer, parameter.name, name):
-                raise ArgumentError(
-                    f"{parameter.name!r} is about to be renamed {name!r}, which would change what an optimizer's "
-                    "apply_decay_param_fun says of it. Shard first, then collect the names and build the optimizer."
-                )
             holders[id(parameter)].append(optimizer)
     return holders
+
+
+def _differing(slots: Sequence[Slot], layouts: Mapping[int, Layout]) -> set[int]:
+    """The dense tensors whose values are not the same on all ranks of their new mesh, by identity."""
+    by_ranks: dict[tuple[int, ...], dict[int, Slot]] = {}
+    for slot in slots:
+        ranks = tuple(control.peers_in(layouts[id(slot.tensor)].mesh))
+        if len(ranks) > 1 and not tensors.is_dist(slot.tensor):
+            by_ranks.setdefault(ranks, {}).setdefault(id(slot.tensor), slot)
+    found: set[int] = set()
+    for ranks, own in sorted(by_ranks.items()):
+        told = [
+            [s.name, list(s.tensor.shape), None if lazy.is_lazy(s.tensor) else digest(s.tensor)]
+            for s in own.values()
+        ]
+        differs = control.exchange("tensors", ranks, told, purpose="shard_parameters", combine=_compare)
+        found.update(itertools.compress(own, differs))
+    return found
+
+
+def _compare(by_rank: list[list[list[Any]]]) -> list[bool]:
+    for entries in itertools.zip_longest(*by_rank, fillvalue=[None] * 3):
+        if any((*each[:2], each[2] is None) != (*entries[0][:2], entries[0][2] is None) for each in entries):
+            name = next(each[0] for each in entries if each[0])
+            raise LayoutError(
+                f"the ranks differ in the name or the shape of {name!r}, or in whether it has values. Build the same "
+                "Layer on every rank of the mesh."
+            )
+    return [len({each[2] for each in entries}) > 1 for entries in zip(*by_rank, strict=True)]
+
+
+def _from_lowest_rank(tensor: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+    source, dtype = convert.on_one_rank(layout.shape, min(layout.mesh.ranks)), memory.dtype_of(tensor)
+    local = transfer(memory.contiguous(memory.detached(tensor)), source, layout, dtype)
+    return tensors.wrap(local, layout)
 
 
 def _shard_in_place(parameter: paddle.Tensor, layout: Layout, holders: Sequence[Any]) -> None:
@@ -147,9 +183,13 @@ def _move(tensor: paddle.Tensor, layout: Layout) -> None:
         tensor._set_impl(sharded_value(tensor, layout.mesh, layout.placements))
 
 
-def _sharded_buffer(buffer: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+def _sharded_buffer(buffer: paddle.Tensor, layout: Layout, differs: bool) -> paddle.Tensor:
     # A new tensor, as the old one may be a constant that other code shares.
-    sharded = sharded_value(buffer, layout.mesh, layout.placements)
+    sharded = (
+        _from_lowest_rank(buffer, layout)
+        if differs
+        else sharded_value(buffer, layout.mesh, layout.placements)
+    )
     sharded.name, sharded.stop_gradient, sharded.persistable = (
         buffer.name,
         buffer.stop_gradient,

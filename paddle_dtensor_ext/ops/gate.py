@@ -47,6 +47,10 @@ _FUNCTIONS = (
     "sparse_csr_tensor",
     "tensor_copy",
 )
+_ALSO_DRAW = catalog.names("""
+flash_attn flash_attn_unpadded flashmask_attention gaussian gaussian_random randint randperm truncated_gaussian_random
+uniform uniform_random
+""")
 
 routes: dict[bytes, Route] = {}
 os.register_at_fork(after_in_child=routes.clear)
@@ -102,10 +106,11 @@ def entry_points() -> Iterator[Any]:
 def _open(patcher: Patcher) -> None:
     module = native.load()
     module.configure_gate(paddle.Tensor, _choose_route, paddle.is_grad_enabled, weights.derived, routes)
+    module.route_draws(draws.inside, _draw_inside)
     gated: list[Any] = []
-    patcher.callback(lambda: [module.set_gated(op, False) for op in gated])
+    patcher.callback(lambda: [module.set_gated(op, False, False) for op in gated])
     for op in entry_points():
-        if not module.set_gated(op, True):
+        if not module.set_gated(op, True, op.__name__ in catalog.RANDOM or op.__name__ in _ALSO_DRAW):
             raise SetupError(
                 f"{op.__name__} of {version.describe()} cannot be gated. Use a supported release."
             )
@@ -198,6 +203,12 @@ def _has_values(dense: paddle.Tensor) -> bool:
 def _on_dense(op: Any, given: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
     whole = [boundary.full_tensor(x) if tensors.is_dist(x) else x for x in given]
     return native.load().call_with(op, args, kwargs, whole)
+
+
+def _draw_inside(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:
+    """A dense draw in a mapped function. `seeded` ends the interception for its length."""
+    with draws.seeded(draws.next_key_inside()):
+        return op(*args, **(kwargs or {}))
 
 
 def _seeded(route: OnPieces, *call: Any) -> Any:

@@ -14,7 +14,7 @@ from ..comm import buckets, trace
 from ..comm.trace import Cause
 from ..eager import accumulation
 from ..layout import Layout
-from ..params import optimizers
+from ..params import choices, drift, optimizers
 from ..runtime import hooks, native, tensors
 from ..runtime.patcher import Patcher
 from .gate import decomposes
@@ -42,6 +42,7 @@ def reduce_gradients(gradients: Iterable[tuple[Any, Any]], optimizer: Any = None
 
 @hooks.GRADIENT_BUCKETS.implement
 def _apply(patcher: Patcher) -> None:
+    patcher.wrap(Optimizer, "_apply_optimize", _check)
     patcher.wrap(Optimizer, "_apply_optimize", _step)
     if "_apply_optimize" in vars(api._ShardOptimizer):
         patcher.wrap(api._ShardOptimizer, "_apply_optimize", _step)
@@ -60,8 +61,30 @@ def _step(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    choices.follow_names(self, of_parameters=paddle.in_dynamic_mode())
     if paddle.in_dynamic_mode() and not optimizers.fuses_tensors(self):
-        reduce_gradients(params_grads["params"] if isinstance(params_grads, dict) else params_grads, self)
+        reduce_gradients(_pairs(params_grads), self)
+    return stock(self, loss, startup_program, params_grads, *args, **kwargs)
+
+
+def _pairs(params_grads: Any) -> Any:
+    return params_grads["params"] if isinstance(params_grads, dict) else params_grads
+
+
+def _check(
+    stock: Callable[..., Any],
+    self: Any,
+    loss: Any,
+    startup_program: Any,
+    params_grads: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Paddle comes here once for each group of parameters."""
+    group = str(args[0] if args else kwargs.get("param_group_idx", 0))
+    if paddle.in_dynamic_mode() and (step := drift.is_due(self, group)):
+        frozen = [(p, None) for p in optimizers.parameters_of(self) if p.stop_gradient and step == 1]
+        drift.check([*_pairs(params_grads), *frozen], step)
     return stock(self, loss, startup_program, params_grads, *args, **kwargs)
 
 

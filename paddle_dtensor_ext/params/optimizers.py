@@ -111,12 +111,6 @@ def _register_optimizers(patcher: Patcher) -> None:
     patcher.set(Optimizer, "__setstate__", set_state)
 
 
-def treats_alike(optimizer: Any, name: str, other_name: str) -> bool:
-    """Whether its `apply_decay_param_fun`, if any, gives one answer for both names."""
-    decays = vars(inner_of(optimizer)).get("_apply_decay_param_fun")
-    return decays is None or bool(decays(name)) == bool(decays(other_name))
-
-
 def rename(optimizer: Any, old: str, new: str) -> None:
     """Follow a parameter that was renamed. Its state gets the names that it would be created with now."""
     inner, owners = inner_of(optimizer), {old: new}

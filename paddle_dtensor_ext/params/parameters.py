@@ -16,11 +16,17 @@ from . import lazy, stale_optimizers
 # Paddle's own passes parse this suffix, so every name ends in it.
 SUFFIX = ".dist"
 _live: "weakref.WeakValueDictionary[str, paddle.Tensor]" = weakref.WeakValueDictionary()
+# Of the names that also got a number.
+_original_names: dict[str, str] = {}
 _last_name_was_taken = False
 
 
 def stem(name: str) -> str:
     return name.removesuffix(SUFFIX)
+
+
+def name_before(name: str) -> str:
+    return _original_names.get(name, stem(name))
 
 
 def distributed_name(parameter: paddle.Tensor, original_name: str) -> str:
@@ -40,6 +46,10 @@ def name_as_distributed(parameter: paddle.Tensor, original_name: str) -> None:
     parameter.name = distributed_name(parameter, original_name)
     _last_name_was_taken = parameter.name != plain
     _live[parameter.name] = parameter
+    if _last_name_was_taken:
+        _original_names[parameter.name] = stem(original_name)
+    else:
+        _original_names.pop(parameter.name, None)
 
 
 def parameter_like(original: paddle.Tensor, value: paddle.Tensor, name: str | None = None) -> paddle.Tensor:

@@ -45,19 +45,19 @@ def take_gradients(leaves: Sequence[paddle.Tensor]) -> list[paddle.Tensor | None
 
 def reaches_other_leaves(outputs: Sequence[paddle.Tensor], leaves: Sequence[paddle.Tensor]) -> bool:
     """Whether the outputs depend on a tensor that needs a gradient, other than `leaves`."""
-    pending = _nodes_of([output for output in outputs if not output.stop_gradient])
-    seen = {node.node_ptr for node in _nodes_of(leaves)}
+    pending = nodes_of([output for output in outputs if not output.stop_gradient])
+    seen = {node.node_ptr() for node in nodes_of(leaves)}
     while pending:
         node = pending.pop()
-        if node.node_ptr not in seen:
+        if node.node_ptr() not in seen:
             if node.name().startswith("GradNodeAccumulation"):
                 return True
-            seen.add(node.node_ptr)
+            seen.add(node.node_ptr())
             pending += filter(None, node.next_functions)
     return False
 
 
-def _nodes_of(tensors: Sequence[paddle.Tensor]) -> list[Any]:
+def nodes_of(tensors: Sequence[paddle.Tensor]) -> list[Any]:
     """Each tensor's node. A leaf shows its own only as the next of another."""
     joined = _Join.apply(*tensors) if tensors else None
     return [] if joined is None else list(filter(None, joined.grad_fn.next_functions))

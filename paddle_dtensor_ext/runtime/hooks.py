@@ -88,10 +88,13 @@ ACCUMULATION = Hook(
     "PyLayer.apply Tensor._register_grad_hook",
     "Paddle adds up a leaf's gradients whatever their placements.",
 )
+FINAL_HOOKS = Hook(
+    When.FIRST_USE, "_add_backward_final_hook", "The backward inside a mapped call would set them off early."
+)
 GRADIENT_BUCKETS = Hook(
     When.FIRST_USE,
     "_apply_optimize _register_hook_for_param_grad clip_grad_norm_ clip_grad_value_",
-    "Each operator that reads a Partial gradient would reduce it again.",
+    "Each operator that reads a Partial gradient would reduce it again. A step also checks the replicas.",
 )
 DRAWS = Hook(
     When.FIRST_USE,

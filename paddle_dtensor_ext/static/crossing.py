@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import paddle
 
+from ..comm import replicas
 from ..comm.agreement import Piece, check_replicas, even_shapes, global_shapes
 from ..eager.gradients import GradientRule, averaged_over
 from ..errors import about
@@ -81,16 +82,21 @@ def from_piece(
     *,
     shares: Callable[[], int] | None = None,
     check: bool = False,
+    check_once: bool = False,
     after: Value | None = None,
 ) -> Value:
     """The distributed value of which `local` is a piece. Its gradient is divided by `shares()` on the way back."""
 
     def run(piece: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
+        nonlocal check_once
         with about(name):
             moves.sized(layout, piece) if check else values.check_piece(layout, memory.shape_of(piece))
+        remedy = "Place it Partial() or Shard, or all_reduce it first."
         if check:
-            remedy = "Place it Partial() or Shard, or all_reduce it first."
             check_replicas(layout.mesh, [Piece(name, piece, layout.placements)], function, remedy)
+        elif check_once:
+            check_once = False
+            replicas.check([replicas.Replica(name, piece, layout, remedy)], f"the first run of {function}")
         return piece
 
     def backward(x: Value, gradient: Value, token: Value) -> StepResult:
@@ -102,7 +108,7 @@ def from_piece(
         return steps.append(step, made.value, tuple(made.value.shape), layout.mesh, after=made.token)
 
     is_unproven = any(built < 0 <= told for built, told in zip(local.shape, layout.shape, strict=True))
-    step = Step(function, run if check or is_unproven else None, backward)
+    step = Step(function, run if check or check_once or is_unproven else None, backward)
     return steps.append(step, local, layout, layout.mesh, after=after).value
 
 

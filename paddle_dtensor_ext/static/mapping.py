@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from .. import dtypes
+from ..comm import replicas
 from ..comm.agreement import Piece
 from ..eager.gradients import GradientRule, needs_gradient
 from ..errors import ArgumentTypeError, UnsupportedError, about
@@ -85,7 +86,8 @@ class _Call:
         self.scope.inputs, entered = (pieces, specs), self.scope.token
         self.scope.token = entered if self.plan.is_member else None
         with values.recording_ops() as traced:
-            result = self.scope.run(programs.converted(func), *trees.rebuild((args, kwargs), iter(pieces)))
+            args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
+            result = self.scope.run(programs.converted(func), args, kwargs, self.plan.shared_axes)
         self.stock_calls = _count_stock_calls(traced)
         results: list[Any] = []
         outputs = self.plan.outputs(trees.flatten(result, results))
@@ -132,10 +134,11 @@ class _Call:
 
     def _refuse_closed_over(self, pieces: Sequence[Any], traced: Sequence[Operation]) -> None:
         """Unlike dygraph's graph, a program shows at no cost what the function closed over."""
+        differs = self.mesh.size(sorted(self.scope.varying_axes | self.plan.varying_axes)) > 1
         for value in values.used_from_outside(traced, list(filter(values.is_value, pieces))):
             if value.is_dist():
                 raise closed_over_error("a value inside the function")
-            if self.options.check and not self.options.is_manual and needs_gradient(value):
+            if (self.options.check or differs) and not self.options.is_manual and needs_gradient(value):
                 raise unplaced_input_error()
 
     def _layouts(
@@ -204,6 +207,15 @@ class _Call:
 
         # Another rank's output may need a gradient where this one's does not, so the token decides too.
         after = self.scope.token if dtypes.is_differentiable(values.dtype_of(value)) else None
+        # What a collective has just made is alike on its ranks, and is spared a step on every run.
+        is_suspect = replicas.has_replicas(layout) and steps.step_of(value.get_defining_op()) is None
         return crossing.from_piece(
-            value, name, layout, "local_map", shares=shares, check=self.options.check, after=after
+            value,
+            name,
+            layout,
+            "local_map",
+            shares=shares,
+            check=self.options.check,
+            check_once=is_suspect,
+            after=after,
         )

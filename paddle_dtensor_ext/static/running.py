@@ -177,6 +177,6 @@ def _result(port: _Port, fetched: Any) -> paddle.Tensor | None:
         layout = layout and tensors.layout_or_placeholder(layout.shape, layout.mesh, layout.placements)
         return layout and tensors.spec_for(layout).unallocated(port.dtype)
     local = values.tensor_over(fetched, port.dtype)
-    if devices.device_of(local) != devices.current():
-        local = local._copy_to(devices.current_place(), True)
+    # Always a copy, since the next run reuses the executor's memory.
+    local = memory.converted(local, port.dtype, devices.current())
     return local if layout is None else tensors.wrap(local, moves.sized(layout, local))

@@ -16,7 +16,7 @@ from ..eager.boundary import full_tensor
 from ..eager.sharding import shard_tensor
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..fill import shards
-from ..params import optimizers
+from ..params import drift, optimizers
 from ..runtime import convert, devices, hooks, memory, modes, native, tensors, version, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
@@ -156,7 +156,12 @@ def _call(stock: Any, self: Any, *batch: Any) -> Any:
             "Pass a loss and an optimizer to to_static, even to evaluate or predict."
         )
     with steps.own_errors():
-        return stock(self, *batch)
+        result = stock(self, *batch)
+    if self._in_pir_mode and self._mode == "train" and (step := drift.is_due(self)):
+        with modes.dygraph():
+            held = dist_model.persistent_tensors(self.dist_main_program("train"))
+            drift.check([(held[name], None) for name in sorted(held)], step)
+    return result
 
 
 def _label_state(stock: Any, self: Any, pieces: dict[str, Any]) -> dict[str, paddle.Tensor]:

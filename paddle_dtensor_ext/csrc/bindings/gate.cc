@@ -20,6 +20,7 @@ struct {
   // For static mode, which Paddle tells by a thread's lack of a tracer.
   PyTypeObject* value_type = nullptr;
   py::handle is_dist_value, thread_state, append_to_program;
+  py::handle inside_map, draw_inside;
 } gate;
 
 thread_local bool bypassed = false;
@@ -220,15 +221,19 @@ py::object CallOnPieces(PyObject* op, PyObject* arguments, PyObject* keywords) {
   return Checked(PyObject_Call(op, positional.ptr(), keywords ? named.ptr() : nullptr));
 }
 
+bool IsBuildingProgram() {
+  static PyObject* const name = PyUnicode_InternFromString("_dygraph_tracer_");
+  return gate.thread_state && gate.thread_state.attr(name).is_none();
+}
+
 // A route is called with the operands, the arguments and the keywords. Once its `shortcut` is a
 // Spec, the call needs no move and no graph, and its one result has that layout.
 py::object Route(PyObject* op, PyObject* arguments, PyObject* keywords) {
   static PyObject* const shortcut_name = PyUnicode_InternFromString("shortcut");
-  static PyObject* const tracer_name = PyUnicode_InternFromString("_dygraph_tracer_");
   const auto named = [&] {
     return keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
   };
-  if (gate.thread_state && gate.thread_state.attr(tracer_name).is_none()) {
+  if (IsBuildingProgram()) {
     return gate.append_to_program(py::handle(op), py::handle(arguments), named());
   }
   const Call call(op, arguments, keywords);
@@ -281,6 +286,19 @@ PyObject* TakeRoute(PyObject* op, PyObject* arguments, PyObject* keywords) {
   return nullptr;
 }
 
+bool IsInsideMap() {
+  PyObject* found = nullptr;
+  if (!gate.inside_map || PyContextVar_Get(gate.inside_map.ptr(), Py_None, &found) < 0)
+    return false;
+  return !py::reinterpret_steal<py::object>(found).is_none() && !bypassed;
+}
+
+PyObject* DrawInside(PyObject* op, PyObject* arguments, PyObject* keywords) {
+  if (IsBuildingProgram()) return TakeRoute(op, arguments, keywords);
+  return PyObject_CallFunctionObjArgs(gate.draw_inside.ptr(), op, arguments,
+                                      keywords ? keywords : Py_None, nullptr);
+}
+
 void BindGate(py::module_& module) {
   module.def("configure_gate", &ConfigureGate);
   module.def("route_programs", [](py::type value_type, py::object is_dist_value,
@@ -289,6 +307,10 @@ void BindGate(py::module_& module) {
     gate.is_dist_value = is_dist_value.release();
     gate.thread_state = thread_state.release();
     gate.append_to_program = append_to_program.release();
+  });
+  module.def("route_draws", [](py::object inside_map, py::object draw_inside) {
+    gate.inside_map = inside_map.release();
+    gate.draw_inside = draw_inside.release();
   });
   module.def("substitute", &Substitute);
   module.def("call_with", &CallWith);

@@ -11,4 +11,8 @@ bool NeedsRoute(PyObject* argument);
 // The call's result as a new reference, or null with Python's error set. `keywords` may be null.
 PyObject* TakeRoute(PyObject* op, PyObject* arguments, PyObject* keywords);
 
+// Whether a random operator on dense tensors is called inside a mapped function, and that call.
+bool IsInsideMap();
+PyObject* DrawInside(PyObject* op, PyObject* arguments, PyObject* keywords);
+
 }  // namespace dtx

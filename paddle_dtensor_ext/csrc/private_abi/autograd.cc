@@ -199,12 +199,40 @@ py::object WithoutData(py::handle object) {
   return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
 }
 
+// The edge from the node of `output` to that of its first input, taken out until it is mended.
+// A record of an argument holds its edge's node in a shared_ptr, which is found by its value.
+class CutEdge {
+ public:
+  CutEdge(py::handle output, py::handle input)
+      : owner_(egr::EagerUtils::grad_node(*TensorOrNull(output))) {
+    std::vector<char>& records = owner_->MutableOutputMeta()[0];
+    const Node* const target = NodeOf(input);
+    for (size_t at = 0; target && at + sizeof(edge_) <= records.size(); at += sizeof(void*)) {
+      auto* candidate = reinterpret_cast<std::shared_ptr<Node>*>(&records[at]);
+      if (candidate->get() != target) continue;
+      (slot_ = candidate)->swap(edge_);
+      return;
+    }
+  }
+
+  void Mend() {
+    if (slot_) std::exchange(slot_, nullptr)->swap(edge_);
+  }
+
+ private:
+  std::shared_ptr<Node> owner_, edge_;
+  std::shared_ptr<Node>* slot_ = nullptr;
+};
+
 }  // namespace
 
 void BindAutograd(py::module_& module) {
   module.def("without_data", &WithoutData);
   module.def("node_address",
              [](py::handle tensor) { return reinterpret_cast<uintptr_t>(NodeOf(tensor)); });
+  py::class_<CutEdge>(module, "cut_edge", py::module_local())
+      .def(py::init<py::handle, py::handle>())
+      .def("mend", &CutEdge::Mend);
   module.def("study_node", &StudyNode);
   module.def("mend_node", [](py::handle output) { Mend(NodeOf(output)); });
 }

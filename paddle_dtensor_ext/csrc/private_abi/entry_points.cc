@@ -18,6 +18,7 @@ PyObject* CallDefinition(const PyMethodDef& definition, PyObject* self, PyObject
 }
 
 // CPython leaves the vectorcall slot of a function that takes a tuple empty, and tries it first.
+template <bool kDraws>
 PyObject* GatedFunction(PyObject* function, PyObject* const* items, size_t flagged_count,
                         PyObject* names) {
   const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
@@ -36,6 +37,7 @@ PyObject* GatedFunction(PyObject* function, PyObject* const* items, size_t flagg
     }
   }
   if (routed) return TakeRoute(function, arguments.ptr(), keywords.ptr());
+  if (kDraws && IsInsideMap()) return DrawInside(function, arguments.ptr(), keywords.ptr());
   const auto* stock = reinterpret_cast<PyCFunctionObject*>(function);
   return CallDefinition(*stock->m_ml, stock->m_self, arguments.ptr(), keywords.ptr());
 }
@@ -92,16 +94,17 @@ GatedMethod* FindMethod(PyObject* descriptor) {
 
 bool IsGated(py::handle op) {
   if (!PyCFunction_Check(op.ptr())) return FindMethod(op.ptr()) != nullptr;
-  return reinterpret_cast<PyCFunctionObject*>(op.ptr())->vectorcall == &GatedFunction;
+  const vectorcallfunc call = reinterpret_cast<PyCFunctionObject*>(op.ptr())->vectorcall;
+  return call == &GatedFunction<false> || call == &GatedFunction<true>;
 }
 
 // False for a function that takes its arguments in a way that no operator does.
-bool SetGated(py::handle op, bool on) {
+bool SetGated(py::handle op, bool on, bool draws) {
   if (IsGated(op) == on) return true;
   if (PyCFunction_Check(op.ptr())) {
     auto* function = reinterpret_cast<PyCFunctionObject*>(op.ptr());
     if (!(function->m_ml->ml_flags & METH_VARARGS)) return false;
-    function->vectorcall = on ? &GatedFunction : nullptr;
+    function->vectorcall = !on ? nullptr : draws ? &GatedFunction<true> : &GatedFunction<false>;
     return true;
   }
   if (!Py_IS_TYPE(op.ptr(), &PyMethodDescr_Type)) return false;

@@ -32,6 +32,13 @@ def append(call: Call) -> Any:
     return run_on_pieces(call, None, lambda pieces: _seeded(call, pieces, key))
 
 
+def append_inside(call: Call, mesh: Mesh, shared_axes: frozenset[int]) -> Any:
+    """A dense draw in a mapped function: equal along `shared_axes`, and different along the others."""
+    call = call._replace(mesh=mesh)
+    place = [0 if axis in shared_axes else at for axis, at in enumerate(mesh.coordinates(world.rank()))]
+    return _seeded(call, call.given, _key(mesh), place)
+
+
 def _key(mesh: Mesh) -> Value:
     """A rank outside the mesh counts the draw too."""
     step = Step(
@@ -68,12 +75,14 @@ def _chances(like: Value) -> Value:
     return result.value
 
 
-def _seeded(call: Call, pieces: Sequence[Value], key: Value) -> Any:
+def _seeded(call: Call, pieces: Sequence[Value], key: Value, place: Sequence[int] = ()) -> Any:
     """All ranks draw the whole from one seed. A step before the op sets it, and one after puts the old one back."""
     seeding = contextlib.ExitStack()
 
     def start(x: paddle.Tensor, key: paddle.Tensor) -> paddle.Tensor:
-        seeding.enter_context(draws.seeded(int(key.item()) % 2**64))
+        seeding.enter_context(
+            draws.seeded(draws.mixed(int(key.item()), *place) if place else int(key.item()) % 2**64)
+        )
         return x
 
     def stop(x: paddle.Tensor, _: paddle.Tensor) -> paddle.Tensor:
@@ -84,7 +93,9 @@ def _seeded(call: Call, pieces: Sequence[Value], key: Value) -> Any:
         step = Step(call.name, run, lambda _, gradient, token: StepResult(gradient, token))
         return steps.append(step, x, tuple(x.shape), call.mesh, saved=key).value
 
-    found = call.stock([through(start, pieces[0]), *pieces[1:]])
+    # Programs run in order, so for an op without operands a step on the key does as well.
+    first = through(start, pieces[0] if pieces else key)
+    found = call.stock([first, *pieces[1:]] if pieces else [])
     if values.is_value(found):
         return through(stop, found)
     return type(found)([through(stop, found[0]), *found[1:]])

@@ -10,10 +10,11 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from ...fill import draws as fill_draws
 from ...layout import Layout
 from ...layout.rules import Operand, Plan, Port, catalog
 from ...layout.rules.pointwise import UPDATES
-from ...runtime import convert, hooks, modes, native
+from ...runtime import convert, hooks, modes, native, world
 from .. import crossing, programs, values
 from ..boundary import reshard
 from ..values import Value
@@ -59,6 +60,9 @@ def append(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = Call.of(op, args, kwargs)
     layouts = list(map(values.layout_or_none, call.given))
     if not any(layouts):
+        inside = fill_draws.inside.get()
+        if inside and not is_python and world.rank() in inside[0]:
+            return draws.append_inside(call, *inside[:2])
         return call.stock(call.given)
     hooks.STEPS.enable()
     mesh = min((layout.mesh for layout in layouts if layout), key=lambda each: len(each.ranks))

@@ -290,11 +290,8 @@ def test_dense_tensors_that_need_a_gradient(detached):
         with pytest.raises(dtx.DTensorError, match="output 0 needs a gradient but is placed None"):
             dtx.local_map(lambda x: x * 2, [None])(x)
 
-        w.clear_gradient()
-        total(dtx.local_map(lambda x: x * w, [[S(0)]])(x)).backward()
-        assert w.grad.item() == local(x).sum()
         with pytest.raises(dtx.DTensorError, match="only this rank's addend"):
-            dtx.local_map(lambda x: x * w, [[S(0)]], check=True)(x.detach() if detached else x)
+            dtx.local_map(lambda x: x * w, [[S(0)]])(x.detach() if detached else x)
         constant = w.detach()
         checked = dtx.local_map(
             lambda x, c: collectives.all_reduce((x * c * constant).sum(), "x"), [[R()]], check=True
@@ -333,7 +330,7 @@ def test_no_collective_in_a_steady_forward_nor_in_a_replicated_backward():
             return forward, len(calls) - forward
 
         x, w = leaf(range(5), S(0)), leaf([2], R())
-        step(x, w, [S(0)])
+        step(x, w, [S(0)]), step(leaf(range(5), R()), w, [R()])
         return step(x, w, [S(0)]), step(leaf(range(5), R()), w, [R()])
 
     assert run_ranks(worker) == [((0, 1), (0, 0))] * 2

@@ -177,7 +177,7 @@ def test_a_rank_outside_the_mesh_gets_placeholders_and_does_not_run_the_function
 
 def count_exchanges():
     exchanges, exchange = [], control._exchange
-    control._exchange = lambda *args: exchanges.append(args) or exchange(*args)
+    control._exchange = lambda *args: (args[0] == "tensors" and exchanges.append(args)) or exchange(*args)
     return exchanges
 
 
@@ -196,13 +196,14 @@ def test_shapes_are_exchanged_once_per_signature():
         return [
             *(first(k, x) for k in (5, 5, 6, 5, 6, *np.int64([5, 6, 5]))),
             *(first(5, x, out_shapes="dynamic") for _ in range(2)),
-            first(6, x, out_shapes="even"),
+            *(first(6, x, out_shapes="even") for _ in range(2)),
             first(5, x, out_shapes=[[5]]),
         ]
 
     assert (
         run_ranks(worker)
-        == [[(5, 1), (5, 0), (6, 1), *[(5, 0), (6, 0)] * 2, (5, 0), (5, 1), (5, 1), (6, 0), (5, 0)]] * 2
+        == [[(5, 1), (5, 0), (6, 1), *[(5, 0), (6, 0)] * 2, (5, 0), (5, 1), (5, 1), (6, 1), (6, 0), (5, 0)]]
+        * 2
     )
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from paddle import nn
 from support import S, mesh_of, placements_of
 from training import OPTIMIZERS, backward, dense_run, linear, train
 
@@ -25,16 +24,6 @@ def test_an_optimizer_built_before_shard_parameters_goes_on_as_if_dense(steps_be
         return train(layer, opt, 3 - steps_before)
 
     np.testing.assert_allclose(run_ranks(run, 2)[1], dense_run("AdamW", 4), rtol=1e-4, atol=1e-5)
-
-
-def test_renaming_that_would_change_weight_decay_is_refused():
-    layer = nn.Linear(2, 2)
-    decayed = [layer.weight.name]
-    opt = OPTIMIZERS["AdamW"](layer.parameters(), apply_decay_param_fun=lambda name: name in decayed)
-    with pytest.raises(dtx.DTensorError, match="apply_decay_param_fun"):
-        dtx.shard_parameters(layer, mesh_of(1), {})
-    del opt
-    assert dtx.shard_parameters(layer, mesh_of(1), {}).weight.is_dist()
 
 
 @pytest.mark.parametrize("times_sharded", [1, 2])
