@@ -108,18 +108,18 @@ class _Round:
 
     def run(self, text: str, combine: Callable[..., Any] | None) -> dict[str, Any]:
         prefix, rank = self._prefix, world.rank()
-        self._store.set(f"{prefix}/value/{rank}", text)
+        store.write(f"{prefix}/value/{rank}", text)
         number = self._store.add(f"{prefix}/round/{rank}", 1)
         arrivals = self._store.add(f"{prefix}/arrivals", 1)
         if arrivals >= _ABANDONED:
             raise self._abandoned()
         if arrivals == number * len(self._ranks):
-            envelopes = [json.loads(self._store.get(f"{prefix}/value/{peer}")) for peer in self._ranks]
-            self._store.set(f"{prefix}/answer", self._answer(envelopes, combine))
+            envelopes = [json.loads(store.read(f"{prefix}/value/{peer}")) for peer in self._ranks]
+            store.write(f"{prefix}/answer", self._answer(envelopes, combine))
             self._store.add(f"{prefix}/answered", 1)
         else:
             self._wait(number)
-        return json.loads(self._store.get(f"{prefix}/answer"))
+        return json.loads(store.read(f"{prefix}/answer"))
 
     def _answer(self, envelopes: list[dict[str, Any]], combine: Callable[..., Any] | None) -> str:
         calls: dict[str, list[int]] = {}

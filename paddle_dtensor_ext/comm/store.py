@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import paddle
 from paddle.base import core
 
 from ..errors import CommunicationError
@@ -19,6 +20,7 @@ from ..runtime import world
 
 _USERS = "dtx/users"
 _MIN_REPLY_SECONDS = 2
+_PART_SIZE = 8 << 20
 _opening = threading.Lock()
 _connections = threading.local()
 _job_store: list[Any] = []
@@ -28,6 +30,7 @@ def connection() -> Any:
     """This thread's connection. One is a bare socket, so threads cannot share it."""
     if not hasattr(_connections, "store"):
         host, port = _address()
+        _wait_for_host(host, port)
         if threading.current_thread() is threading.main_thread():
             core.create_or_get_global_tcp_store()
         # Ours is apart from Paddle's, whose gloo groups race without Nagle's delay, and whose waits are its own.
@@ -51,6 +54,38 @@ def connection() -> Any:
         with _borrowed(_connections.descriptor) as link:
             link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
     return _connections.store
+
+
+def _wait_for_host(host: str, port: int) -> None:
+    """Paddle's client would try for a quarter of an hour, and hear no signal meanwhile."""
+    has_been_up = paddle.distributed.is_initialized()
+
+    def answers() -> bool:
+        try:
+            socket.create_connection((host, port), world.timeout()).close()
+        except OSError:
+            return False
+        return True
+
+    # Rank 0 is about to start it, if it has not yet.
+    if (world.rank() or has_been_up) and not poll(answers, 0 if has_been_up else world.timeout()):
+        raise CommunicationError(
+            f"the job's store, which rank 0 hosts at {host}:{port}, does not answer. Rank 0 has probably ended; see "
+            "its log."
+        )
+
+
+def write(key: str, text: str) -> None:
+    """In parts, since the store drops a connection that brings more than 16 MiB at once."""
+    count = len(text) // _PART_SIZE + 1
+    for part in range(1, count):
+        connection().set(f"{key}/{part}", text[part * _PART_SIZE : (part + 1) * _PART_SIZE] + " ")
+    connection().set(key, f"{count} {text[:_PART_SIZE]}")
+
+
+def read(key: str) -> bytes:
+    count, _, first = connection().get(key).partition(b" ")
+    return b"".join([first, *(connection().get(f"{key}/{part}")[:-1] for part in range(1, int(count)))])
 
 
 def set_no_delay(port: int, enabled: bool) -> None:

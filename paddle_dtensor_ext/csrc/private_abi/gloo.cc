@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "bindings/common.h"
+#include "bindings/waiter.h"
 
 // The manager's singleton must resolve to Paddle's copy, which hidden visibility would prevent.
 #pragma GCC visibility push(default)
@@ -83,7 +84,6 @@ class Message {
   }
 
   void Wait() {
-    py::gil_scoped_release unlocked;
     if (is_outgoing_) {
       buffer_->waitSend(nullptr, timeout_);
     } else {
@@ -109,6 +109,8 @@ class GlooGroup {
                                               index, size);
     gloo_ =
         static_cast<phi::distributed::GlooCommContext*>(CommContextManager::GetInstance().Get(key));
+    // Kept for ever: at exit, Paddle would destroy it under a wait that was interrupted.
+    new std::shared_ptr<gloo::Context>(gloo_->context);
   }
 
   void SetTimeout(double seconds) {
@@ -124,28 +126,48 @@ class GlooGroup {
   }
 
   void FinishOldest(size_t count) {
-    for (; count && !under_way_.empty(); --count) {
-      under_way_.front().Wait();
-      under_way_.pop_front();
-    }
+    count = std::min(count, under_way_.size());
+    std::vector<Message*> oldest;
+    for (size_t at = 0; at < count; ++at) oldest.push_back(&under_way_[at]);
+    Wait([oldest] {
+      for (Message* message : oldest) message->Wait();
+    });
+    for (; count; --count) under_way_.pop_front();
   }
 
   void SumInPlace(py::handle tensor) {
-    DenseTensor& data = Local(tensor);
-    py::gil_scoped_release unlocked;
-    gloo_->AllReduce(&data, data, kSum, kTag);
+    Wait([gloo = gloo_, data = Borrowed(tensor)]() mutable {
+      gloo->AllReduce(&*data, *data, kSum, kTag);
+    });
   }
 
   void AllGather(py::handle result, py::handle piece) {
-    DenseTensor &all = Local(result), &own = Local(piece);
-    py::gil_scoped_release unlocked;
-    gloo_->AllGather(&all, own, kTag);
+    Wait([gloo = gloo_, all = Borrowed(result), own = Borrowed(piece)]() mutable {
+      gloo->AllGather(&*all, *own, kTag);
+    });
   }
 
  private:
+  // The memory may be NumPy's, which only a thread with the GIL may give back. So this thread
+  // keeps it until its wait has ended, and for ever if that is interrupted.
+  DenseTensor* Borrowed(py::handle tensor) { return &borrowed_.emplace_back(Local(tensor)); }
+
+  template <typename Call>
+  void Wait(Call call) {
+    if (waiter_.is_busy) {
+      Raise("CommunicationError",
+            "an earlier exchange among these ranks was interrupted, so they are out of step. "
+            "checkpoint.save still works for tensors without a Partial; then restart the job.");
+    }
+    waiter_.Run(std::move(call));
+    borrowed_.clear();
+  }
+
   phi::distributed::GlooCommContext* gloo_;  // owned by the manager, for the life of the process
   // Never freed: gloo's thread spins or aborts on a message that was dropped before it finished.
   std::deque<Message>& under_way_ = *new std::deque<Message>;
+  std::deque<DenseTensor>& borrowed_ = *new std::deque<DenseTensor>;
+  Waiter& waiter_ = *new Waiter;
 };
 
 // Paddle's own destructor, run on zeros with a pointer where we expect `context`, must release it.

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import numpy as np
 import paddle.distributed as dist
 import pytest
 from fake_device import strict_nccl
-from support import P, R, S, dense, mesh_of, sharded
+from support import P, R, S, dense, mesh_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.comm.transport import communicator, links
@@ -134,3 +135,79 @@ def test_an_nccl_call_that_never_completes_ends_the_process_and_completed_ones_d
     output = capsys.readouterr()
     assert caught.value.rank == 1 and "[rank 1] still running" in output.out
     assert f"rank 1 waited {TIMEOUT} s for an NCCL call among ranks 0, 1" in output.err
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_dies_before_the_first_call_makes_the_others_raise(rank, tmp_path):
+    def worker():
+        dist.barrier()
+        os.environ["PADDLE_DTENSOR_TIMEOUT"] = str(TIMEOUT)
+        if dist.get_rank() == rank:
+            die(tmp_path)
+        time.sleep(0.3)
+        with pytest.raises(CommunicationError, match=f"[Rr]ank {rank}"):
+            CALLS["a shape exchange"]()
+
+    run_ranks(worker, 2, may_die=[rank], timeout=25, device="cpu")
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_signal_interrupts_a_wait_and_its_handler_can_save(number, call, tmp_path):
+    """The wait would last for the default 600 s."""
+
+    def worker():
+        x = sharded(np.arange(5), mesh_of(), S(0))
+        CALLS[call]()
+
+        def rescue(*_):
+            dtx.checkpoint.save({"x": x}, tmp_path)
+            raise KeyboardInterrupt
+
+        signal.signal(number, rescue)
+        threading.Timer(0.3, os.kill, [os.getpid(), number]).start()
+        with pytest.raises(KeyboardInterrupt):
+            time.sleep(20) if dist.get_rank() else CALLS[call]()
+
+    run_ranks(worker, 2, timeout=25, device="cpu")
+    assert dtx.checkpoint.open(tmp_path)["x"].numpy().tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_handler_that_returns_lets_the_wait_go_on(call, tmp_path):
+    def worker():
+        expected = whole(CALLS[call]()).tolist()
+        if dist.get_rank() == 0:
+            signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "handled").touch())
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        while dist.get_rank() and not (tmp_path / "handled").exists():
+            time.sleep(0.02)
+        assert whole(CALLS[call]()).tolist() == expected
+
+    run_ranks(worker, 2, timeout=25, device="cpu")
+
+
+def test_a_process_exits_cleanly_from_an_interrupted_wait(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, signal, sys, threading, time, paddle, paddle.distributed as dist, paddle_dtensor_ext as dtx\n"
+        "dist.init_parallel_env()\n"
+        "x = dtx.shard_tensor(paddle.ones([4]), dist.ProcessMesh([0, 1]), [dist.Shard(0)])\n"
+        "x.sum()\n"
+        "signal.signal(signal.SIGTERM, lambda *_: (print('stopped'), sys.exit(0)))\n"
+        "threading.Timer(0.3 + dist.get_rank(), os.kill, [os.getpid(), signal.SIGTERM]).start()\n"
+        "time.sleep(20) if dist.get_rank() else x.sum()\n"
+    )
+    assert [text.strip() for text in run_ranks(tmp_path / "job.py", 2, timeout=60, device="cpu")] == [
+        "stopped"
+    ] * 2
+
+
+def test_plain_values_over_the_stores_limit_are_saved(tmp_path):
+    def worker():
+        numbers, state = list(range(10_000_000, 12_200_000)), {"seen": []}
+        dtx.checkpoint.save({"seen": numbers}, tmp_path)
+        dtx.checkpoint.load(state, tmp_path)
+        assert state["seen"] == numbers
+
+    run_ranks(worker, 2, timeout=120)
