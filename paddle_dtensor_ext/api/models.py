@@ -23,7 +23,8 @@ def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Laye
     """Shard the parameters and buffers of `layer` in place, and return it. Lazy parameters stay lazy.
 
     `plan` maps globs of structured names to placements, or to `(mesh, placements)`. Other tensors are
-    replicated on `mesh`, unless they are distributed already. Only resharding one of those communicates.
+    replicated on `mesh`, unless they are distributed already. Every rank calls it. Values that differ between
+    the ranks become the lowest rank's.
 
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> layer = dtx.shard_parameters(paddle.nn.Linear(2, 6), mesh, {"weight": [dist.Shard(1)]})

@@ -35,12 +35,12 @@ def connection() -> Any:
             core.create_or_get_global_tcp_store()
         # Ours is apart from Paddle's, whose gloo groups race without Nagle's delay, and whose waits are its own.
         with _opening:
-            before = {link.fileno() for link in _sockets_on(port)}
+            before = {link.getsockname() for link in _sockets_on(port)}
             # A world size of 0 skips the roll call that the job's own connections take part in.
             _connections.store, _connections.timeout = core.TCPStore(host, port, False, 0), None
             for link in _sockets_on(port):
                 is_server = link.getsockname()[1] == port
-                if is_server or link.fileno() not in before:
+                if is_server or link.getsockname() not in before:
                     # Paddle sends a message in pieces, so Nagle's algorithm would hold each for 40 ms.
                     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     if not is_server:
@@ -68,7 +68,7 @@ def _wait_for_host(host: str, port: int) -> None:
         return True
 
     # Rank 0 is about to start it, if it has not yet.
-    if (world.rank() or has_been_up) and not poll(answers, 0 if has_been_up else world.timeout()):
+    if world.rank() and not poll(answers, 0 if has_been_up else world.timeout()):
         raise CommunicationError(
             f"the job's store, which rank 0 hosts at {host}:{port}, does not answer. Rank 0 has probably ended; see "
             "its log."

@@ -23,11 +23,12 @@ class Link(Protocol):
 
 
 class _View:
-    __slots__ = ("__weakref__", "base", "link", "own")
+    __slots__ = ("__weakref__", "base", "is_stale", "link", "own")
 
     def __init__(self, base: paddle.Tensor, link: Link) -> None:
         self.base, self.link = base.detach(), link
         self.own: Any = None
+        self.is_stale = False
 
 
 # By the identity of the view. An entry lives as long as the view's DistTensor does.
@@ -47,6 +48,37 @@ def forget(tensor: paddle.Tensor) -> None:
     for key, entry in list(_views.items()):
         if identity(tensor) in (key, identity(entry.base)):
             del _views[key]
+
+
+def hand_over(tensor: paddle.Tensor, heir: paddle.Tensor) -> None:
+    """`heir` becomes the view and the base that `tensor` was."""
+    identity = native.load().identity
+    # First, since only the aliases that are made afterwards keep the heir's own entry alive.
+    if (own := _views.pop(identity(tensor), None)) is not None:
+        record(heir, own.base, own.link)
+    for entry in list(_views.values()):
+        if identity(entry.base) == identity(tensor):
+            entry.base = heir.detach()
+
+
+def is_linked(tensor: paddle.Tensor) -> bool:
+    identity = native.load().identity
+    return identity(tensor) in _views or any(
+        identity(each.base) == identity(tensor) for each in _views.values()
+    )
+
+
+def _read_again(view: paddle.Tensor) -> None:
+    """At its next use, which all ranks make together."""
+    entry = _views.get(native.load().identity(view))
+    if entry is not None and entry.is_stale:
+        entry.is_stale = False
+        native.load().set_local(view, tensors.spec_of(view).allocate(memory.dtype_of(view)))
+        with paddle.no_grad():
+            entry.link.read(entry.base, view)
+
+
+tensors.restorers.append(_read_again)
 
 
 def follow_write(tensor: paddle.Tensor) -> None:
@@ -72,8 +104,8 @@ def _refresh_views_of(base: paddle.Tensor, skipped: _View | None) -> None:
     ]:
         if (view := entry.own.get()) is None:
             continue
-        if entry.link.moves or not memory.has_data(base):
-            # Any later use raises, and says why.
+        if entry.link.moves or entry.is_stale or not memory.has_data(base):
+            entry.is_stale = True
             module.set_local(view, tensors.spec_of(view).unallocated(memory.dtype_of(view)))
         else:
             entry.link.read(base, view)

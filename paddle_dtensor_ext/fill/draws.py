@@ -107,11 +107,18 @@ def remember(state: Any, found: tuple[Position, int, Inside | None] | None) -> A
     return state
 
 
+def _is_default(generator: Any) -> bool:
+    device = devices.current()
+    on_gpu = device.is_gpu and generator is core.default_cuda_generator(device.index)
+    return on_gpu or generator is core.default_cpu_generator()
+
+
 @hooks.DRAWS.implement
 def _follow_generators(patcher: Patcher) -> None:
     def manual_seed(stock: Any, generator: Any, seed: int) -> Any:
         result = stock(generator, seed)
-        move_to(seed)
+        if _is_default(generator):
+            move_to(seed)
         return result
 
     def get_state(stock: Any, generator: Any) -> Any:
@@ -120,6 +127,8 @@ def _follow_generators(patcher: Patcher) -> None:
     def set_state(stock: Any, generator: Any, state: Any) -> None:
         global _position, mapped_calls
         stock(generator, state)
+        if not _is_default(generator):
+            return
         if id(state) in _saved:
             _position, mapped_calls, place = _saved[id(state)] or (_position, mapped_calls, inside.get())
             inside.set(place)

@@ -73,7 +73,13 @@ def _layouts(slots: Sequence[Slot], mesh: Mesh, plan: Mapping[str, Sharding]) ->
     layouts: dict[int, Layout] = {}
     for slot in slots:
         found = matches.get(id(slot.tensor), [])
-        if not found and not tensors.is_dist(slot.tensor):
+        # A recurrent layer keeps a buffer without data for its kernel's own use.
+        is_unset = (
+            not tensors.is_parameter(slot.tensor)
+            and tensors.is_dense(slot.tensor)
+            and not memory.has_data(slot.tensor)
+        )
+        if not found and not tensors.is_dist(slot.tensor) and not is_unset:
             layouts[id(slot.tensor)] = _match(slot, "*", Sharding(mesh, ())).layout
         for match in (match for match in found if match.name == slot.name):
             _refuse_conflicts(match, found)

@@ -161,8 +161,8 @@ def enter(
     return _Enter.record(tensor, crossing, _placed(cause), visit)
 
 
-# By the id of a tensor: a weak reference, its node, and for each crossing the piece that entered, and its version.
-_entered: dict[int, tuple[Any, int, dict[Crossing, tuple[paddle.Tensor, int | None]]]] = {}
+# By the id of a tensor: a weak reference, its place, and for each crossing the piece that entered, and its version.
+_entered: dict[int, tuple[Any, tuple[int, int], dict[Crossing, tuple[paddle.Tensor, int | None]]]] = {}
 
 
 def enter_shared(tensor: paddle.Tensor, crossing: Crossing, cause: Cause) -> paddle.Tensor:
@@ -172,13 +172,13 @@ def enter_shared(tensor: paddle.Tensor, crossing: Crossing, cause: Cause) -> pad
     """
     module, identity = crossing.native, id(tensor)
     found = _entered.get(identity)
-    if found is not None and found[1] == module.node_address(tensor) and crossing in found[2]:
+    if found is not None and found[1] == _place_of(tensor) and crossing in found[2]:
         position, version = found[2][crossing]
         is_current = version is not None and version == module.version_of(tensor)
         return module.in_graph_at(position if is_current else crossing.piece_of(tensor, cause), position)
     piece = enter(tensor, crossing, cause)
     if crossing.is_member:
-        node = module.node_address(tensor)
+        node = _place_of(tensor)
         if found is None or found[1] != node:
             found = _entered[identity] = weakref.ref(tensor, lambda _: _entered.pop(identity, None)), node, {}
         if crossing.moves and not crossing.is_weight and not tensor.is_leaf:
@@ -186,6 +186,12 @@ def enter_shared(tensor: paddle.Tensor, crossing: Crossing, cause: Cause) -> pad
         else:
             found[2][crossing] = module.without_data(piece), None
     return piece
+
+
+def _place_of(tensor: paddle.Tensor) -> tuple[int, int]:
+    """In the graph and in memory. Assigning `.data` changes only the second."""
+    module = native.load()
+    return module.node_address(tensor), module.address_of(tensor)
 
 
 def leave(

@@ -9,15 +9,18 @@ import paddle
 import paddle.nn.functional as F
 from paddle import _C_ops
 
+from ..eager import views
+from ..eager.gradients import needs_gradient
 from ..eager.resharding import reshard
 from ..layout import Shard
 from ..layout.rules import Operand
 from ..layout.rules.reductions import channel_of, learns_statistics
 from ..layout.rules.rule import operands_in
-from ..runtime import convert, hooks, memory, tensors
+from ..runtime import convert, hooks, memory, native, tensors
 from ..runtime.patcher import Patcher
 from .gate import decomposes
 from .summaries import widened
+from .writing import leaf_error
 
 
 def _splits_inner_dim(x: Operand, weight: Operand, bias: Any, transposed: bool = False) -> bool:
@@ -42,6 +45,24 @@ def _add_product(
 @decomposes("expand_as", lambda x, y, *_: y is not None)
 def _expand_as(op: Any, x: paddle.Tensor, y: paddle.Tensor, *_: Any) -> paddle.Tensor:
     return _C_ops.expand(x, list(y.shape))
+
+
+@decomposes("flatten_ reshape_ squeeze_ transpose_ unsqueeze_")
+def _rearrange(op: Any, x: paddle.Tensor, *args: Any) -> paddle.Tensor:
+    """The tensor becomes a view of what it was, so that writes still reach its base and its views."""
+    if needs_gradient(x) and x.is_leaf:
+        raise leaf_error(op.__name__)
+    module, was_linked = native.load(), views.is_linked(x)
+    result = getattr(_C_ops, op.__name__.removesuffix("_"))(x, *args)
+    if was_linked:
+        views.hand_over(x, tensors.wrap(tensors.local_of(x), tensors.layout_of(x)))
+        views.hand_over(result, x)
+    else:
+        views.forget(x)
+    module.adopt(x, result)
+    if needs_gradient(result):
+        module.take_place_in_graph(x, result)
+    return x
 
 
 @decomposes("view_shape")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import types
 from collections.abc import Callable, Iterator
@@ -83,6 +84,9 @@ def with_rule(function: Callable[..., Any], rule: Callable[..., Rule | None]) ->
 
     @functools.wraps(function, updated=())
     def gated(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:  # the rule's terms follow the order of the parameters
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
         return native.load().pass_gate(kernel, args, kwargs)
 
     kernel.__name__ = name
@@ -202,7 +206,12 @@ def _has_values(dense: paddle.Tensor) -> bool:
 
 def _on_dense(op: Any, given: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
     whole = [boundary.full_tensor(x) if tensors.is_dist(x) else x for x in given]
-    return native.load().call_with(op, args, kwargs, whole)
+    if op.__name__ not in catalog.RANDOM:
+        return native.load().call_with(op, args, kwargs, whole)
+    # As `rnn`, whose state for dropout has no data.
+    mesh = next(tensors.layout_of(x).mesh for x in given if tensors.is_dist(x))
+    with draws.seeded(draws.next_key(mesh)):
+        return native.load().call_with(op, args, kwargs, whole)
 
 
 def _draw_inside(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:

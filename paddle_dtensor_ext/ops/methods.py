@@ -10,12 +10,16 @@ from paddle.base import core, unique_name
 from paddle.base.framework import EagerParamBase
 
 from ..eager import assigning
+from ..eager.sharding import sharded_value
 from ..fill import lazy_parameters
 from ..params import lazy, parameters, stale_optimizers
 from ..runtime import hooks, memory, native, tensors
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
 from ..runtime.tensors import supported_spec
+
+# Its name differs by release.
+_DENSE_TENSOR = 7
 
 
 @hooks.TENSOR_METHODS.implement
@@ -24,6 +28,14 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(paddle.Tensor, "get_tensor", _get_tensor)
     patcher.wrap(paddle.Tensor, "__deepcopy__", _deepcopy)
     patcher.wrap(EagerParamBase, "__deepcopy__", _deepcopy)
+    patcher.wrap(paddle.Tensor, "_is_initialized", _is_initialized)
+    patcher.wrap(paddle.Tensor, "clear_gradient", _clear_gradient)
+    data = vars(paddle.Tensor)["data"]
+    patcher.set(
+        paddle.Tensor,
+        "data",
+        property(data.__get__, functools.partial(_set_data, data.__set__), doc=data.__doc__),
+    )
     patcher.wrap(paddle.Tensor, "_use_gpudnn", _use_gpudnn)
     for name in ("get_strides", "stride"):
         patcher.wrap(paddle.Tensor, name, _strides)
@@ -31,6 +43,25 @@ def _apply(patcher: Patcher) -> None:
     patcher.set(
         paddle.Tensor, "strides", property(functools.partial(_strides, stock.__get__), doc=stock.__doc__)
     )
+
+
+def _is_initialized(stock: Any, self: paddle.Tensor) -> bool:
+    """An empty shard is too. Or an optimizer would skip it on this rank alone, whose peers then wait for it."""
+    return bool(stock(self)) or (tensors.is_dist(self) and memory.has_data(self))
+
+
+def _clear_gradient(stock: Any, self: paddle.Tensor, set_to_zero: bool = True) -> None:
+    """Paddle frees a distributed gradient, but leaves `.grad` a tensor, which an optimizer then takes."""
+    stock(self, set_to_zero)
+    if not set_to_zero and tensors.is_dist(self) and tensors.is_dist(self.grad):
+        self._set_grad_type(core.VarDesc.VarType(_DENSE_TENSOR))
+
+
+def _set_data(stock: Any, self: paddle.Tensor, value: Any) -> None:
+    """A dense value of the same shape takes the tensor's layout."""
+    if (spec := supported_spec(self)) and tensors.is_dense(value) and tuple(value.shape) == spec.layout.shape:
+        value = sharded_value(value, spec.layout.mesh, spec.layout.placements)
+    stock(self, value)
 
 
 def _use_gpudnn(stock: Any, self: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:

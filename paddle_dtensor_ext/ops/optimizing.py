@@ -12,10 +12,10 @@ from paddle.optimizer import Optimizer
 
 from ..comm import buckets, trace
 from ..comm.trace import Cause
-from ..eager import accumulation
+from ..eager import accumulation, resharding
 from ..layout import Layout
 from ..params import choices, drift, optimizers
-from ..runtime import hooks, native, tensors
+from ..runtime import convert, hooks, native, tensors
 from ..runtime.patcher import Patcher
 from .gate import decomposes
 
@@ -48,6 +48,8 @@ def _apply(patcher: Patcher) -> None:
         patcher.wrap(api._ShardOptimizer, "_apply_optimize", _step)
     for stage in filter(None, (getattr(api, f"ShardingStage{number}", None) for number in (2, 3))):
         patcher.wrap(stage, "_register_hook_for_param_grad", _split_gradient)
+    patcher.wrap(paddle.nn.ClipGradByGlobalNorm, "_dygraph_clip", _with_our_reshard)
+    patcher.wrap(api._ShardOptimizer, "__init__", _with_our_reshard)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         patcher.wrap_everywhere((paddle.nn.utils,), name, _clip)
 
@@ -95,6 +97,19 @@ def _split_gradient(stock: Callable[..., Any], *args: Any) -> None:
         stock(*args)
     elif optimizers.stage_of(stage) == 2:
         accumulation.split_gradient(parameter, lambda layout: optimizers.sharded_by_stage(layout, stage))
+
+
+def _with_our_reshard(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Paddle's cannot send the stages' norms on a CPU, nor cut a parameter that is shorter than the mesh."""
+
+    def reshard(own: Callable[..., Any], tensor: paddle.Tensor, mesh: Any, placements: Any) -> paddle.Tensor:
+        if not (paddle.in_dynamic_mode() and tensors.supported_spec(tensor)):
+            return own(tensor, mesh, placements)
+        return resharding.reshard(tensor, convert.as_mesh(mesh), convert.as_placements(placements))
+
+    with Patcher() as patcher:
+        patcher.wrap(paddle.distributed, "reshard", reshard)
+        return stock(*args, **kwargs)
 
 
 def _clip(stock: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:

@@ -35,12 +35,14 @@ def _chances(like: paddle.Tensor, seed: int = 0) -> paddle.Tensor:
 
 @decomposes("dropout", lambda x, seed_tensor, *_: seed_tensor is None)
 def _dropout(op: Any, x: paddle.Tensor, _: None, p: Any, is_test: bool, mode: str, *seed: Any) -> Any:
-    p, upscales = float(p), mode == "upscale_in_train"
+    p, upscales = p.item() if isinstance(p, paddle.Tensor) else p, mode == "upscale_in_train"
     if is_test:
         result, keeps = x * (1.0 if upscales else 1.0 - p), None
     else:
         keeps = _chances(x) >= p
-        result = x * keeps.astype(x.dtype) * (1 / (1 - p) if upscales and p < 1 else 1.0)
+        result = paddle.where(
+            keeps, x * (1 / (1 - p) if upscales and p < 1 else 1.0), paddle.zeros([], x.dtype)
+        )
     return (result, keeps) if _RETURNS_MASK else result
 
 
@@ -48,7 +50,7 @@ def _dropout(op: Any, x: paddle.Tensor, _: None, p: Any, is_test: bool, mode: st
 def _dropout_add(
     op: Any, x: paddle.Tensor, y: paddle.Tensor, _: None, p: Any, is_test: bool, mode: str, *seed: Any
 ) -> Any:
-    return F.dropout(x, float(p), training=not is_test, mode=mode) + y, None
+    return F.dropout(x, p, training=not is_test, mode=mode) + y, None
 
 
 @decomposes(
@@ -106,6 +108,10 @@ def _apply(patcher: Patcher) -> None:
     for name in ("dropout", "alpha_dropout", "feature_alpha_dropout"):
         if hasattr(F, name):
             patcher.wrap_everywhere((F,), name, functools.partial(_with_dense_mask, name))
+    patcher.wrap_everywhere((paddle,), "normal", _with_dense_noise)
+    for kind in _with_subclasses(paddle.distribution.Distribution):
+        for name in {"sample", "rsample"} & vars(kind).keys():
+            patcher.wrap(kind, name, _with_dense_noise)
     for kind in (Initializer, *Initializer.__subclasses__()):
         if "__call__" in vars(kind):
             patcher.wrap(kind, "__call__", _initialize)
@@ -138,6 +144,22 @@ def _with_dense_mask(name: str, stock: Callable[..., Any], /, *args: Any, **kwar
     """Along an axis, and in the alpha forms, Paddle draws the mask as a dense tensor, which all ranks must share."""
     is_dense = name != "dropout" or (args[2] if len(args) > 2 else kwargs.get("axis")) is not None
     if not is_dense or not (spec := tensors.supported_spec(_input_of(args, kwargs))):
+        return stock(*args, **kwargs)
+    with draws.seeded(draws.next_key(spec.layout.mesh)):
+        return stock(*args, **kwargs)
+
+
+def _with_subclasses(kind: Any) -> list[Any]:
+    return list(
+        dict.fromkeys([kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))])
+    )
+
+
+def _with_dense_noise(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`normal` and the distributions draw dense noise for their parameters, which all ranks must share."""
+    is_method = args and isinstance(args[0], paddle.distribution.Distribution)
+    given = vars(args[0]).values() if is_method else (*args, *kwargs.values())
+    if (spec := next(filter(None, map(tensors.supported_spec, given)), None)) is None:
         return stock(*args, **kwargs)
     with draws.seeded(draws.next_key(spec.layout.mesh)):
         return stock(*args, **kwargs)

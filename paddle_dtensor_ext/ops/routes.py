@@ -17,7 +17,7 @@ from ..eager.gradients import needs_gradient
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError
 from ..layout import Layout
 from ..layout.rules import Operand, Plan, Port
-from ..mapping import scope
+from ..mapping import scope, trees
 from ..runtime import convert, introspection, memory, native, tensors, world
 from ..runtime.autograd import reaches_other_leaves
 from . import causes, outside, weights, writing
@@ -123,8 +123,9 @@ class OnPieces(Route):
             shape = () if port is None else self._crossing(port, operands[0].dtype).padded_shape
             self.attributes = plan.rule.attributes(shape)
         # A user's function, unlike a kernel, can use tensors that it was not given.
-        self._is_unchecked = isinstance(op, types.FunctionType) and not takes_site and self.is_member
+        self._is_users = isinstance(op, types.FunctionType) and not takes_site and self.is_member
         self._returns_written = writing.is_in_place(name) or writing.is_legacy(op)
+        self._refuses_leaf = bool(self.written) and self.tracked[self.written[0]] and name != "assign_out_"
         self._results: dict[int, tuple[Any, Crossing | None]] = {}
         self._may_shortcut = (
             all(crossing.is_plain for crossing in self.crossings)
@@ -136,11 +137,8 @@ class OnPieces(Route):
     def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
         if self.large_gather and not trace.active:
             _notice(self.large_gather)
-        if self.written and self.tracked[self.written[0]] and operands[self.written[0]].is_leaf:
-            raise ArgumentError(
-                f"{self.name}: a leaf that needs a gradient cannot change in place. Use the form without the "
-                "underscore, or paddle.no_grad()."
-            )
+        if self._refuses_leaf and operands[self.written[0]].is_leaf:
+            raise writing.leaf_error(self.name)
         visit = Visit(self.derives_weight) if self.derives_weight or self.regathered else None
         pieces = []
         for x, crossing, cause, tracked, shares in zip(
@@ -154,9 +152,7 @@ class OnPieces(Route):
                 pieces.append(enter(x, crossing, cause, visit))
         if self.written or self.plan is None:
             return self._run_writing(operands, pieces, args, kwargs)
-        found = self.run_kernel(pieces, args, kwargs)
-        if self._is_unchecked:
-            self._refuse_closed_over(found, pieces)
+        found = (self._run_users if self._is_users else self.run_kernel)(pieces, args, kwargs)
         is_view = self._is_view(found, pieces[0])
         results = self._leave(found, [0], visit)
         if is_view:
@@ -181,14 +177,20 @@ class OnPieces(Route):
                 raise scope.closed_over_error(f"an operand of {self.name}") from error
             raise
 
-    def _refuse_closed_over(self, found: Any, pieces: list[paddle.Tensor]) -> None:
-        """Each rank would find only an addend of such a tensor's gradient. One call with gradients tells."""
-        self._is_unchecked = not paddle.is_grad_enabled()
+    def _run_users(self, pieces: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        versions = list(map(self.native.version_of, pieces))
+        found = self.run_kernel(pieces, args, kwargs)
+        if versions != list(map(self.native.version_of, pieces)):
+            raise ArgumentError(
+                f"{self.name} changed an argument in place, which may be a copy. Return the new value."
+            )
+        # Each rank would find only an addend of such a tensor's gradient.
         if reaches_other_leaves(_flat(found), [piece for piece in pieces if needs_gradient(piece)]):
             raise ArgumentTypeError(
                 f"{self.name} used a tensor that needs a gradient and is not among its arguments. Pass that in, "
                 "and give it a term in the rule."
             )
+        return found
 
     def label(self, piece: Any) -> Any:
         """For a result that the shortcut did not expect."""
@@ -196,7 +198,7 @@ class OnPieces(Route):
 
     def _take_shortcut(self, found: Any) -> None:
         crossing = self._results[0][1] if isinstance(found, paddle.Tensor) and self._results else None
-        if crossing is not None and crossing.is_plain and not (needs_gradient(found) or self._is_unchecked):
+        if crossing is not None and crossing.is_plain and not (needs_gradient(found) or self._is_users):
             self.shortcut = crossing.spec.native
 
     def _leave(
@@ -212,6 +214,10 @@ class OnPieces(Route):
         if isinstance(found, list | tuple):
             items = [self._leave(item, count, visit, known) for item in found]
             return getattr(found, "_make", type(found))(items)
+        if isinstance(found, dict):
+            return trees.rebuild(
+                found, iter([self._leave(leaf, count, visit, known) for leaf in _leaves(found)])
+            )
         return found
 
     def result_crossing(self, index: int, piece: paddle.Tensor) -> Crossing | None:
@@ -246,12 +252,11 @@ class OnPieces(Route):
         return port and self._crossing(port, memory.dtype_of(piece))
 
     def _crossing(self, port: Port, dtype: Any) -> Crossing:
-        """A scalar is reduced at once, so that one rank alone can read it."""
+        """A result of one element is replicated at once, so that one rank alone can read it."""
         is_scalar = math.prod(port.layout.shape) == 1 and self.name not in _STAY_PARTIAL
-        is_reduced = is_scalar or (self.plan is not None and self.plan.rule.reduces_at_once)
-        return crossing_for(
-            port.layout.reduced if is_reduced else port.layout, port, dtype, False, False, self.fills
-        )
+        is_reduced = self.plan is not None and self.plan.rule.reduces_at_once
+        outer = port.layout.replicated if is_scalar else port.layout.reduced if is_reduced else port.layout
+        return crossing_for(outer, port, dtype, False, False, self.fills)
 
     def _run_writing(
         self, operands: list[paddle.Tensor], pieces: list[Any], args: Arguments, kwargs: Keywords
@@ -323,10 +328,14 @@ _STAY_PARTIAL = ("squared_l2_norm", "stack")
 _noticed: set[tuple[str, int]] = set()
 
 
+def _leaves(found: Any) -> list[Any]:
+    leaves: list[Any] = []
+    trees.flatten(found, leaves)
+    return leaves
+
+
 def _flat(found: Any) -> list[paddle.Tensor]:
-    if isinstance(found, list | tuple):
-        return [tensor for item in found for tensor in _flat(item)]
-    return [found] if isinstance(found, paddle.Tensor) else []
+    return [leaf for leaf in _leaves(found) if isinstance(leaf, paddle.Tensor)]
 
 
 def _notice(text: str) -> None:

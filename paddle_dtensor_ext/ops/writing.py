@@ -11,7 +11,7 @@ from ..comm.trace import Cause
 from ..comm.transfer import transfer
 from ..eager import views
 from ..eager.gradients import needs_gradient
-from ..errors import UnsupportedError
+from ..errors import ArgumentError, UnsupportedError
 from ..layout.rules import Operand, Plan
 from ..runtime import memory, native, tensors
 from .crossing import Crossing, leave
@@ -24,12 +24,17 @@ _WRITTEN = {
     "__setitem__": (0,),
     "where_": (1,),
 }
-# These change a tensor's shape or strides, and not its memory.
-_REARRANGING = frozenset(("flatten_", "reshape_", "squeeze_", "transpose_", "unsqueeze_", "set_"))
 
 
 def is_in_place(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__")
+
+
+def leaf_error(name: str) -> ArgumentError:
+    return ArgumentError(
+        f"{name}: a leaf that needs a gradient cannot change in place. Use the form without the underscore, or "
+        "paddle.no_grad()."
+    )
 
 
 def is_legacy(op: Any) -> bool:
@@ -55,7 +60,7 @@ def write_back(
     """Make `target` what the kernel left in `piece`. It keeps its layout and its memory where it can."""
     module, is_tracked = native.load(), needs_gradient(piece) and not piece.is_leaf
     is_same = tuple(target.shape) == crossing.outer.shape and memory.dtype_of(target) == crossing.dtype
-    is_same = is_same and name not in _REARRANGING
+    is_same = is_same and name != "set_"  # which changes the strides, and not the memory
     if is_same and not is_tracked and crossing.is_plain and memory.shares_memory(piece, target):
         views.follow_write(target)
         return

@@ -79,7 +79,8 @@ GATE = Hook(
 )
 TENSOR_METHODS = Hook(
     When.FIRST_USE,
-    "Tensor.set_value Tensor.get_tensor __deepcopy__ strides get_strides stride _use_gpudnn",
+    "Tensor.set_value Tensor.get_tensor __deepcopy__ strides get_strides stride _use_gpudnn "
+    "_is_initialized clear_gradient data",
     "On a DistTensor these lose its layout, or fail without data.",
 )
 CONVOLUTION = Hook(When.FIRST_USE, "RingConv2d.apply", "nn.Conv2D calls it for a split width, past the gate.")
@@ -93,7 +94,8 @@ FINAL_HOOKS = Hook(
 )
 GRADIENT_BUCKETS = Hook(
     When.FIRST_USE,
-    "_apply_optimize _register_hook_for_param_grad clip_grad_norm_ clip_grad_value_",
+    "_apply_optimize _register_hook_for_param_grad _dygraph_clip _ShardOptimizer.__init__ "
+    "clip_grad_norm_ clip_grad_value_",
     "Each operator that reads a Partial gradient would reduce it again. A step also checks the replicas.",
 )
 DRAWS = Hook(
@@ -103,7 +105,8 @@ DRAWS = Hook(
 )
 RANDOM = Hook(
     When.FIRST_USE,
-    "rand_like randn_like randint_like dropout alpha_dropout feature_alpha_dropout Initializer.__call__",
+    "rand_like randn_like randint_like dropout alpha_dropout feature_alpha_dropout normal "
+    "Distribution.sample Distribution.rsample Initializer.__call__",
     "These draw dense tensors, which differ between ranks, or give every shard the same values.",
 )
 TRAINING = Hook(

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,8 @@ class ShardSpec:
         if self.box is None:
             return memory.detached(tensor)
         check_has_data(tensor)
+        if (local := self.try_unwrap(tensor)) is not None:
+            return local
         if not self.layout.shape and memory.shape_of(tensor) == (1,):
             # Some of Paddle's reshards leave a 0-d tensor a shard of one dim.
             return memory.reinterpret(tensor, 0, (), memory.dtype_of(tensor))
@@ -90,6 +93,8 @@ class ShardSpec:
 
 spec_for: "functools._lru_cache_wrapper[ShardSpec]" = functools.lru_cache(maxsize=_MAX_SPECS)(ShardSpec)
 _specs_by_key: dict[bytes, ShardSpec] = {}
+# Each may give a DistTensor its data back, as for a view whose base has changed.
+restorers: list[Callable[[paddle.Tensor], None]] = []
 
 
 def layout_or_placeholder(shape: Shape | None, mesh: Mesh, placements: Placements) -> Layout:
@@ -212,11 +217,12 @@ def already_initialized(*_: Any) -> None:
 def check_has_data(tensor: paddle.Tensor, function: str = "") -> None:
     """Refuse a tensor that should have data on this rank and has none."""
     spec = spec_or_none(tensor)
+    for restore in restorers if spec and not memory.has_data(tensor) else ():
+        restore(tensor)
     if not memory.has_data(tensor) and (spec is None or spec.box is not None):
         raise ArgumentError(
             f"{function + ': ' if function else ''}the tensor {tensor.name!r} has no data. If it was made under "
-            "LazyGuard, fill it first with materialize, set_value or checkpoint.load. If it is a slice or a reshape "
-            "of a DistTensor that has changed in place since, take it again, or clone it before the change."
+            "LazyGuard, fill it first with materialize, set_value or checkpoint.load."
         )
 
 

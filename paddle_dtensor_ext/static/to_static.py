@@ -146,14 +146,25 @@ def _after_train(stock: Any, self: Any) -> None:
     can_train = engine._optimizer is not None and engine._loss is not None
     if engine._in_pir_mode and can_train and not engine._has_prepared["train"]:
         self.train()
-    stock(self)
+    # Paddle would build these programs with dropout on, and with each batch's own statistics.
+    layers = dist_model.layer_of(self).sublayers(include_self=True) if engine._in_pir_mode else []
+    with Patcher() as patcher:
+        for layer in layers:
+            patcher.callback(setattr, layer, "training", layer.training)
+            layer.training = False
+        stock(self)
 
 
 def _call(stock: Any, self: Any, *batch: Any) -> Any:
     if self._in_pir_mode and self._mode is not None and self._engine._executor is None:
         raise UnsupportedError(
             "DistModel: Paddle runs a PIR program only after it has built the one for training. "
-            "Pass a loss and an optimizer to to_static, even to evaluate or predict."
+            "Pass a loss and an optimizer to to_static, even to evaluate."
+        )
+    if self._in_pir_mode and self._mode == "predict":
+        raise UnsupportedError(
+            "DistModel: Paddle's PIR programs fetch only a loss, and so cannot predict. Save the DistModel, and load "
+            "that into a Layer."
         )
     with steps.own_errors():
         result = stock(self, *batch)

@@ -19,7 +19,7 @@ from .measuring import MIB, slowest
 from .paddle_backends import Ours, Stock
 
 GROWING_JOBS = ("uniform", "load", "load-swapped", "load-tiny", "save", "reshard")
-MAX_TOLL = 0.3e-6
+MAX_TOLL, MAX_SHARE = 0.3e-6, 0.01
 
 
 class Bench:
@@ -66,6 +66,21 @@ def show(title, figures):
     print(f"{text} |", flush=True)
 
 
+def show_overheads(bench):
+    """Returns the lines of those that are over their limits."""
+    toll, share = (
+        bench.on_paddle(extras.toll, ranks=1)["seconds"],
+        bench.on_paddle(extras.share_of_checks)["share"],
+    )
+    lines = {
+        f"The gate adds {report.duration(toll)} to a dense call (limit {report.duration(MAX_TOLL)}).": toll
+        > MAX_TOLL,
+        f"The checks of replicas take {share:.2%} of 500 steps (limit {MAX_SHARE:.0%}).": share > MAX_SHARE,
+    }
+    print("", *lines, sep="\n", flush=True)
+    return [line for line, is_over in lines.items() if is_over]
+
+
 def show_extras(bench):
     print("\n| Ours alone | Time | Peak MiB per rank | Read per rank |\n|---|---|---|---|")
     show("Pause of a non-blocking save of 512 MiB", bench.on_paddle(extras.save_pause))
@@ -89,7 +104,7 @@ def show_extras(bench):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     parser.add_argument(
-        "jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}, toll, extras (default: all)"
+        "jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)}, overheads, extras (default: all)"
     )
     parser.add_argument(
         "--rounds", type=int, default=3, help="how often the contenders alternate (default: 3)"
@@ -97,14 +112,14 @@ def main():
     parser.add_argument("--folder", help="where checkpoints are written (default: the temporary folder)")
     parser.add_argument("--chart", default="docs/benchmark.png", help="drawn after a run of all jobs")
     arguments = parser.parse_args()
-    chosen = arguments.jobs or [*JOBS, "toll", "extras"]
-    if unknown := set(chosen) - {*JOBS, "toll", "extras"}:
+    chosen = arguments.jobs or [*JOBS, "overheads", "extras"]
+    if unknown := set(chosen) - {*JOBS, "overheads", "extras"}:
         parser.error(f"there is no job {', '.join(sorted(unknown))}")
 
     logging.disable(
         logging.INFO
     )  # Paddle turns it on for every library, whose lines would break up the tables
-    bench, results, toll = Bench(arguments.folder), {}, 0
+    bench, results, misses = Bench(arguments.folder), {}, []
     try:
         print(report.HEADER)
         for name in (name for name in JOBS if name in chosen):
@@ -112,17 +127,13 @@ def main():
             print(report.row(name, results[name]), flush=True)
         if len(results) == len(JOBS):
             report.draw(results, arguments.chart)
-        if "toll" in chosen:
-            toll = bench.on_paddle(extras.toll, ranks=1)["seconds"]
-            print(f"\nThe gate adds {report.duration(toll)} to a call on dense tensors.")
+        if "overheads" in chosen:
+            misses += show_overheads(bench)
         if "extras" in chosen:
             show_extras(bench)
     finally:
         bench.close()
-    misses = report.misses(results)
-    if toll > MAX_TOLL:
-        misses.append(f"The gate's toll: {report.duration(toll)}, over {report.duration(MAX_TOLL)}")
-    if misses:
+    if misses := misses + report.misses(results):
         sys.exit("\nMissed:\n" + "\n".join(misses))
     print("\nEvery target that was measured holds.")
 

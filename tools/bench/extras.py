@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 import timeit
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import paddle
 import paddle.distributed as dist
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.params import drift
 
 from ..write_large_checkpoint import shapes, write_large_checkpoint
 from .jobs import SIDE, check_state, make_state
@@ -17,6 +19,9 @@ from .measuring import timed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
 from gpt2 import model, weights
+from llama import model as llama
+from llama import plan as llama_plan
+from llama.weights import SMALL_CONFIG
 
 
 def save_pause(backend, folder):
@@ -38,6 +43,30 @@ def toll(backend, folder):
         times = timeit.repeat(lambda: paddle._C_ops.add(paddle._C_ops.tanh(x), x) + x, number=2000, repeat=5)
         best[switch] = min(best[switch], min(times) / 6000)
     return {"seconds": max(best[dtx.install] - best[dtx.uninstall], 0), "peak": 0}
+
+
+def share_of_checks(backend, folder):
+    """The time in the default checks of replicas, over that of 500 steps of a small Llama with uneven shards."""
+    spent, check, mesh = [], drift.check, llama_plan.make_mesh()
+
+    def timed_check(*arguments):
+        start = time.perf_counter()
+        check(*arguments)
+        spent.append(time.perf_counter() - start)
+
+    drift.check = timed_check
+    network = llama.Llama(SMALL_CONFIG | {"attention_dropout": 0.1})
+    dtx.shard_parameters(network, mesh, llama_plan.plan_for(network))
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    optimizer = paddle.optimizer.AdamW(parameters=network.parameters(), grad_clip=clip)
+    start = time.perf_counter()
+    for step in range(500):
+        ids = paddle.to_tensor(np.random.default_rng(step).integers(0, SMALL_CONFIG["vocab_size"], (2, 17)))
+        llama.loss_of(network(ids[:, :-1]), ids[:, 1:]).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    np.testing.assert_equal(len(spent), 9)
+    return {"share": sum(spent) / (time.perf_counter() - start)}
 
 
 def first_token(source):

@@ -58,6 +58,9 @@ void BindPieces(py::module_& module) {
   module.def("identity", [](py::handle tensor) {
     return reinterpret_cast<uintptr_t>(TensorOf(tensor).impl().get());
   });
+  module.def("address_of", [](py::handle tensor) {
+    return reinterpret_cast<uintptr_t>(Local(tensor).Holder().get());
+  });
   module.def("is_saved", [](py::handle tensor) { return TensorOf(tensor).impl().use_count() > 1; });
   module.def("version_of", [](py::handle tensor) {
     return Local(tensor).InplaceVersionCounter().CurrentVersion();

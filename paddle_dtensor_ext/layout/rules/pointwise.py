@@ -147,7 +147,13 @@ def _update(gradient_at: int, rate_at: int) -> Any:
         state = [
             x for at, x in enumerate(args) if isinstance(x, Operand) and at not in (gradient_at, rate_at)
         ]
-        like = [x for x in operands_in(*args) if x.shape == args[0].shape and math.prod(x.shape) > 1]
+        # A parameter of one element has the shape of the powers of beta, which are never split.
+        is_single = math.prod(args[0].shape) == 1
+        like = [
+            x
+            for x in operands_in(*args)
+            if x.shape == args[0].shape and (x.layout.shard_axes or not is_single)
+        ]
         return Rule({x: labels_of(x) for x in like}, [labels_of(args[0])], writes=state)
 
     return rule

@@ -27,7 +27,9 @@ def append(call: Call) -> Any:
         upscales = mode == "upscale_in_train"
         if is_test:
             return x * (1.0 if upscales else 1.0 - p)
-        return x * (_chances(x) >= p).astype(x.dtype) * (1 / (1 - p) if upscales and p < 1 else 1.0)
+        return paddle.where(
+            _chances(x) >= p, x * (1 / (1 - p) if upscales and p < 1 else 1.0), paddle.zeros_like(x)
+        )
     key = _key(call.mesh)
     return run_on_pieces(call, None, lambda pieces: _seeded(call, pieces, key))
 

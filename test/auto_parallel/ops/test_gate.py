@@ -8,7 +8,7 @@ import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
-from conformance import SCOPE, distribute
+from conformance import SCOPE, distribute, value_of
 from numpy.testing import assert_allclose
 from paddle import nn
 from paddle.base import core
@@ -135,14 +135,45 @@ def test_writes_at_an_index_and_through_a_view(placed):
 
 
 @pytest.mark.on_ranks
-def test_a_view_follows_its_base_or_raises():
+def test_a_view_follows_its_base():
     x = sharded(VALUES, mesh_of(), S(0))
     columns, transposed, row = x[:, 1:3], x.T, x[4]
     x.scale_(2.0)
     assert whole(columns).tolist() == (2 * VALUES[:, 1:3]).tolist()
     assert whole(transposed).tolist() == (2 * VALUES.T).tolist()
-    with pytest.raises(dtx.DTensorError, match="has changed in place since"):
-        row + 1
+    assert whole(row + 0).tolist() == (2 * VALUES[4]).tolist()
+
+
+PROGRAMS = [
+    "v = x[:, 1]; v.unsqueeze_(0); v.zero_(); y = x",
+    "v = x[:, 1]; x.unsqueeze_(0); x.scale_(2.0); y = v",
+    "v = x[1:]; v.reshape_([-1]); x.scale_(2.0); y = v",
+    "q, k = x[:, :3], x[:, 3:]; q.scale_(0.5); y = q @ k.T",
+    "first = x[0]; x[3] = 0; x[0] = 1; y = first.numpy()",
+    "v = x[1:][1:]; x.scale_(2.0); v.scale_(3.0); y = x",
+    "[row.scale_(2.0) for row in x.unbind(0)]; y = x",
+    "x.stop_gradient = False; h = x * 2; h.cumsum(0), h.cumsum(1); h.data = -h.data; y = h.cumsum(0) + h.cumsum(1)",
+    "x.stop_gradient = False; paddle.assign(x.detach() * 2, x); y = x",
+    "x.data = paddle.ones([5, 6]); y = x * 2",
+    "y = F.dropout(x / 0, 1.0) + F.dropout(x, paddle.to_tensor([0.0]))",
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.on_ranks(4)
+def test_programs_that_change_tensors_equal_dense(dim, program):
+    ours, theirs = SCOPE | {"x": sharded(VALUES, mesh_of(), S(dim))}, SCOPE | {"x": dense(VALUES)}
+    exec(program, ours), exec(program, theirs)
+    assert_allclose(value_of(ours["y"]), value_of(theirs["y"]), 1e-5, 1e-6)
+    assert "unsqueeze_" in program or ours["x"].placements == [S(dim)]
+
+
+@pytest.mark.on_ranks(timeout=30)
+def test_one_rank_alone_can_read_the_loss_of_a_batch_of_one_row():
+    loss = F.cross_entropy(sharded(VALUES[:1], mesh_of(), S(0)), dense([1]), reduction="none")
+    if world.rank() == 0:
+        assert loss.item() == pytest.approx(F.cross_entropy(dense(VALUES[:1]), dense([1])).item())
 
 
 @pytest.mark.on_ranks

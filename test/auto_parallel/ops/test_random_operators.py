@@ -29,6 +29,9 @@ DRAWS = [
     "paddle.bernoulli(x)",
     "paddle.multinomial(x, 3)",
     "paddle.poisson(x * 8)",
+    "paddle.normal(x, x)",
+    "paddle.distribution.Normal(x, x).rsample()",
+    "paddle.distribution.Uniform(x, x * 2).sample([1])",
     "F.gumbel_softmax(x)",
     "F.rrelu(-x)",
     "x.uniform_()",
@@ -122,6 +125,15 @@ def test_an_initializer_fills_a_parameter_in_its_layout():
     assert placements_of(layer.weight) == "[Shard(0)]" and len(np.unique(whole(layer.weight))) == 16
     nn.initializer.Constant(2)(layer.weight)
     assert placements_of(layer.weight) == "[Shard(0)]" and (whole(layer.weight) == 2).all()
+
+
+@pytest.mark.on_ranks
+def test_seeding_another_generator_leaves_the_draws_alone():
+    paddle.seed(3)
+    x = sharded(HALVES, mesh_of(), S(0))
+    first = whole(F.dropout(x))
+    paddle.base.core.Generator().manual_seed(3)
+    assert (whole(F.dropout(x)) != first).any()
 
 
 def network(mesh):

@@ -9,7 +9,7 @@ from models import adamw, assert_same_run, train, value_of
 from numpy.testing import assert_allclose
 from paddle import nn, optimizer
 from programs import needs_pir, to_static
-from support import P, R, S, dense, mesh_of, peak_memory, sharded
+from support import P, R, S, dense, local, mesh_of, peak_memory, sharded
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.comm import buckets
@@ -230,7 +230,7 @@ def test_a_pipeline_of_two_tensor_parallel_stages():
         if stages:
             dtx.shard_parameters(model[0], first, {"0.0.weight": [S(1)], "0.2.weight": [S(0)]})
             dtx.shard_parameters(model[1], second, {"weight": [S(1)]})
-        stepper = optimizer.AdamW(0.01, parameters=model.parameters())
+        stepper = adamw(model)
         for step in range(2):
             hidden = model[0](
                 sharded(normal(step, 5, 6), first, R()) if stages else dense(normal(step, 5, 6))
@@ -266,3 +266,80 @@ def test_a_program_with_convolutions_and_batch_norm(rows):
         assert_same_run(found, {key: value for key, value in expected.items() if ".grad" not in key})
 
     run_ranks(on_rank, 2)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+@pytest.mark.parametrize("stage", [pytest.param(stage, marks=needs_stages) for stage in (1, 2, 3)])
+@pytest.mark.on_ranks(3, timeout=60)
+def test_a_head_of_one_output_under_the_stages(stage, name):
+    def run(mesh):
+        model = built(lambda: nn.Sequential(nn.Linear(6, 2), nn.Tanh(), nn.Linear(2, 1)), mesh)
+        stepper = getattr(optimizer, name)(0.1, parameters=model.parameters())
+        if mesh:
+            stepper = dist.shard_optimizer(stepper, getattr(dist, f"ShardingStage{stage}")("x", mesh))
+        return train(model, stepper, squared(model, mesh))
+
+    assert_same_run(run(mesh_of()), run(None), 1e-3)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["Lamb", "AdamW"])
+@pytest.mark.on_ranks(3, timeout=60)
+def test_a_rank_with_an_empty_shard_takes_part_in_the_step(name):
+    def run(mesh):
+        model = built(lambda: nn.Linear(6, 2), mesh, {"weight": [S(1)]})
+        stepper = getattr(optimizer, name)(0.1, parameters=model.parameters())
+        found = train(model, stepper, squared(model, mesh))
+        return found | {
+            "powers": np.sort([local(x).item() for key, x in stepper.state_dict().items() if "pow" in key])
+        }
+
+    assert_same_run(run(mesh_of()), run(None), 1e-3)
+
+
+@pytest.mark.core
+@pytest.mark.on_ranks
+def test_a_freed_gradient_is_none_and_its_parameter_is_skipped():
+    def run(mesh):
+        model = built(lambda: nn.LayerList([nn.Linear(6, 3), nn.Linear(6, 3)]), mesh, {"*.weight": [S(1)]})
+        stepper = adamw(model)
+        for step in range(4):
+            squared(model[step % 2], mesh)(step).backward()
+            stepper.step()
+            stepper.clear_grad(set_to_zero=False)
+            assert model[step % 2].weight.grad is None
+        return {key: value_of(p) for key, p in model.named_parameters()}
+
+    assert_same_run(run(mesh_of()), run(None))
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "SimpleRNN"])
+@pytest.mark.on_ranks
+def test_recurrent_layers(name):
+    def run(mesh):
+        model = built(lambda: getattr(nn, name)(6, 4), mesh)
+
+        def loss_at(step):
+            x = normal(step, 3, 5, 6)
+            return model(sharded(x, mesh, S(0)) if mesh else dense(x))[0].square().mean()
+
+        return train(model, optimizer.SGD(0.1, model.parameters()), loss_at)
+
+    assert_same_run(run(mesh_of()), run(None))
+
+
+@needs_pir
+@pytest.mark.on_ranks
+def test_a_dist_model_evaluates_without_dropout_and_says_that_it_cannot_predict():
+    def make():
+        return nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1D(6), nn.Dropout(0.5))
+
+    model, reference, x = built(make, mesh_of()), built(make), normal(0, 4, 6)
+    batch = [sharded(x, mesh_of(), S(0))] * 2
+    program = to_static(model, [batch], F.mse_loss, optimizer.SGD(0.1, model.parameters()))
+    program.eval(), reference.eval()
+    assert_allclose(program(*batch), local(F.mse_loss(reference(dense(x)), dense(x))), 1e-5)
+    assert model[2].training
+    program.predict()
+    with pytest.raises(dtx.DTensorError, match="cannot predict"):
+        program(batch[0])

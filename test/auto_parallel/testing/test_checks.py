@@ -62,6 +62,26 @@ def test_a_function_with_a_rule_must_not_close_over_what_trains(kind):
         dtx.register_rule(lambda x: x * scale, "r c -> r c", whole="c")(sharded(X, mesh_of(), S(0)))
 
 
+@pytest.mark.on_ranks
+def test_it_is_refused_whenever_that_starts_to_train_and_so_is_a_write_to_an_argument():
+    scale, x = dense(X[0]), sharded(X, mesh_of(), S(0))
+    scaled = dtx.register_rule(lambda x: x * scale, "r c -> r c", whole="c")
+    scaled(x), scaled(x)
+    scale.stop_gradient = False
+    with pytest.raises(dtx.DTensorError, match="not among its arguments"):
+        scaled(x)
+    with pytest.raises(dtx.DTensorError, match="in place"):
+        dtx.register_rule(lambda x: x.scale_(2.0), "r c -> r c", whole="r")(x)
+
+
+@pytest.mark.on_ranks
+def test_keywords_may_come_in_any_order_and_results_in_a_dict():
+    both = dtx.register_rule(lambda x, w: {"y": x @ w, "x": x + 0}, "b i, i o -> b o, b i")
+    found = both(w=sharded(W, mesh_of(), S(1)), x=sharded(X, mesh_of(), S(0)))
+    assert_allclose(whole(found["y"]), X @ W, atol=1e-5)
+    assert_allclose(whole(found["x"]), X)
+
+
 CUSTOM_OP = """
 #include "paddle/extension.h"
 std::vector<paddle::Tensor> Forward(const paddle::Tensor& x) { return {paddle::experimental::cumsum(x, 1)}; }
