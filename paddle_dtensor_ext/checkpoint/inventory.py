@@ -14,12 +14,12 @@ from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
 from ..runtime import convert, memory, tensors, world
 from ..storage.formats.native import values
+from ..storage.limits import listed
 from .entries import Entries, Value
 
 # JSON, since it travels: "layouts" is a list, and "tensors" and "values" map keys to what is claimed of them.
 Inventory = dict[str, Any]
 
-_MAX_CONFLICTS_SHOWN = 20
 _IF_MEANT = "If each rank is meant to have its own, mark it with checkpoint.per_rank"
 
 
@@ -136,11 +136,7 @@ def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
                 number([claim["shape"], [len(holders)], sorted(holders), []]),
             )
     if conflicts:
-        more = len(conflicts) - _MAX_CONFLICTS_SHOWN
-        lines = conflicts[:_MAX_CONFLICTS_SHOWN] + [f"And {more} more."] * (more > 0)
-        raise CheckpointError(
-            "the ranks disagree about the state; nothing was saved.\n  " + "\n  ".join(lines)
-        )
+        raise CheckpointError("the ranks disagree about the state; nothing was saved." + listed(conflicts))
     return {**merged, "layouts": list(map(json.loads, layout_numbers))}
 
 

@@ -15,7 +15,7 @@ from ..comm.transfer import reduce_over
 from ..errors import ArgumentError, CheckpointError
 from ..layout import Box
 from ..runtime import memory, tensors, world
-from ..storage.formats.native import series
+from ..storage.formats.native import pruning, series
 from ..storage.formats.native.folder import Claim, SaveFiles, appears
 from ..storage.formats.native.manifest import Stamp, encode_manifest
 from ..storage.formats.native.planning import Receipt, SavePlan, WriteItem
@@ -155,12 +155,22 @@ class SaveJob:
         try:
             self._claim.remove_stale()
             if self._keep is not None:
-                series.prune(self.path, self._keep)
+                self._prune(self._keep)
         except (OSError, CheckpointError) as error:
             warnings.warn(
                 f"save: {self.path} is complete, but old files were not removed: {error}", stacklevel=1
             )
         self.release()
+
+    def _prune(self, keep: int) -> None:
+        if name := pruning.step_name(self.path):
+            pruning.prune(self.path, name, keep)
+        elif sum(map(bool, map(series.stamp_or_none, series.namesakes(self.path)))) >= keep:
+            warnings.warn(
+                f"save: keep={keep} removed nothing, since the name {self.path.name!r} does not tell a step "
+                "from a run. To have earlier steps removed, put the step in it, as in 'step-100'.",
+                stacklevel=1,
+            )
 
 
 def _group_alike(told: list[dict[str, Any]]) -> dict[str, Any]:

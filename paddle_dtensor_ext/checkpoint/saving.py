@@ -8,10 +8,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..errors import ArgumentError, ArgumentTypeError, CheckpointError
+from ..errors import ArgumentError, CheckpointError
 from ..runtime.modes import eager_entry_point
 from ..storage.formats.native import folder, series
 from ..storage.formats.native.manifest import MANIFEST_NAME
+from ..storage.limits import listed
+from ..storage.paths import local_path
 from . import async_save, coordinator
 from .async_save import SaveHandle
 from .save_job import SaveJob
@@ -25,7 +27,7 @@ def save(
 
     Every rank of the job calls it, and writes its own shards. With `blocking=False` it returns a handle as
     soon as the state is copied aside; `handle.wait()` raises if the save failed. `keep=n` then removes all
-    but the newest n checkpoints whose names differ from this one's in a number alone.
+    but the newest n of this step and the earlier ones, whose names differ from it in the step alone.
 
     >>> dtx.checkpoint.save({"w": paddle.ones([2]), "step": 100}, "run/step-100", keep=3)
     >>> state = {"w": paddle.zeros([2]), "step": 0}
@@ -37,7 +39,8 @@ def save(
 
     def begin() -> Any:
         async_save.raise_unseen_failure()
-        return job.begin(state, _as_path(path), _as_count(keep), bool(blocking))
+        # Absolute, since the working folder may change while a save is pending.
+        return job.begin(state, local_path(path).absolute(), _as_count(keep), bool(blocking))
 
     try:
         job.agree(begin)
@@ -56,6 +59,7 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     """The newest complete checkpoint among `root` and its subfolders, or None when there is none.
 
     Every rank of the job calls it, and gets the same answer. The time of the commit decides, not the name.
+    Raises if there are checkpoints but all are damaged.
 
     >>> dtx.checkpoint.latest("run") is None
     True
@@ -66,7 +70,7 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     async_save.wait()
 
     def search() -> Any:
-        base = _as_path(root)
+        base = local_path(root).absolute()
         if not coordinator.is_coordinator():
             return None
         found, faults = series.newest_complete(base)
@@ -74,10 +78,10 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
 
     name, faults = coordinator.exchange("latest", search, operator.itemgetter(0))
     if faults and coordinator.is_coordinator():
-        warnings.warn("latest: passed over what cannot be loaded.\n  " + "\n  ".join(faults), stacklevel=3)
+        warnings.warn("latest: passed over what cannot be loaded." + listed(faults), stacklevel=3)
     if name is None:
         return None
-    found = Path(os.fsdecode(root)) / name
+    found = local_path(root) / name
 
     def confirm() -> None:
         if not folder.appears(found / MANIFEST_NAME):
@@ -88,18 +92,6 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
 
     coordinator.exchange("latest", confirm)
     return found
-
-
-def _as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ArgumentTypeError(f"the path is {path!r:.80}. Pass that of a folder.")
-    text = os.fsdecode(path)
-    if "://" in text or "\0" in text:
-        raise ArgumentError(
-            f"{text!r} is not a path in the file system. Mount the storage, and pass a folder."
-        )
-    # Absolute, since the working folder may change while a save is pending.
-    return Path(text).absolute()
 
 
 def _as_count(keep: Any) -> int | None:

@@ -23,6 +23,7 @@ from .formats.pdparams import pickle_parts
 from .formats.safetensors import encode_header
 from .limits import MAX_NESTING
 from .opening import open_checkpoint
+from .paths import local_path
 from .progress import progress
 from .tensors.base import ArrayTensor, StoredTensor
 from .tensors.file_tensor import as_bytes
@@ -87,9 +88,7 @@ def plan_export(
     """Check everything that can be checked without reading, and lay out the files."""
     if format not in FORMATS:
         raise ArgumentError(f"export: format is {format!r}. Use one of {list(FORMATS)}.")
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ArgumentTypeError(f"export takes the path of a file or a folder to write, not {path!r:.80}.")
-    path = Path(os.fsdecode(path))
+    path = local_path(path)
     named = _FORMATS_BY_SUFFIX.get(path.suffix)
     if named is not None and named != format:
         raise ArgumentError(

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Sequence
 
 from ..errors import CheckpointError
 from ..layout import Shape
@@ -13,6 +14,7 @@ MAX_KEY_LENGTH = 4096
 MAX_PICKLE_OPCODES = 100_000_000
 MAX_DIMS = 32
 MAX_ELEMENTS = 2**56
+MAX_LISTED = 10
 
 _brief = reprlib.Repr()
 _brief.maxstring = 200
@@ -25,6 +27,15 @@ def brief(value: object) -> str:
         return _brief.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
         return f"a huge {type(value).__name__}"
+
+
+def listed(lines: Sequence[str], count: int | None = None) -> str:
+    """The first few of `count` lines, to end a message with."""
+    shown = list(lines[:MAX_LISTED])
+    count = len(lines) if count is None else count
+    if count > len(shown):
+        shown.append(f"And {count - len(shown):,} more, {count:,} in all.")
+    return "".join(f"\n  {line}" for line in shown)
 
 
 def checked_shape(shape: object, what: str = "shape") -> Shape:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import ArgumentTypeError
 from .contents import Checkpoint, merged
 from .files import DataFile, FileError, MissingCheckpointError, PathLike, unreadable
 from .formats import distcp, hub, static_parallel
 from .formats.native.reading import open_native
 from .formats.pdparams import flatten_pickle
 from .formats.safetensors import PIECE_FILE_PREFIX, is_safetensors
+from .paths import local_path
 from .pickles.unpickling import is_pickle, unpickle
 
 # Asked first, with any file or folder; each returns None for what is not its own.
@@ -34,9 +34,7 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
     >>> dtx.checkpoint.open("model.safetensors")["qkv"][:, 2:4].T.numpy().tolist()
     [[2, 8], [3, 9]]
     """
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise ArgumentTypeError(f"checkpoint.open takes the path of a file or a folder, not {path!r:.80}.")
-    path = Path(os.fsdecode(path))
+    path = local_path(path)
     for reader in _OWN_FORMATS:
         if (found := reader(path)) is not None:
             return found

@@ -1,4 +1,4 @@
-"""Whatever interrupts a save, the folder holds the old checkpoint or the new one. And series of them."""
+"""Whatever interrupts a save, the folder holds the old checkpoint or the new one. And `latest`."""
 
 import contextlib
 import errno
@@ -187,8 +187,9 @@ def test_50_sigkills_at_random_moments_each_leave_a_whole_checkpoint(tmp_path):
 def test_the_pieces_of_an_unfinished_save_never_open(tmp_path, opened):
     checkpoint.save(state_at(1), tmp_path)
     (tmp_path / "dtx-manifest.json").unlink()
+    Claim(tmp_path).lock.touch()
     assert checkpoint.latest(tmp_path) is None
-    (path,) = [tmp_path] if opened == "folder" else tmp_path.iterdir()
+    (path,) = [tmp_path] if opened == "folder" else tmp_path.glob("*.safetensors")
     with pytest.raises(dtx.DTensorError, match="never finished"):
         checkpoint.open(path)
 
@@ -244,18 +245,3 @@ def test_keep_prunes_only_our_older_checkpoints_of_the_same_series(tmp_path):
     assert os.listdir(root / "run2-step-50") == ["notes.txt"]
     assert os.listdir(root / "run2-step-1") == ["model.safetensors"]
     assert [whole_step(root / name) for name in (*spared, "run2-step-0", "run2-step-200")] == [1] * 6
-
-
-@pytest.mark.parametrize(
-    ("older", "newer", "is_pruned"),
-    [
-        ("run1-step-400", "run2-step-400", False),
-        ("seed1_iter=5_fp16", "seed2_iter=5_fp16", False),
-        ("step-100-fp16", "step-200-fp16", True),
-        ("epoch-1-of-10", "epoch-2-of-10", True),
-    ],
-)
-def test_keep_spares_another_runs_only_checkpoint(tmp_path, older, newer, is_pruned):
-    checkpoint.save({"step": 1}, tmp_path / older)
-    checkpoint.save({"step": 2}, tmp_path / newer, keep=1)
-    assert set(os.listdir(tmp_path)) == ({newer} if is_pruned else {older, newer})

@@ -122,7 +122,7 @@ def test_a_folder_without_exactly_one_whole_checkpoint_is_refused(tmp_path, name
 
 @pytest.mark.parametrize("path", ["no/such/place", "", "nul\0", "long" * 200, None, 3])
 def test_what_is_no_path_to_anything_is_refused(path):
-    with pytest.raises(DTensorError, match="is missing|takes the path"):
+    with pytest.raises(DTensorError, match="is missing|the path is"):
         open_checkpoint(path)
 
 

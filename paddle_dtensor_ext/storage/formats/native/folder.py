@@ -135,6 +135,14 @@ def locks_in(folder: Path) -> list[str]:
     return [name for name in _our_files(folder) if name.endswith(_LOCK_SUFFIX)]
 
 
+def has_lost_manifest(folder: Path) -> bool:
+    """For a folder without a manifest. The debris of a save that never finished has a lock."""
+    try:
+        return bool(_our_files(folder)) and not locks_in(folder)
+    except OSError:
+        return False
+
+
 def _our_files(folder: Path) -> list[str]:
     with os.scandir(folder) as entries:
         return [

@@ -1,4 +1,4 @@
-"""Several checkpoints in one folder: which is the newest, and which may go."""
+"""Several checkpoints in one folder: which is the newest."""
 
 import contextlib
 import os
@@ -8,19 +8,24 @@ from pathlib import Path
 
 from ....errors import CheckpointError
 from ...files import FileError, UnreadableError, unreadable
-from .folder import Claim, locks_in
+from ...limits import listed
+from .folder import has_lost_manifest
 from .manifest import MANIFEST_NAME, NewerFormatError, Stamp, read_stamp
 from .reading import NativeCheckpoint
 
-_NUMBER = re.compile(r"([0-9]+)")
-_BEFORE_A_STEP = re.compile(r"(step|iter|iteration)s?[-_=. ]?$", re.IGNORECASE)
+_NUMBER = re.compile(r"[0-9]+")
 
 
 def newest_complete(root: Path) -> tuple[Path | None, list[str]]:
-    """The last one committed of `root` and its subfolders, and the fault of each that was passed over."""
+    """The last one committed of `root` and its subfolders, and the fault of each that was passed over.
+
+    Raises if all are damaged: a job that is told of none starts again, and then saves over them.
+    """
     try:
         names = sorted(os.listdir(root))
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        if os.path.islink(root):
+            raise unreadable(root, error) from None
         return None, []
     except NotADirectoryError:
         raise FileError(f"{root} is not a folder. Pass the folder that holds the checkpoints.") from None
@@ -31,81 +36,53 @@ def newest_complete(root: Path) -> tuple[Path | None, list[str]]:
         try:
             if stamp := read_stamp(folder):
                 stamped.append((stamp, not os.path.islink(folder), folder))
+            elif has_lost_manifest(folder):
+                faults.append(f"{folder} has data files, but its {MANIFEST_NAME} is missing.")
         except (NewerFormatError, UnreadableError):
             # It may be the newest and whole, and passing it over would quietly lose its progress.
             raise
         except CheckpointError as error:
             faults.append(str(error))
     for _, _, folder in sorted(stamped, reverse=True):
-        if (fault := _fault_of(folder)) is None:
+        if (fault := fault_of(folder)) is None:
             return folder, faults
         faults.append(fault)
-    return None, faults
+    if faults:
+        raise FileError(
+            f"every checkpoint in {root} is damaged. Restore one, or move them away to start again."
+            + listed(faults)
+        )
+    return None, []
 
 
 def commit_time(folder: Path) -> int:
     """Now, or just after the saves that this one follows, if they came from a clock that ran ahead."""
-    stamps = filter(None, map(_stamp_or_none, (folder, *_series(folder))))
+    stamps = filter(None, map(stamp_or_none, (folder, *namesakes(folder))))
     return max([time.time_ns() // 1000, *(stamp.committed_us + 1 for stamp in stamps)])
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Leave `folder` and the `keep - 1` complete checkpoints before it in its series, and no debris."""
-    series, own = _series(folder), _stamp_or_none(folder)
-    stamped = [(stamp, other) for other in series if (stamp := _stamp_or_none(other)) and own and stamp < own]
-    kept, doomed = 1, []
-    for _, other in sorted(stamped, reverse=True):
-        if kept >= keep:
-            doomed.append(other)
-        else:
-            with contextlib.suppress(UnreadableError):
-                kept += _fault_of(other) is None
-    unfinished = [
-        other for other in series if not os.path.lexists(other / MANIFEST_NAME) and _has_lock(other)
-    ]
-    for other in (*reversed(doomed), *unfinished):
-        claim = Claim(other)
-        try:
-            claim.take()
-            claim.remove_checkpoint()
-        finally:
-            claim.release()
+def namesakes(folder: Path) -> list[Path]:
+    """The folders beside `folder` whose names differ from its name in numbers alone. Links are left out."""
+    words = _NUMBER.split(folder.name)
+    with contextlib.suppress(OSError), os.scandir(folder.parent) as entries:
+        return [
+            Path(entry)
+            for entry in entries
+            if entry.name != folder.name
+            and _NUMBER.split(entry.name) == words
+            and entry.is_dir(follow_symlinks=False)
+        ]
+    return []
 
 
-def _series(folder: Path) -> list[Path]:
-    """The folders beside `folder` whose names differ from its name in one number alone.
-
-    That is the last number that varies, so `run2-step-100` has `run2-step-50` and never `run1-step-100`.
-    A number before the step's is never taken, even while the step has yet to vary: it may name another run.
-    """
-    parts = _NUMBER.split(folder.name)
-    alike = {}
-    if len(parts) > 1:
-        with contextlib.suppress(OSError), os.scandir(folder.parent) as entries:
-            for entry in entries:
-                others = _NUMBER.split(entry.name)
-                if others[::2] == parts[::2] and entry.is_dir(follow_symlinks=False):
-                    alike[entry.name] = [n for n in range(1, len(parts), 2) if others[n] != parts[n]]
-    steps = [n for n in range(1, len(parts), 2) if _BEFORE_A_STEP.search(parts[n - 1])]
-    counter = max([*steps[:1], *(n for differing in alike.values() for n in differing)], default=None)
-    return [folder.with_name(name) for name, differing in alike.items() if differing == [counter]]
-
-
-def _has_lock(folder: Path) -> bool:
-    try:
-        return bool(locks_in(folder))
-    except OSError:
-        return False
-
-
-def _stamp_or_none(folder: Path) -> Stamp | None:
+def stamp_or_none(folder: Path) -> Stamp | None:
     try:
         return read_stamp(folder)
     except CheckpointError:
         return None
 
 
-def _fault_of(folder: Path) -> str | None:
+def fault_of(folder: Path) -> str | None:
     try:
         for file in NativeCheckpoint(folder).files:
             file.check()
