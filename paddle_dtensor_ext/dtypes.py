@@ -17,6 +17,11 @@ BY_NAME: dict[str, np.dtype] = {
 }
 
 
+def name_of(dtype: object) -> str:
+    """Paddle's types print as paddle.float16, and NumPy's scalar types have a name."""
+    return getattr(dtype, "__name__", str(dtype)).removeprefix("paddle.")
+
+
 def is_narrow_float(dtype: np.dtype) -> bool:
     """Whether sums of this type must be accumulated in float32."""
     return dtype in _NARROW_FLOATS

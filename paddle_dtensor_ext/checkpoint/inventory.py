@@ -13,11 +13,13 @@ from ..comm.agreement import digest
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
 from ..runtime import convert, memory, tensors, world
+from ..storage import flat_key
 from ..storage.formats.native import values
 from ..storage.limits import listed
 from .entries import Entries, Value
+from .rank_local import RANK_SEGMENT
 
-# JSON, since it travels: "layouts" is a list, and "tensors" and "values" map keys to what is claimed of them.
+# JSON, since it travels: "layouts" is a list, and the other fields map keys to what is claimed of them.
 Inventory = dict[str, Any]
 
 _IF_MEANT = "If each rank is meant to have its own, mark it with checkpoint.per_rank"
@@ -25,8 +27,8 @@ _IF_MEANT = "If each rank is meant to have its own, mark it with checkpoint.per_
 
 def describe(entries: Entries) -> tuple[Inventory, Inventory]:
     """This rank's shared state, which is the same text on most ranks, and the tensors that are its own."""
-    shared: Inventory = {"layouts": [], "tensors": {}, "values": {}}
-    own: Inventory = {"layouts": [], "tensors": {}, "values": {}}
+    shared: Inventory = {"layouts": [], "tensors": {}, "values": {}, "types": {}}
+    own: Inventory = {"layouts": [], "tensors": {}, "values": {}, "types": {}}
     layout_numbers: dict[Layout, int] = {}
     first_keys: dict[int, str] = {}
     for key, tensor in entries.tensors.items():
@@ -59,6 +61,11 @@ def describe(entries: Entries) -> tuple[Inventory, Inventory]:
     shared["values"] = {
         key: value_entry(key, v) for key, v in entries.values.items() if key not in entries.own
     }
+    for path, kind in entries.types.items():
+        key = flat_key(path)
+        (own if RANK_SEGMENT.search(key) else shared)["types"][key] = value_entry(
+            key, Value(path, kind, None)
+        )
     return shared, own
 
 
@@ -137,6 +144,7 @@ def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
             )
     if conflicts:
         raise CheckpointError("the ranks disagree about the state; nothing was saved." + listed(conflicts))
+    merged["types"] = {key: entry for _, each in inventories for key, entry in each["types"].items()}
     return {**merged, "layouts": list(map(json.loads, layout_numbers))}
 
 

@@ -22,10 +22,8 @@ def collect_layer(entries: Entries, path: Path, layer: paddle.nn.Layer, _: Assig
     # Paddle's own setter skips the hooks too: they hand out copies, such as AMP's casts.
     has_hooks = "use_hook" in inspect.signature(layer.state_dict).parameters
     state = dict(layer.state_dict(use_hook=False) if has_hooks else layer.state_dict())
-    if not state:
-        return
     entries.layers.append(path)
-    entries.add(path, state, None)
+    entries.add_items(path, state)
     if entries.source is None:
         return
     entries.source.open_at(path)

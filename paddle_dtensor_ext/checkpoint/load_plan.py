@@ -1,8 +1,8 @@
 """One rank's part of a load: which box of which stored tensor fills which target, and what does not fit."""
 
-import copy
 import functools
 import math
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +16,18 @@ from ..runtime import memory, tensors, world
 from ..runtime.tensors import ShardSpec
 from ..storage import StoredTensor, can_cast, near_keys
 from ..storage.files import DataFile
+from ..storage.limits import MAX_LISTED, brief
 from ..storage.progress import progress
+from ..storage.tensors.base import ArrayTensor
+from ..storage.tensors.ranges import may_overflow, require_in_range
+from ..storage.tensors.scaled import ScaledTensor
+from . import rebuilding
 from .entries import Entries, Value
+from .objects import DRAWS
 from .rank_local import RANK_SEGMENT
-from .source import Source
+from .source import Source, prefix_of
+from .unused import left_behind
 
-# Searching for near names takes far longer than anything else in a failing load.
-_MISSING_KEYS_WITH_ADVICE = 20
 _COMPARED_BYTES = 4 << 20
 
 
@@ -34,7 +39,7 @@ class _Read(NamedTuple):
 
 
 class LoadPlan:
-    """Making a plan reads no more than headers, and changes nothing."""
+    """Nothing changes before `read`."""
 
     def __init__(self, entries: Entries, source: Source) -> None:
         self.source = source
@@ -44,6 +49,7 @@ class LoadPlan:
         self._entries = entries
         self._reads: list[_Read] = []
         self._assignments: list[tuple[Any, Any]] = []
+        self._narrowed: list[tuple[str, StoredTensor, np.dtype]] = []
         self._files: set[DataFile] = set()
         self._nbytes = 0
         self._rank = world.rank()
@@ -57,9 +63,31 @@ class LoadPlan:
                 self.problems.append(str(error))
         for key, entry in entries.values.items():
             self._plan_value(entries.stored_as.get(key, key), entry)
+
+    def complete(self, used: Container[str], is_ignored: Callable[[str], bool], strict: bool) -> None:
+        """Once it is known which keys any rank uses: regrow containers, and find the remaining problems."""
+
+        def is_spare(key: str) -> bool:
+            return not (key in self.used or key in used or key == DRAWS or is_ignored(key))
+
+        self._regrow(is_spare)
         for file in sorted(self._files, key=lambda file: file.path):
             try:
                 file.check()
+            except CheckpointError as error:
+                self.problems.append(str(error))
+        if strict:
+            self._explain_missing([key for key in self.missing if not is_ignored(key)])
+            self.problems += [
+                f"{brief(key)} is stored, but {owner} does not take it."
+                for key, owner in left_behind(self._entries, self.source, is_spare).items()
+            ]
+
+    def check_ranges(self, verify: bool) -> None:
+        """Read ahead what is cast to a narrower range, so that an overflow is found before anything changes."""
+        for key, stored, dtype in self._narrowed:
+            try:
+                require_in_range(key, stored, dtype, verify)
             except CheckpointError as error:
                 self.problems.append(str(error))
 
@@ -93,18 +121,19 @@ class LoadPlan:
         entries = self._entries
         return {entries.stored_as.get(key, key) for key in (*entries.tensors, *entries.values)}
 
-    def explain_missing(self) -> list[str]:
-        spare = [key for key in self.source.keys if key not in self.used] if self.missing else []
-        return [
-            f"{key!r} is missing." + (self._advice(key, spare) if number < _MISSING_KEYS_WITH_ADVICE else "")
-            for number, key in enumerate(self.missing)
+    def _explain_missing(self, missing: list[str]) -> None:
+        spare = [key for key in self.source.keys if key not in self.used] if missing else []
+        # Searching for near names takes far longer than anything else in a failing load.
+        self.problems += [
+            f"{brief(key)} is missing." + (self._advice(key, spare) if number < MAX_LISTED else "")
+            for number, key in enumerate(missing)
         ]
 
     def _advice(self, key: str, spare: list[str]) -> str:
         if key in self._entries.advice:
             return f" {self._entries.advice[key]}"
         if key in self.source.skipped:
-            return f" It is stored as a pickled {self.source.skipped[key]}, which is never run."
+            return f" It is stored as {self.source.skipped[key]}, which is not read."
         if segment := RANK_SEGMENT.search(key):
             others = self.source.under(key[: segment.start()] + "rank")
             counts = {match[1] for other in others if (match := RANK_SEGMENT.search(other))} - {segment[1]}
@@ -121,6 +150,8 @@ class LoadPlan:
             self.missing += names
             return
         self.used.update(found)
+        if self.source.scale_keys:
+            self.used.update(filter(None, map(self.source.scale_keys.get, found)))
         spec = None
         if isinstance(target, np.ndarray):
             shape, dtype, box = target.shape, target.dtype, Box.whole(target.shape)
@@ -139,12 +170,12 @@ class LoadPlan:
         else:
             self.problems.append(f"{names[0]!r} is {tensors.describe(target)}. Use a dense one.")
             return
-        stored = self.source.tensors.get(found[0])
+        stored = self._stored(found[0], dtype)
         is_exact = len(found) == 1 and stored is not None and stored.shape == shape and stored.dtype == dtype
         if not (is_exact or all(self._fits(key, shape, dtype) for key in found)) or stored is None:
             return
         for other in found[1:]:
-            if _differ(stored, self.source.tensors[other], box, dtype):
+            if _differ(stored, self._stored(other, dtype) or stored, box, dtype):
                 self.problems.append(
                     f"{found[0]!r} and {other!r} are one tensor in the state, but are stored with different "
                     "values. Untie them, or leave one out of the source."
@@ -153,10 +184,23 @@ class LoadPlan:
             size = math.prod((spec and spec.local_shape) or shape)
             self._files.update(stored.files_unchecked(box) if size else ())
             self._nbytes += size * dtype.itemsize
+            if size and may_overflow(stored.dtype, dtype):
+                self._narrowed.append((found[0], stored[box.slices], dtype))
         self._reads.append(_Read(target, stored, spec, dtype))
 
-    def _fits(self, key: str, shape: Shape, dtype: np.dtype) -> bool:
+    def _stored(self, key: str, dtype: np.dtype) -> StoredTensor | None:
+        """The tensor at `key`, in the form that a target of `dtype` takes."""
         stored = self.source.tensors.get(key)
+        if stored is None or stored.dtype == dtype:
+            return stored
+        if isinstance(stored, ScaledTensor) and stored.unscaled.dtype == dtype:
+            return stored.unscaled if self.source.scale_keys.get(key) in self._own_keys else stored
+        # That is what numpy() gives for such a target.
+        is_bits = isinstance(stored, ArrayTensor) and (stored.dtype, dtype) == (np.uint16, dtypes.BFLOAT16)
+        return stored.view(dtype) if is_bits else stored
+
+    def _fits(self, key: str, shape: Shape, dtype: np.dtype) -> bool:
+        stored = self._stored(key, dtype)
         if stored is None:
             kind = type(self.source.values[key]).__name__
             self.problems.append(f"{key!r} is a tensor, but a plain {kind} is stored.")
@@ -168,31 +212,48 @@ class LoadPlan:
                 f"{key!r} has shape {list(shape)}, but {list(stored.shape)} is stored.{hint}"
             )
         if not can_cast(stored.dtype, dtype):
-            self.problems.append(f"{key!r} is {dtype}, but {stored.dtype} is stored. Only floats are cast.")
+            hint = " If it is bfloat16, pass its .view('bfloat16')." if stored.dtype == np.uint16 else ""
+            self.problems.append(
+                f"{key!r} is {dtype}, but {stored.dtype} is stored. Only floats are cast.{hint}"
+            )
         return len(self.problems) == count
 
     def _plan_value(self, key: str, entry: Value) -> None:
         source = self.source
-        if key in source.tensors:
+        if key in source.tensors and entry.value is not None:
             self.problems.append(
                 f"{key!r} is a plain {type(entry.value).__name__}, but a tensor of shape "
                 f"{list(source.tensors[key].shape)} is stored. Put a tensor or an array there."
             )
             return
-        # A dict is stored entry by entry, and may fill a place that is still empty.
-        keys = [key] if key in source.values else source.inside((key,), self._own_keys)
-        if not keys or any(part in source.tensors for part in keys):
+        # A dict, or a list with tensors, is stored entry by entry, and may fill a place that is still empty.
+        keys = [key] if key in source else source.inside((key,), self._own_keys)
+        if (rebuilt := rebuilding.rebuild(source, (key,), keys)) is None:
             self.missing.append(key)
+            if keys:
+                self._entries.advice[key] = (
+                    f"Put the tensors that are stored there in its place: {brief(keys)}."
+                )
         elif entry.assign is None:
             self.problems.append(f"{key!r} lies in a container that cannot be changed. Use a dict or a list.")
         else:
-            self.used.update(keys)
-            value = (
-                copy.deepcopy(source.values[key])
-                if key in source.values
-                else source.plain_dict((key,), self._own_keys)
-            )
-            self._assignments.append((entry.assign, value))
+            self._take(rebuilt)
+            self._assignments.append((entry.assign, rebuilt.value))
+
+    def _regrow(self, is_spare: Callable[[str], bool]) -> None:
+        for container in self._entries.containers:
+            if container.extend and any(map(is_spare, self.source.under(prefix_of(container.path)))):
+                keys = filter(is_spare, self.source.inside(container.path))
+                if new := rebuilding.new_entries(self.source, container, keys):
+                    self._take(*new.values())
+                    self._assignments.append((container.extend, {n: each.value for n, each in new.items()}))
+
+    def _take(self, *rebuilt: rebuilding.Rebuilt) -> None:
+        self.used.update(key for each in rebuilt for key in each.keys)
+        made = {key: tensor for each in rebuilt for key, tensor in each.tensors.items()}
+        self._own_keys.update(made)
+        for key, tensor in made.items():
+            self._plan_tensor([key], tensor)
 
 
 def _differ(first: StoredTensor, second: StoredTensor, box: Box, dtype: np.dtype) -> bool:
@@ -200,8 +261,9 @@ def _differ(first: StoredTensor, second: StoredTensor, box: Box, dtype: np.dtype
         return False
     for part in box.chunks(_COMPARED_BYTES // dtype.itemsize):
         values = np.empty((2, *part.shape), dtype)
-        first.read_into(part, values[0, ...])
-        second.read_into(part, values[1, ...])
+        with np.errstate(over="ignore"):  # The check of ranges reports it.
+            first.read_into(part, values[0, ...])
+            second.read_into(part, values[1, ...])
         if values[0].tobytes() != values[1].tobytes():
             return True
     return False

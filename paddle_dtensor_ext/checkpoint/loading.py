@@ -4,19 +4,21 @@ import collections
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from ..comm import control
 from ..errors import CheckpointError, DTensorError
 from ..runtime.modes import eager_entry_point
-from . import async_save, coordinator
+from ..storage.limits import MAX_LISTED, listed
+from . import async_save, coordinator, same_source, unused
 from .entries import Entries
 from .handlers import HANDLERS
 from .load_plan import LoadPlan
+from .objects import DRAWS
 from .source import Source
 
 
@@ -28,12 +30,15 @@ class LoadResult(NamedTuple):
 
 
 @eager_entry_point
-def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -> LoadResult:
+def load(
+    state: Any, source: Any, *, strict: bool = True, ignore: str | Iterable[str] = (), verify: bool = True
+) -> LoadResult:
     """Fill `state` in place from `source`, a path or a mapping of stored tensors. Returns `.missing`, `.unused`.
 
     Every rank of the job calls it, and reads only its own boxes; no tensor data crosses ranks. All keys,
     shapes, dtypes and file sizes are checked before anything changes, and a fault is raised on every rank.
-    `strict=False` allows missing keys; `verify=False` skips the hashes.
+    The keys of the top-level dict select; below them, a key that is missing or left over raises, unless `ignore`
+    names it (as in "model.head" or "*.lora_A") or `strict` is False. `verify=False` skips the hashes.
 
     >>> dtx.checkpoint.export({"w": np.arange(4, dtype="float32"), "b": np.ones(1)}, "model.safetensors")
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
@@ -45,7 +50,7 @@ def load(state: Any, source: Any, *, strict: bool = True, verify: bool = True) -
     """
     async_save.wait()
     with _collector_paused():
-        return _load(state, source, strict, verify)
+        return _load(state, source, strict, ignore, verify)
 
 
 @contextlib.contextmanager
@@ -60,26 +65,40 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _load(state: Any, source: Any, strict: bool, verify: bool) -> LoadResult:
-    plans: list[LoadPlan] = []
+def _load(state: Any, source: Any, strict: bool, ignore: Any, verify: bool) -> LoadResult:
+    plan: LoadPlan
+    is_ignored: Callable[[str], bool]
 
     def prepare() -> dict[str, Any]:
-        opened = Source(source)
-        plans.append(LoadPlan(Entries(state, HANDLERS, undo, opened), opened))
-        return _findings(plans[0], strict)
+        nonlocal plan, is_ignored
+        is_ignored, opened = unused.matcher(ignore), Source(source)
+        plan = LoadPlan(Entries(state, HANDLERS, undo, opened), opened)
+        return {"used": _as_bits(plan), "source": same_source.describe(opened, plan.used)}
+
+    def check() -> dict[str, Any]:
+        plan.complete(_from_bits(plan, first["used"]), is_ignored, strict)
+        if not plan.problems:
+            plan.check_ranges(verify)
+        problems = list(dict.fromkeys(plan.problems))
+        return {
+            "source": plan.source.label,
+            "problems": problems[:MAX_LISTED],
+            "count": len(problems),
+            "missing": [] if problems else plan.missing,
+            "used": _as_bits(plan),
+        }
 
     with contextlib.ExitStack() as undo:
-        agreed = coordinator.exchange("load", prepare, _agree)
+        first = coordinator.exchange("load", prepare, _survey)
+        if first["comparison"]:
+            same_source.compare(plan.source, plan.used, **first["comparison"])
+        agreed = coordinator.exchange("load", check, _agree)
         undo.pop_all()
-    plan = plans[0]
 
     coordinator.exchange("load", functools.partial(_changing, plan.read, verify))
     coordinator.exchange("load", functools.partial(_changing, plan.finish))
-    keys = plan.source.keys
-    used = np.unpackbits(np.frombuffer(bytes.fromhex(agreed["used"][_fingerprint(keys)]), np.uint8))
-    return LoadResult(
-        agreed["missing"], [key for key, flag in zip(keys, used.tolist(), strict=False) if not flag]
-    )
+    used = _from_bits(plan, agreed["used"]) | {DRAWS}
+    return LoadResult(agreed["missing"], [key for key in plan.source.keys if key not in used])
 
 
 def _changing(step: Callable[..., None], *arguments: Any) -> None:
@@ -92,54 +111,52 @@ def _changing(step: Callable[..., None], *arguments: Any) -> None:
         ) from error
 
 
-def _findings(plan: LoadPlan, strict: bool) -> dict[str, Any]:
+def _as_bits(plan: LoadPlan) -> tuple[str, str]:
+    """Which list of keys this rank has, and a bit for each that it uses: thousands of ranks may use thousands."""
     keys = plan.source.keys
-    return {
-        "source": plan.source.label,
-        "problems": plan.problems + (plan.explain_missing() if strict else []),
-        "missing": plan.missing,
-        "saves": plan.source.save_ids,
-        # Bits, since thousands of ranks may each use thousands of keys.
-        "keys": _fingerprint(keys),
-        "used": np.packbits(np.array([key in plan.used for key in keys], bool)).tobytes().hex(),
-    }
+    bits = np.packbits(np.array([key in plan.used for key in keys], bool))
+    return same_source.fingerprint(keys), bits.tobytes().hex()
 
 
-def _fingerprint(keys: list[str]) -> str:
-    return xxhash.xxh3_64_hexdigest("\0".join(keys).encode("utf-8", "surrogatepass"))
+def _from_bits(plan: LoadPlan, used: dict[str, str]) -> set[str]:
+    keys = plan.source.keys
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(used[same_source.fingerprint(keys)]), np.uint8))
+    return set(itertools.compress(keys, bits.tolist()))
+
+
+def _used_by_any(findings: list[dict[str, Any]]) -> dict[str, str]:
+    used: dict[str, np.ndarray] = {}
+    for keys, digits in (found["used"] for found in findings):
+        bits = np.frombuffer(bytes.fromhex(digits), np.uint8)
+        used[keys] = used.get(keys, bits) | bits
+    return {keys: bits.tobytes().hex() for keys, bits in used.items()}
+
+
+def _survey(findings: list[dict[str, Any]]) -> dict[str, Any]:
+    comparison = same_source.plan_comparison([found["source"] for found in findings])
+    return {"used": _used_by_any(findings), "comparison": comparison}
 
 
 def _agree(findings: list[dict[str, Any]]) -> dict[str, Any]:
     problems: dict[str, list[int]] = collections.defaultdict(list)
-    saves: dict[str, tuple[str, int]] = {}
-    used: dict[str, np.ndarray] = {}
     for rank, found in enumerate(findings):
-        for problem in dict.fromkeys(found["problems"]):
+        for problem in found["problems"]:
             problems[problem].append(rank)
-        for path, save_id in found["saves"].items():
-            first_id, first_rank = saves.setdefault(path, (save_id, rank))
-            if first_id != save_id:
-                raise CheckpointError(
-                    f"ranks {first_rank} and {rank} see different saves at {path}. Use a folder that all "
-                    "machines share, and do not save into it during a load. Nothing was changed."
-                )
-        bits = np.frombuffer(bytes.fromhex(found["used"]), np.uint8)
-        used[found["keys"]] = used.get(found["keys"], bits) | bits
     if problems:
         lines = [
-            f"  {problem}" + (f" (on {control.name_ranks(ranks)})" if len(ranks) < len(findings) else "")
+            problem + (f" (on {control.name_ranks(ranks)})" if len(ranks) < len(findings) else "")
             for problem, ranks in problems.items()
         ]
         advice = (
-            "\nTo rename, slice or transpose, pass a mapping of views from checkpoint.open. To leave missing "
-            "keys as they are, pass strict=False."
+            "\nTo rename, slice or transpose, pass a mapping of views from checkpoint.open. To allow a key to be "
+            "missing or left over, name it in ignore=; strict=False allows all."
         )
         raise CheckpointError(
-            f"{findings[0]['source']} cannot be loaded into this state; nothing was changed.\n"
-            + "\n".join(lines)
+            f"{findings[0]['source']} cannot be loaded into this state; nothing was changed."
+            + listed(lines, max(len(lines), *(found["count"] for found in findings)))
             + (advice if any(problem.startswith(("'", '"')) for problem in problems) else "")
         )
     return {
         "missing": list(dict.fromkeys(key for found in findings for key in found["missing"])),
-        "used": {keys: bits.tobytes().hex() for keys, bits in used.items()},
+        "used": _used_by_any(findings),
     }

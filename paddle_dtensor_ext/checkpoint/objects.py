@@ -14,9 +14,9 @@ from ..params import saved_state
 from ..runtime import world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
-from .entries import Assign, Entries, Path, is_plain
+from .entries import Assign, Container, Entries, Path, is_plain
 
-_DRAWS = "dtx_draws"
+DRAWS = "dtx_draws"
 _SETTERS = ("set_state_dict", "load_state_dict", "set_dict")
 
 
@@ -43,12 +43,9 @@ def _collect_state(entries: Entries, path: Path, state: Any, setter: Callable[[A
 
 
 def _add_items(entries: Entries, path: Path, state: dict[Any, Any]) -> dict[Any, Any]:
-    """A fresh object may lack plain entries that it had when it was saved, or have others inside them."""
+    """A fresh object may lack entries that it had when it was saved, or have others inside them."""
     source = entries.source
-    if source is not None:
-        fresh = {str(name).split(".")[0] for name in state}
-        stored = source.plain_dict(path)
-        state.update({name: None for name in stored if str(name) not in fresh and name not in state})
+    entries.containers.append(Container(path, state, False, state.update))
     for name, item in state.items():
         assign = functools.partial(state.__setitem__, name)
         if source is not None and is_plain(item):
@@ -85,13 +82,13 @@ def collect_paddle_state(entries: Entries, path: Path, state: Any, assign: Assig
 
 def add_draws(entries: Entries) -> None:
     """Where the random operators have got to. It goes with an optimizer or a generator, which mark a resume."""
-    if _DRAWS in entries.values:
+    if DRAWS in entries.values:
         return
     seed, count, _ = draws.position()
     has_drawn = count or draws.has_drawn_inside
     # Only rank 0 saves it, since the ranks may have been seeded apart and its seed is the one that they use.
-    if _DRAWS in entries.source.values if entries.source is not None else has_drawn and world.rank() == 0:
-        entries.add_value((_DRAWS,), [seed, count, draws.mapped_calls], lambda stored: draws.move_to(*stored))
+    if DRAWS in entries.source.values if entries.source is not None else has_drawn and world.rank() == 0:
+        entries.add_value((DRAWS,), [seed, count, draws.mapped_calls], lambda stored: draws.move_to(*stored))
 
 
 def collect_paddle_generator(entries: Entries, path: Path, generator: Any, _: Assign | None) -> None:

@@ -14,6 +14,7 @@ from ..storage import flat_key
 from . import coordinator
 from .entries import Assign, Entries, Path
 from .objects import add_draws, collect_object
+from .parameter_order import stored_positions
 from .source import Source, prefix_of
 
 _SCHEDULER = "LR_Scheduler"
@@ -57,9 +58,12 @@ def add_state(
     owners = [_Owner(parameter, keys_by_tensor.get(id(parameter), []), state) for parameter, state in states]
     prefix, source = prefix_of(path), entries.source
     foreign = None if source is None else _ForeignKeys(entries, source, prefix, optimizer, owners)
+    entries.optimizers[path] = prefix if foreign is None else foreign.prefix
+    unnamed = {n: owner.parameter for n, owner in enumerate(owners) if owner.state and not owner.keys}
+    positions = stored_positions(entries, path, unnamed)
     for position, owner in enumerate(owners):
         for kind, tensor in owner.state.items():
-            keys = [f"{prefix}{name}.{kind}" for name in owner.keys or [f"#{position}"]]
+            keys = [f"{prefix}{name}.{kind}" for name in owner.keys or [f"#{positions[position]}"]]
             for key in keys:
                 entries.add_tensor(key, tensor)
             if source is None or foreign is None or any(key in source for key in keys):

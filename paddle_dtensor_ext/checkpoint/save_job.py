@@ -143,6 +143,7 @@ class SaveJob:
                 )
         values = self._merged["values"] | {key: entry for _, own in told for key, entry in own.items()}
         body = self._plan.manifest_body(receipts, self._merged["ties"], values)
+        body["types"] = self._merged["types"]
         self._files.write_draft(
             encode_manifest(Stamp(series.commit_time(self.path), self._files.save_id), body)
         )

@@ -1,21 +1,22 @@
 """What a load reads from: one checkpoint, or a mapping of views, arrays, values and checkpoints."""
 
 import bisect
-import copy
 import functools
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 
-from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
-from ..runtime import convert
+from .. import dtypes
+from ..errors import ArgumentError, ArgumentTypeError, kind_of
 from ..storage import Checkpoint, StoredTensor, flat_key, open_checkpoint
+from ..storage.contents import UNREAD_TENSOR
 from ..storage.formats.native.reading import NativeCheckpoint
 from ..storage.limits import MAX_NESTING
 from ..storage.tensors.base import ArrayTensor
+from ..storage.tensors.scaled import ScaledTensor, scaled_tensors
 
 
 def prefix_of(path: tuple[Any, ...]) -> str:
@@ -27,11 +28,17 @@ def _passes_through(steps: tuple[Any, ...], prefix: str) -> bool:
     return any(prefix_of(steps[:count]) == prefix for count in range(len(steps)))
 
 
+def _array_tensor(key: str, array: np.ndarray) -> ArrayTensor:
+    if array.dtype.name not in dtypes.BY_NAME:
+        raise ArgumentTypeError(f"the source holds an array of {array.dtype} at {key!r}. Use a numeric one.")
+    return ArrayTensor(np.asarray(array))
+
+
 class Source:
     """Stored tensors and plain values by flat key.
 
     `names` gives a key's internal name in Paddle, where a file records it. `paths` gives the dict keys that
-    a plain value's flat key was joined from, where they are known.
+    a flat key was joined from, and `types` what it was in the state, where they are known.
     """
 
     def __init__(self, source: Any) -> None:
@@ -40,7 +47,12 @@ class Source:
         self.names: dict[str, str] = {}
         self.paths: dict[str, tuple[Any, ...]] = {}
         self.skipped: dict[str, str] = {}
-        self.save_ids: dict[str, str] = {}
+        self.types: dict[str, str] = {}
+        # By the start of their keys.
+        self.checkpoints: dict[str, Checkpoint] = {}
+        # Whether the caller's mapping has entries beside whole checkpoints.
+        self.has_own_entries = False
+        self.origins: set[str] = set()
         if isinstance(source, str | os.PathLike):
             source = open_checkpoint(source)
         if not isinstance(source, Mapping):
@@ -55,6 +67,8 @@ class Source:
         self.holds_bare_model = isinstance(source, Checkpoint) and not isinstance(source, NativeCheckpoint)
         self._from_caller = not isinstance(source, Checkpoint)
         self._add((), source)
+        if self.has_own_entries:
+            self.tensors.update(scaled_tensors(self.tensors, self.skipped))
 
     def __contains__(self, key: str) -> bool:
         return key in self.tensors or key in self.values
@@ -62,6 +76,23 @@ class Source:
     @functools.cached_property
     def keys(self) -> list[str]:
         return sorted([*self.tensors, *self.values])
+
+    @functools.cached_property
+    def scale_keys(self) -> dict[str, str]:
+        """The key of each FP8 weight's scale."""
+        scales = {key: each.scale for key, each in self.tensors.items() if isinstance(each, ScaledTensor)}
+        keys = {id(tensor): key for key, tensor in self.tensors.items()} if scales else {}
+        return {key: keys[id(scale)] for key, scale in scales.items() if id(scale) in keys}
+
+    def is_tensor(self, key: str) -> bool:
+        return key in self.tensors or self.skipped.get(key, "").startswith(UNREAD_TENSOR)
+
+    def in_saved_order(self, keys: Iterable[str]) -> list[str]:
+        return sorted(keys, key=self._places.__getitem__)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {key: place for place, key in enumerate([*self.values, *self.tensors])}
 
     def under(self, prefix: str) -> list[str]:
         """The keys that start with `prefix`."""
@@ -83,26 +114,17 @@ class Source:
         prefix = prefix_of(path)
         keys = [key for key in self.under(prefix) if key not in taken]
         nested = {key for key in keys if key in self.paths and _passes_through(self.paths[key], prefix)}
-        return [key for key in keys if key in nested or key in self.tensors] if nested else keys
+        return self.in_saved_order(
+            key for key in keys if not nested or key in nested or key not in self.paths
+        )
 
-    def plain_dict(self, path: tuple[Any, ...], taken: Container[str] = ()) -> dict[Any, Any]:
-        """The plain values under `path`, nested as they were saved, less `taken` and what holds a tensor."""
-        prefix, keys = prefix_of(path), self.inside(path, taken)
-        with_tensors = {key[len(prefix) :].split(".")[0] for key in keys if key in self.tensors}
-        wanted = {key for key in keys if key[len(prefix) :].split(".")[0] not in with_tensors}
-        nested: dict[Any, Any] = {}
-        for key in filter(wanted.__contains__, self.values if wanted else ()):
-            steps = self.paths[key]
-            while len(flat_key(steps)) > len(key) - len(prefix):
-                steps = steps[1:]
-            if prefix + flat_key(steps) != key or not steps:
-                steps = (key[len(prefix) :],)
-            level = nested
-            for step in steps[:-1]:
-                if not isinstance(level := level.setdefault(step, {}), dict):
-                    raise CheckpointError(f"{self.label} holds {key!r} inside a value that is not a dict.")
-            level[steps[-1]] = copy.deepcopy(self.values[key])
-        return nested
+    def steps_below(self, path: tuple[Any, ...], key: str) -> tuple[Any, ...]:
+        """The dict keys and list positions that lead from `path` to `key`."""
+        rest = key.removeprefix(prefix_of(path))
+        steps = self.paths.get(key) or tuple(key.split("."))
+        while len(flat_key(steps)) > len(rest):
+            steps = steps[1:]
+        return steps if steps and flat_key(steps) == rest else (rest,)
 
     def _add(self, path: tuple[Any, ...], mapping: Mapping[Any, Any]) -> None:
         prefix = prefix_of(path)
@@ -122,8 +144,9 @@ class Source:
                 )
             if isinstance(value, StoredTensor):
                 self.tensors[key] = value
+                self.origins |= value.origins
             elif isinstance(value, np.ndarray):
-                self.tensors[key] = ArrayTensor(convert.as_array(value))
+                self.tensors[key] = _array_tensor(key, value)
             elif isinstance(value, Checkpoint) or (isinstance(value, Mapping) and value):
                 self._add((*path, name), value)
             elif isinstance(value, list | tuple) and any(
@@ -131,12 +154,18 @@ class Source:
             ):
                 self._add((*path, name), dict(enumerate(value)))
             else:
-                self.values[key], self.paths[key] = value, (*path, name)
+                self.values[key] = value
+            if key in self:
+                self.paths[key], self.has_own_entries = (*path, name), True
 
     def _add_checkpoint(self, path: tuple[Any, ...], prefix: str, checkpoint: Checkpoint) -> None:
+        self.checkpoints[prefix] = checkpoint
+        self.origins.add(checkpoint.origin)
+        paths = checkpoint.value_paths
         if isinstance(checkpoint, NativeCheckpoint):
-            self.save_ids[checkpoint.path] = checkpoint.save_id
-        self.paths.update((prefix + key, (*path, *steps)) for key, steps in checkpoint.value_paths.items())
+            self.types.update((prefix + key, kind) for key, kind in checkpoint.types.items())
+            paths = {**checkpoint.type_paths, **paths}
+        self.paths.update((prefix + key, (*path, *steps)) for key, steps in paths.items())
         tables: list[tuple[dict[str, Any], Mapping[str, Any]]] = [
             (self.tensors, checkpoint),
             (self.values, checkpoint.plain_values),

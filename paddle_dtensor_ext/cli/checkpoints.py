@@ -15,6 +15,7 @@ from ..storage.exporting import plan_export, replaced_files, write_files
 from ..storage.files import MissingCheckpointError
 from ..storage.limits import brief
 from ..storage.progress import progress
+from ..storage.tensors.scaled import ScaledTensor
 from ..storage.tensors.tiles import read_tiles
 from .output import FINDING, SUCCESS, counted, printable, size_text
 
@@ -23,12 +24,19 @@ def _total_bytes(stored: Checkpoint) -> int:
     return sum(tensor.nbytes for tensor in stored.values())
 
 
+def _open_as_stored(path: str) -> Checkpoint:
+    """With FP8 weights and their scales apart, as the files hold them."""
+    stored = open_checkpoint(path)
+    stored.replace({key: each.unscaled for key, each in stored.items() if isinstance(each, ScaledTensor)})
+    return stored
+
+
 def _summary(stored: Checkpoint) -> str:
     return f"{counted(len(stored), 'tensor')}, {size_text(_total_bytes(stored))}"
 
 
 def inspect(path: str, as_json: bool) -> int:
-    stored = open_checkpoint(path)
+    stored = _open_as_stored(path)
     elements = sum(tensor.size for tensor in stored.values())
     if as_json:
         report = {
@@ -73,7 +81,7 @@ def _for_json(value: Any) -> Any:
 
 def verify(path: str) -> int:
     try:
-        stored = open_checkpoint(path)
+        stored = _open_as_stored(path)
     except MissingCheckpointError:
         raise
     except CheckpointError as error:
@@ -91,6 +99,8 @@ def verify(path: str) -> int:
         print(*map(printable, dict.fromkeys(faults.values())), sep="\n")
         print(f"{printable(path)}: {len(faults):,} of {counted(len(stored), 'tensor')} cannot be read.")
         return FINDING
+    if stored.skipped:
+        print(f"Not read, so not verified: {brief(list(stored.skipped))}")
     verdict = "Every hash matches." if stored.hashed else "The format has no hashes to show a changed value."
     print(f"{printable(path)}: {_summary(stored)}, complete and readable. {verdict}")
     return SUCCESS
@@ -118,7 +128,8 @@ def convert(
     if others := [*stored.plain_values, *stored.skipped]:
         print(f"Left out what is not a tensor: {brief(others)}", file=sys.stderr)
     size = size_text(sum(map(os.path.getsize, plan)))
-    print(f"{printable(target)}: {counted(len(stored), 'tensor')} in {counted(len(plan), 'file')}, {size}.")
+    count = sum(not isinstance(part, bytes) for parts in plan.values() for part in parts)
+    print(f"{printable(target)}: {counted(count, 'tensor')} in {counted(len(plan), 'file')}, {size}.")
     return SUCCESS
 
 

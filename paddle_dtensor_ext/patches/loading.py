@@ -13,6 +13,7 @@ from ..comm import control
 from ..runtime import hooks, tensors, world
 from ..runtime.patcher import Patcher
 from ..runtime.tensors import supported_spec
+from ..storage.limits import listed
 
 # These say how Paddle moves data between ranks and devices. We move none.
 _WITHOUT_EFFECT = ("coordinator_rank", "offload", "comm_method", "worker_groups")
@@ -40,12 +41,13 @@ def _load_state_dict(stock: Any, *args: Any, **kwargs: Any) -> None:
     if not control.exchange("tensors", ranks, _is_ours(state), purpose="load_state_dict", combine=all):
         stock(*args, **kwargs)
         return
-    result = checkpoint.load(state, path, strict=False)
+    # Paddle fills the keys that it is given, at any depth, and adds none.
+    result = checkpoint.load(state, path, ignore="*")
     if maps_masters and all(any(map(_names_master, keys)) for keys in result):
         stock(*args, **kwargs)  # it knows the names that its static mode gives to master weights
     elif result.missing:
         warnings.warn(
-            f"load_state_dict: {path} lacks these keys, which keep their values: {result.missing}",
+            f"load_state_dict: {path} lacks these keys, which keep their values:{listed(result.missing)}",
             stacklevel=3,
         )
 

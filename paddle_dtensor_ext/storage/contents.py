@@ -11,6 +11,8 @@ from ..errors import CheckpointError
 from .limits import brief
 from .tensors.base import StoredTensor
 
+# How the kind of a skipped entry starts if it is a tensor.
+UNREAD_TENSOR = "a tensor"
 _MAX_KEYS_TO_SEARCH = 20_000
 
 
@@ -46,6 +48,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     if it holds a tensor. `parameter_names` maps a key to Paddle's internal name, where the file records it.
     `skipped` gives the kind of each entry that is neither, such as a pickled object. `hashed` tells whether
     reads can be verified. `value_paths` gives the dict keys that a plain value's flat key was joined from.
+    `origin` is equal for two openings of the same files.
     """
 
     def __init__(
@@ -66,12 +69,18 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self.skipped = skipped or {}
         self.hashed = hashed
         self.value_paths = value_paths or {key: tuple(key.split(".")) for key in self.plain_values}
+        self.origin = path
         self._tensors = tensors
 
     def __getitem__(self, key: str) -> StoredTensor:
         if key not in self._tensors:
+            if key in self.skipped:
+                raise CheckpointError(f"{self.path} holds {key!r} as {self.skipped[key]}, which is not read.")
             raise MissingKeyError(self.path, key, list(self._tensors))
         return self._tensors[key]
+
+    def replace(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._tensors = {**self._tensors, **tensors}
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._tensors.get(key, default)

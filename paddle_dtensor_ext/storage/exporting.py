@@ -9,25 +9,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .. import dtypes
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
-from ..layout import Box, Shape
-from .contents import Checkpoint, flat_key
+from ..layout import Shape
+from .contents import UNREAD_TENSOR, Checkpoint, flat_key
 from .files import PathLike, sync_folder
 from .formats.hub import SHARD_NAME, read_index
 from .formats.native.manifest import MANIFEST_NAME
 from .formats.pdparams import pickle_parts
 from .formats.safetensors import encode_header
-from .limits import MAX_NESTING
+from .json_text import memory_to_parse
+from .limits import MAX_HEADER_MEMORY, MAX_NESTING, listed
 from .opening import open_checkpoint
 from .paths import local_path
 from .progress import progress
 from .tensors.base import ArrayTensor, StoredTensor
 from .tensors.file_tensor import as_bytes
-from .tensors.tiles import TILE_BYTES, read_tiles, runs
+from .tensors.ranges import may_overflow, require_in_range
+from .tensors.scaled import ScaledTensor
+from .tensors.tiles import read_tiles, runs
 
 FORMATS = ("safetensors", "pdparams")
 _FORMATS_BY_SUFFIX = {".safetensors": "safetensors", ".pdparams": "pdparams", ".pdopt": "pdparams"}
@@ -37,7 +39,7 @@ SINGLE_NAME, INDEX_NAME, PDPARAMS_NAME = (
     "model.safetensors.index.json",
     "model_state.pdparams",
 )
-# Hub loaders insist on a format that they know. This one also keeps uint16 from being taken for bfloat16.
+# Hub loaders insist on a format that they know. Under this one, uint16 is not taken for bfloat16.
 _HUB_METADATA = {"format": "pt"}
 
 
@@ -102,6 +104,7 @@ def plan_export(
         if key in outputs:
             raise ArgumentError(f"export: two entries have the key {key!r} once flat. Rename one.")
         outputs[key] = Output(key, tensor, cast if cast and dtypes.is_float(tensor.dtype) else tensor.dtype)
+    _settle_scales(outputs, cast)
     if not outputs:
         raise ArgumentError(
             "export: the source holds no tensors. Check its path, or the keys that you chose."
@@ -115,6 +118,19 @@ def plan_export(
     if named == format:
         return {path: _safetensors_parts(outputs)}
     return _hub_folder(path, outputs, max_shard_bytes or MAX_SHARD_BYTES)
+
+
+def _settle_scales(outputs: dict[str, Output], cast: np.dtype | None) -> None:
+    """An FP8 weight stays as it is stored if its scale goes along. A cast writes the product, and no scale."""
+    keys = {id(output.source): key for key, output in outputs.items()}
+    for key, weight, _ in list(outputs.values()):
+        if isinstance(weight, ScaledTensor) and weight.scale is not None and id(weight.scale) in keys:
+            scale_key = keys[id(weight.scale)]
+            if (cast is None or cast == weight.unscaled.dtype) and scale_key.startswith(f"{key}_scale"):
+                outputs[key] = Output(key, weight.unscaled, weight.unscaled.dtype)
+                outputs[scale_key] = Output(scale_key, weight.scale, weight.scale.dtype)
+            else:
+                outputs.pop(scale_key, None)
 
 
 def _refuse_rivals(path: Path, is_folder: bool) -> None:
@@ -132,8 +148,7 @@ def _refuse_rivals(path: Path, is_folder: bool) -> None:
 
 def _float_dtype(dtype: Any) -> np.dtype:
     floats = {name: known for name, known in dtypes.BY_NAME.items() if dtypes.is_float(known)}
-    # Paddle's types print as paddle.float16, and NumPy's scalar types have a name.
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("paddle.")
+    name = dtypes.name_of(dtype)
     if name not in floats:
         raise ArgumentError(
             f"export: dtype is {dtype!r}, but only floats are cast. Use one of {list(floats)}."
@@ -142,6 +157,12 @@ def _float_dtype(dtype: Any) -> np.dtype:
 
 
 def _flattened(value: object, path: tuple[object, ...]) -> Iterator[tuple[str, StoredTensor]]:
+    skipped = value.skipped if isinstance(value, Checkpoint) else {}
+    if unread := [f"{key!r} is {kind}." for key, kind in skipped.items() if kind.startswith(UNREAD_TENSOR)]:
+        raise CheckpointError(
+            "export: these tensors cannot be read, and would be lost. To write the others alone, export "
+            f"dict(checkpoint.open(path)).{listed(unread)}"
+        )
     if isinstance(value, Mapping) and len(path) < MAX_NESTING:
         for key, item in value.items():
             yield from _flattened(item, (*path, key))
@@ -165,6 +186,8 @@ def _flattened(value: object, path: tuple[object, ...]) -> Iterator[tuple[str, S
 
 def _safetensors_parts(outputs: Mapping[str, Output]) -> list[bytes | Output]:
     header, offsets = encode_header(outputs, _HUB_METADATA)
+    if memory_to_parse([header[8:]]) > MAX_HEADER_MEMORY:
+        raise CheckpointError(f"export: {len(outputs):,} tensors are too many for one file. Split them up.")
     return [header, *(outputs[key] for key in offsets)]
 
 
@@ -250,32 +273,14 @@ def _write_file(path: Path, parts: Sequence[bytes | Output], advance: Callable[[
 
 def _write_tensor(descriptor: int, output: Output, offset: int, advance: Callable[[int], object]) -> None:
     itemsize = output.dtype.itemsize
-    watch = output.dtype != output.source.dtype and _largest(output.dtype) < _largest(output.source.dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for box, values in read_tiles(output.source, output.dtype):
-            if watch and _overflowed(output.source, box, values):
-                watch = False
-                message = (
-                    f"export: {output.key!r} has values too large for {output.dtype.name}, now not finite."
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
-            starts, length = runs(box, output.shape)
-            data, count = as_bytes(values), length * itemsize
-            for done, start in zip(range(0, len(data), count), starts, strict=True):
-                _write_at(descriptor, data[done : done + count], offset + start * itemsize)
-            advance(len(data))
-
-
-def _largest(dtype: np.dtype) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
-
-
-def _overflowed(source: StoredTensor, box: Box, values: np.ndarray) -> bool:
-    for part in box.chunks(TILE_BYTES // 8):
-        finite = np.isfinite(values[part.relative_to(box).view_index])
-        if not finite.all() and (np.isfinite(source[part.slices].numpy()) != finite).any():
-            return True
-    return False
+    if may_overflow(output.source.dtype, output.dtype):
+        require_in_range(output.key, output.source, output.dtype)
+    for box, values in read_tiles(output.source, output.dtype):
+        starts, length = runs(box, output.shape)
+        data, count = as_bytes(values), length * itemsize
+        for done, start in zip(range(0, len(data), count), starts, strict=True):
+            _write_at(descriptor, data[done : done + count], offset + start * itemsize)
+        advance(len(data))
 
 
 def _write_at(descriptor: int, data: memoryview, offset: int) -> None:

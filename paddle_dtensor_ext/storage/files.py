@@ -5,19 +5,18 @@ from __future__ import annotations
 import collections
 import contextlib
 import errno
-import json
 import os
 import stat
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..errors import CheckpointError
-from .limits import MAX_HEADER_BYTES, brief
+from .limits import brief
 
 MAX_OPEN_FILES = 64
 PathLike = str | os.PathLike[str]
-ObjectMaker = Callable[[list[tuple[str, Any]]], Any]
 
 _LFS_POINTER = b"version https://git-lfs"
 _ANNEX_POINTER = b"/annex/objects/"
@@ -60,6 +59,11 @@ def blaming(path: PathLike, key: object = None) -> Iterator[None]:
         yield
     except FileError:
         raise
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # They hold what was parsed so far.
+        raise UnreadableError(
+            f"{os.fspath(path)} is too large to open in the memory that this process may take. Raise its limit."
+        ) from None
     except CheckpointError as error:
         raise damaged(path, error if key is None else f"for {brief(key)}, {error}") from None
 
@@ -165,38 +169,6 @@ class DataFile:
         if self._modified is not None:
             raise FileError(f"{self.path} was changed after the checkpoint was opened. Open it again.")
         self._size, self._modified = status.st_size, status.st_mtime_ns
-
-
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Duplicate keys are refused, not resolved."""
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        key, _ = collections.Counter(key for key, _ in pairs).most_common(1)[0]
-        raise CheckpointError(f"the key {brief(key)} appears twice")
-    return result
-
-
-def parse_json(data: bytearray, make_object: ObjectMaker = unique_keys) -> Any:
-    """JSON in UTF-8, -16 or -32, with or without a BOM. `data` is emptied, to make room for the objects."""
-    try:
-        text = data.decode(json.detect_encoding(data), "surrogatepass")
-        data.clear()
-        return json.JSONDecoder(object_pairs_hook=make_object).decode(text)
-    except CheckpointError:
-        raise
-    except RecursionError:
-        raise CheckpointError("its JSON is nested too deeply") from None
-    except ValueError as error:
-        raise CheckpointError(f"its JSON is not valid ({error})") from None
-
-
-def read_json(path: PathLike, limit: int = MAX_HEADER_BYTES, make_object: ObjectMaker = unique_keys) -> Any:
-    file = DataFile(path)
-    file.refuse_pointer()
-    with blaming(path):
-        if file.size > limit:
-            raise CheckpointError(f"it holds {file.size:,} bytes of JSON, over the limit of {limit:,}")
-        return parse_json(file.read(0, file.size), make_object)
 
 
 def sync_folder(folder: PathLike) -> None:

@@ -8,6 +8,7 @@ from ..errors import CheckpointError
 from ..layout import Shape
 
 MAX_HEADER_BYTES = 100_000_000
+MAX_HEADER_MEMORY = 512 << 20
 MAX_TENSORS = 1_000_000
 MAX_NESTING = 64
 MAX_KEY_LENGTH = 4096

@@ -1,18 +1,23 @@
 """Tell what a path holds, and open it."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from stat import S_ISREG
+
+import xxhash
 
 from .contents import Checkpoint, merged
 from .files import DataFile, FileError, MissingCheckpointError, PathLike, unreadable
 from .formats import distcp, hub, static_parallel
-from .formats.native.reading import open_native
+from .formats.native.reading import NativeCheckpoint, open_native
 from .formats.pdparams import flatten_pickle
 from .formats.safetensors import PIECE_FILE_PREFIX, is_safetensors
 from .paths import local_path
 from .pickles.unpickling import is_pickle, unpickle
+from .tensors.scaled import scaled_tensors
 
 # Asked first, with any file or folder; each returns None for what is not its own.
 _OWN_FORMATS: tuple[Callable[[Path], Checkpoint | None], ...] = (open_native,)
@@ -35,6 +40,29 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
     [[2, 8], [3, 9]]
     """
     path = local_path(path)
+    checkpoint = _open(path)
+    checkpoint.origin = checkpoint.save_id if isinstance(checkpoint, NativeCheckpoint) else _identity(path)
+    origins = frozenset([checkpoint.origin])
+    tensors = dict(checkpoint.items())
+    for tensor in tensors.values():
+        tensor.origins = origins
+    checkpoint.replace(scaled_tensors(tensors, checkpoint.skipped, path if path.is_dir() else path.parent))
+    return checkpoint
+
+
+def _identity(path: Path) -> str:
+    """Of a file, a folder or a prefix: its place, and the sizes and times of its files."""
+    path = path.resolve()
+    folder, start = (path, "") if path.is_dir() else (path.parent, path.name)
+    state = xxhash.xxh3_128(os.fsencode(path))
+    for name in [start] if path.is_file() else _names_in(folder):
+        with contextlib.suppress(OSError):
+            if name.startswith(start) and S_ISREG((status := os.stat(folder / name)).st_mode):
+                state.update(f"{name!a} {status.st_size} {status.st_mtime_ns}".encode())
+    return state.hexdigest()
+
+
+def _open(path: Path) -> Checkpoint:
     for reader in _OWN_FORMATS:
         if (found := reader(path)) is not None:
             return found

@@ -20,7 +20,9 @@ def local_path(path: Any) -> Path:
     for count, part in enumerate(parts, 1):
         is_home = part == "~" or (count == 1 and part.startswith("~"))
         # Further on, such a name is taken literally if it exists.
-        if (is_home or _SCHEME.fullmatch(part)) and not (count > 1 and os.path.isdir("/".join(parts[:count]))):
+        if (is_home or _SCHEME.fullmatch(part)) and not (
+            count > 1 and os.path.isdir("/".join(parts[:count]))
+        ):
             raise ArgumentError(
                 f"{text!r} holds {part!r}, which names no home folder there. Pass the full path."
                 if is_home

@@ -20,7 +20,6 @@ from ..limits import brief, checked_shape
 from ..pickles.pickled import Instance
 from ..pickles.unpickling import unpickle
 from ..tensors.base import StoredTensor
-from ..tensors.file_tensor import FileTensor
 from ..tensors.indexing import run_boxes
 from ..tensors.pieces import PiecedTensor, Tiling
 from .hub import open_data_file
@@ -28,6 +27,8 @@ from .hub import open_data_file
 METADATA_NAME = re.compile(r"([0-9]+)\.metadata")
 DATA_NAME = re.compile(r"[0-9]+_([0-9]+)\.(distcp|safetensors)")
 _LEGACY_DTYPES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
+# What Paddle hands to NumPy for these types; only the metadata knows better.
+_NUMPY_STAND_INS = {dtypes.FLOAT8_E4M3FN: "int8", dtypes.FLOAT8_E5M2: "int8", dtypes.BFLOAT16: "uint16"}
 
 
 class _Chunk(NamedTuple):
@@ -199,8 +200,8 @@ class _DataFiles:
     ) -> StoredTensor:
         box, piece, start = parts[number]
         tensor = self.stored(key, piece)
-        if tensor.dtype == np.int8 and dtype in (dtypes.FLOAT8_E4M3FN, dtypes.FLOAT8_E5M2):
-            tensor = _reinterpreted(tensor, dtype)
+        if _NUMPY_STAND_INS.get(dtype) == tensor.dtype.name:
+            tensor = tensor.view(dtype)
         if tensor.dtype != dtype:
             raise self._mismatch(piece.file, f"{brief(key)} is of {tensor.dtype.name}, not {dtype.name}")
         if tensor.size != box.size:
@@ -212,13 +213,6 @@ class _DataFiles:
             f"{self._metadata.parent / name} does not match {self._metadata.name}: {cause}. Paddle keeps the "
             "old metadata when it saves into a folder again; save into a new folder."
         )
-
-
-def _reinterpreted(tensor: StoredTensor, dtype: np.dtype) -> StoredTensor:
-    """Paddle pickles float8 as int8; only the metadata knows better."""
-    if isinstance(tensor, FileTensor):
-        return FileTensor(tensor.file, tensor.offset, tensor.shape, dtype, tensor.key)
-    return _reinterpreted(tensor.T, dtype).T if isinstance(tensor.T, FileTensor) else tensor
 
 
 class _Names(Mapping[str, str]):

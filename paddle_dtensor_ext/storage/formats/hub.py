@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..contents import Checkpoint
-from ..files import DataFile, FileError, damaged, read_json
+from ..files import DataFile, FileError, damaged
+from ..json_text import read_json
 from ..limits import MAX_TENSORS, brief
 from ..tensors.base import StoredTensor
 from .pdparams import open_pickle
@@ -28,7 +29,7 @@ def open_safetensors(file: DataFile) -> Checkpoint:
             f"{file.path} holds one rank's pieces, not whole tensors. Open its folder; if that has no "
             "manifest, the save never finished, so use an earlier one."
         )
-    return Checkpoint(file.path, "safetensors", header.tensors)
+    return Checkpoint(file.path, "safetensors", header.tensors, skipped=header.skipped)
 
 
 def open_data_file(path: Path) -> Checkpoint:
@@ -57,14 +58,17 @@ def open_index(path: Path) -> Checkpoint:
     weight_map = read_index(path)
     shards = {name: open_data_file(path.parent / name) for name in dict.fromkeys(weight_map.values())}
     tensors: dict[str, StoredTensor] = {}
-    names = {}
+    names, skipped = {}, {}
     for key, name in weight_map.items():
+        if key in shards[name].skipped:
+            skipped[key] = shards[name].skipped[key]
+            continue
         if key not in shards[name]:
             raise damaged(path, f"it puts {brief(key)} in {name}, which has no such tensor")
         tensors[key] = shards[name][key]
         if key in shards[name].parameter_names:
             names[key] = shards[name].parameter_names[key]
-    return Checkpoint(str(path), "index", tensors, parameter_names=names)
+    return Checkpoint(str(path), "index", tensors, parameter_names=names, skipped=skipped)
 
 
 def families(folder: Path, names: Sequence[str]) -> list[tuple[str, Path]]:

@@ -20,6 +20,7 @@ from ..tensors.pieces import concat
 NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
 _KEY_OF_A_BARE_TENSOR = "tensor"
+_PADDLE_SUFFIXES = (".pdparams", ".pdopt", ".pdtensor", ".distcp")
 
 
 class _NotPlain(Exception):
@@ -54,6 +55,10 @@ def flatten_pickle(file: DataFile, root: Any, opcodes: int) -> Checkpoint:
             raise FileError(
                 f"{file.path} is a pickle of {brief(kind)}, not of tensors. Open the weights' file."
             )
+    # Paddle hands bfloat16 to NumPy as uint16. It names its tensors, so an array beside those is the user's.
+    for key in flat.names or (flat.tensors if file.path.endswith(_PADDLE_SUFFIXES) else ()):
+        if key in flat.tensors and flat.tensors[key].dtype == np.uint16:
+            flat.tensors[key] = flat.tensors[key].view(dtypes.BFLOAT16)
     return Checkpoint(
         file.path, "paddle.save", flat.tensors, flat.values, flat.names, flat.skipped, value_paths=flat.paths
     )

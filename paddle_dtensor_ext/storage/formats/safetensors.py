@@ -9,7 +9,9 @@ import numpy as np
 
 from ... import dtypes
 from ...errors import CheckpointError
-from ..files import DataFile, FileError, blaming, parse_json
+from ..contents import UNREAD_TENSOR
+from ..files import DataFile, blaming
+from ..json_text import parse_json
 from ..limits import MAX_HEADER_BYTES, MAX_TENSORS, brief, checked_shape
 from ..tensors.file_tensor import FileTensor
 
@@ -32,11 +34,13 @@ DTYPES: dict[str, np.dtype] = {
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _PADDLE_DTYPES = {**DTYPES, "U16": dtypes.BFLOAT16}
-_WRITERS_WITH_REAL_UINT16 = ("pt", "tf", "flax", "mlx")
+# Paddle hands bfloat16 to NumPy as uint16, and its libraries mark their files with these formats.
+_PADDLE_FORMATS = ("np", "pd", "paddle")
 
 
 class Header(NamedTuple):
     tensors: dict[str, FileTensor]
+    skipped: dict[str, str]
     metadata: dict[str, Any]
 
 
@@ -55,26 +59,22 @@ def read_header(file: DataFile) -> Header:
             )
         if 8 + length > file.size:
             raise CheckpointError(f"it is truncated inside its header, at {file.size:,} bytes")
-        text = file.read(8, length)
-        if text.count(b'"data_offsets"') > MAX_TENSORS:
-            raise CheckpointError(f"it lists more tensors than the limit of {MAX_TENSORS:,}")
-        entries = parse_json(text)
+        entries = parse_json(file, 8, length)
         if not isinstance(entries, dict):
             raise CheckpointError("its header is not a JSON object")
         metadata = entries.pop(METADATA, None) or {}
         if not isinstance(metadata, dict):
             raise CheckpointError(f"its {METADATA} is not a JSON object")
-        # Paddle hands bfloat16 to NumPy as uint16, and has no other use for that type.
-        real_uint16 = PIECE_MARKER in metadata or metadata.get("format") in _WRITERS_WITH_REAL_UINT16
-        return Header(
-            _tensors(file, entries, 8 + length, DTYPES if real_uint16 else _PADDLE_DTYPES), metadata
-        )
+        if len(entries) > MAX_TENSORS:
+            raise CheckpointError(f"it lists more tensors than the limit of {MAX_TENSORS:,}")
+        types = _PADDLE_DTYPES if metadata.get("format") in _PADDLE_FORMATS else DTYPES
+        return Header(*_tensors(file, entries, 8 + length, types), metadata)
 
 
 def _tensors(
     file: DataFile, entries: dict[str, Any], data_start: int, types: dict[str, np.dtype]
-) -> dict[str, FileTensor]:
-    tensors, extents = {}, []
+) -> tuple[dict[str, FileTensor], dict[str, str]]:
+    tensors, skipped, extents = {}, {}, []
     for key, entry in entries.items():
         try:
             code, shape, (start, stop) = entry["dtype"], checked_shape(entry["shape"]), entry["data_offsets"]
@@ -83,19 +83,18 @@ def _tensors(
             raise CheckpointError(f"for {brief(key)}, {error}") from None
         except (KeyError, TypeError, ValueError):
             raise CheckpointError(f"{brief(key)} lacks a dtype, a shape or two data_offsets") from None
-        if dtype is None:
-            raise FileError(
-                f"{file.path}: {brief(key)} has the dtype {brief(code)}, not one of {', '.join(types)}."
-            )
         if (
             type(start) is not int
             or type(stop) is not int
-            or stop - start != math.prod(shape) * dtype.itemsize
+            or (stop < start if dtype is None else stop - start != math.prod(shape) * dtype.itemsize)
         ):
             raise CheckpointError(
-                f"the offsets {brief([start, stop])} of {brief(key)} do not fit {code}{list(shape)}"
+                f"the offsets {brief([start, stop])} of {brief(key)} do not fit {code!s:.20}{list(shape)}"
             )
-        tensors[key] = FileTensor(file, data_start + start, shape, dtype, key)
+        if dtype is None:
+            skipped[key] = f"{UNREAD_TENSOR} of the unknown dtype {brief(code)}"
+        else:
+            tensors[key] = FileTensor(file, data_start + start, shape, dtype, key)
         extents.append((start, stop, key))
     end = 0
     for start, stop, key in sorted(extents):
@@ -107,7 +106,7 @@ def _tensors(
     if data_start + end != file.size:
         fault = "is truncated" if file.size < data_start + end else "goes on after its last tensor"
         raise CheckpointError(f"it {fault}, with {file.size:,} bytes instead of {data_start + end:,}")
-    return tensors
+    return tensors, skipped
 
 
 def encode_header(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import CheckpointError, LayoutError
 from ...layout import Box, Mesh
-from ..contents import Checkpoint
+from ..contents import UNREAD_TENSOR, Checkpoint
 from ..files import DataFile, FileError, blaming
 from ..limits import brief, checked_shape
 from ..pickles.unpickling import unpickle
@@ -60,7 +60,7 @@ def open_static(folder: Path, prefix: str, names: Sequence[str]) -> Checkpoint:
         elif len(ranks) == 1 or not first.shape:
             tensors[key] = first
         else:
-            skipped[key] = "pieces without a distributed attribute"
+            skipped[key] = f"{UNREAD_TENSOR} in pieces without a distributed attribute"
     return Checkpoint(str(folder / prefix), "static auto parallel", tensors, skipped=skipped)
 
 

@@ -23,7 +23,6 @@ from ..tensors.file_tensor import WINDOW_BYTES, FileTensor
 
 _TEXT_BLOCK_BYTES = 64 << 10
 _BY_CODE = {dtype.str[1:]: dtype for dtype in dtypes.BY_NAME.values() if dtype.isbuiltin == 1}
-_BY_CODE["u2"] = dtypes.BFLOAT16  # Paddle hands bfloat16 to NumPy as uint16, and has no other use for it.
 _MODULE_ALIASES = {"__builtin__": "builtins"}
 
 

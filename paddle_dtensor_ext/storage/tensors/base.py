@@ -46,13 +46,15 @@ class StoredTensor(abc.ABC):
     """A tensor in a checkpoint. Indexing, `.T`, `transpose` and `reshape` give views and read nothing.
 
     A subclass implements `_read` and `_files`, which get a box that is in range and not empty.
+    `origins` has the `origin` of each opened checkpoint that it reads from.
     """
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("dtype", "origins", "shape")
 
-    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+    def __init__(self, shape: Shape, dtype: np.dtype, origins: frozenset[str] = frozenset()) -> None:
         self.shape = shape
         self.dtype = dtype
+        self.origins = origins
 
     @property
     def ndim(self) -> int:
@@ -80,6 +82,13 @@ class StoredTensor(abc.ABC):
         """The view with the same elements in row-major order; one size may be -1."""
         resolved = resolve_shape(shape, self.shape)
         return self if resolved == self.shape else _Reshaped(self, resolved)
+
+    def view(self, dtype: Any) -> StoredTensor:
+        """The view with the same bits as another type of the same size, such as "bfloat16" for uint16."""
+        target = dtypes.BY_NAME.get(dtypes.name_of(dtype))
+        if target is None or target.itemsize != self.dtype.itemsize:
+            raise ArgumentError(f"view: {dtype!r} is not a dtype of the size of {self.dtype.name}.")
+        return self if target == self.dtype else _Reinterpreted(self, target)
 
     def __getitem__(self, index: Any) -> StoredTensor:
         selection, shape = select(index, self.shape)
@@ -173,11 +182,34 @@ class ArrayTensor(StoredTensor):
         return ()
 
 
+class _Reinterpreted(StoredTensor):
+    __slots__ = ("_base",)
+
+    def __init__(self, base: StoredTensor, dtype: np.dtype) -> None:
+        super().__init__(base.shape, dtype, base.origins)
+        self._base = base
+
+    def storage_order(self) -> Shape:
+        return self._base.storage_order()
+
+    def _read(self, box: Box, out: np.ndarray, verify: bool) -> None:
+        if out.dtype == self.dtype:
+            self._base._read(box, out.view(self._base.dtype), verify)
+            return
+        for part in box.chunks(VIEW_BUFFER_BYTES // 4):
+            bits = np.empty(part.shape, self._base.dtype)
+            self._base._read(part, bits, verify)
+            copy_cast(out[part.relative_to(box).view_index], bits.view(self.dtype))
+
+    def _files(self, box: Box) -> Iterable[DataFile]:
+        return self._base._files(box)
+
+
 class _Transposed(StoredTensor):
     __slots__ = ("_base", "_inverse")
 
     def __init__(self, base: StoredTensor, order: Shape) -> None:
-        super().__init__(tuple(base.shape[dim] for dim in order), base.dtype)
+        super().__init__(tuple(base.shape[dim] for dim in order), base.dtype, base.origins)
         self._base = base
         self._inverse = tuple(map(order.index, range(len(order))))
 
@@ -200,7 +232,7 @@ class _Sliced(StoredTensor):
     __slots__ = ("_base", "_selection")
 
     def __init__(self, base: StoredTensor, selection: Selection) -> None:
-        super().__init__(tuple(map(len, selection)), base.dtype)
+        super().__init__(tuple(map(len, selection)), base.dtype, base.origins)
         self._base = base
         self._selection = selection
 
@@ -236,7 +268,7 @@ class _Reshaped(StoredTensor):
     __slots__ = ("_base", "_groups")
 
     def __init__(self, base: StoredTensor, shape: Shape) -> None:
-        super().__init__(shape, base.dtype)
+        super().__init__(shape, base.dtype, base.origins)
         self._base: StoredTensor = base._base if isinstance(base, _Reshaped) else base
         self._groups = reshape_groups(shape, self._base.shape) if self.size else []
 

@@ -45,8 +45,7 @@ class FileTensor(StoredTensor):
         key: str,
         hashes: BlockHashes | None = None,
     ) -> None:
-        self.shape = shape
-        self.dtype = dtype
+        super().__init__(shape, dtype)
         self.file = file
         self.offset = offset
         self.key = key

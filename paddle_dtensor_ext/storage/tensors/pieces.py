@@ -122,4 +122,6 @@ def concat(stored_tensors: Iterable[StoredTensor], axis: int = 0) -> StoredTenso
         raise ArgumentError(f"concat: the tensors may differ in the size of dim {dim} only, but are {found}.")
     sizes = [part.shape[dim] for part in parts]
     whole = Box.whole(first.shape).with_range(dim, 0, sum(sizes))
-    return PiecedTensor(Tiling(whole.shape, whole.split(dim, sizes)), first.dtype, parts.__getitem__)
+    joined = PiecedTensor(Tiling(whole.shape, whole.split(dim, sizes)), first.dtype, parts.__getitem__)
+    joined.origins = frozenset().union(*(part.origins for part in parts))
+    return joined

@@ -34,14 +34,16 @@ def tiles(tensor: StoredTensor, itemsize: int) -> Iterator[Box]:
         yield Box(start, tuple(map(min, Box.at(start, tile).stop, tensor.shape)))
 
 
-def read_tiles(tensor: StoredTensor, dtype: np.dtype) -> Iterator[tuple[Box, np.ndarray]]:
+def read_tiles(
+    tensor: StoredTensor, dtype: np.dtype, verify: bool = True
+) -> Iterator[tuple[Box, np.ndarray]]:
     """Each tile and its values, which are valid until the next one is asked for."""
     buffer = None
     for box in tiles(tensor, dtype.itemsize):
         if buffer is None:
             buffer = np.empty(box.size, dtype)
         values = buffer[: box.size].reshape(box.shape)
-        tensor.read_into(box, values)
+        tensor.read_into(box, values, verify)
         yield box, values
 
 

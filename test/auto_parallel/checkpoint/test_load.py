@@ -147,7 +147,7 @@ def test_ranks_that_see_different_saves_at_one_path_load_nothing(tmp_path):
 
     def check():
         os.chdir(tmp_path / f"machine{dist.get_rank()}")
-        with pytest.raises(dtx.DTensorError, match="ranks 0 and 1 see different saves at run"):
+        with pytest.raises(dtx.DTensorError, match="ranks 0 and 1 opened different checkpoints, run and run"):
             checkpoint.load({"step": 0}, "run")
 
     run_ranks(check, 2)

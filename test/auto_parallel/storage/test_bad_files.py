@@ -54,7 +54,7 @@ BAD_FILES = [
     (raw({"w": entry(shape=[-2, -1])}), "not a list of up to 32 sizes"),
     (raw({"w": entry(0, 4, shape=[1] * 33)}, 4), "not a list of up to 32 sizes"),
     (raw({"w": entry(0, 0, shape=[2**50, 2**50, 0])}, 0), "product of at most"),
-    (raw({"w": entry(dtype="F4")}), "dtype 'F4', not one of"),
+    (raw({"w": entry(8, 0, dtype="F4")}), "do not fit F4"),
     (raw({"w": {"dtype": "F32"}}), "lacks a dtype"),
     (raw(b'{"w": 1, "w": 2}'), "'w' appears twice"),
     (raw(b'{"w": ' + b"[" * 200_000), "nested too deeply"),

@@ -70,11 +70,13 @@ def test_dtype_casts_floats_only(tmp_path, dtype):
     assert stored["half"].numpy().tolist() == [1.5, -2, 3] and stored["ids"].numpy().tolist() == [65535]
 
 
-def test_a_cast_that_overflows_warns_with_the_key(tmp_path):
-    arrays = {"mask": np.array([-np.inf, 1], "f4"), "large": np.array([1e6], dtypes.BFLOAT16)}
-    with pytest.warns(RuntimeWarning, match="'large' has values too large for float16") as caught:
-        export(arrays, tmp_path, dtype="float16")
-    assert len(caught) == 1
+def test_a_cast_that_overflows_raises_with_the_key_and_replaces_nothing(tmp_path):
+    arrays = {"mask": np.array([-np.inf, 1], "f4"), "large": np.array([100000], "f4")}
+    export(arrays, tmp_path)
+    with pytest.raises(CheckpointError, match="'large' holds 100000, which overflows float16"):
+        export(tmp_path, tmp_path, dtype="float16")
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+    assert_same(open_checkpoint(tmp_path), arrays)
 
 
 def test_any_transposition_is_written_right_in_small_tiles(tmp_path, monkeypatch):

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ....errors import CheckpointError
-from ...files import DataFile, FileError, blaming, read_json, unique_keys
+from ...files import DataFile, FileError, blaming
+from ...json_text import read_json, unique_keys
 from ...limits import brief
 
 MANIFEST_NAME = "dtx-manifest.json"
@@ -96,7 +97,8 @@ def encode_manifest(stamp: Stamp, body: dict[str, Any]) -> bytes:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    manifest = read_json(path, MAX_MANIFEST_BYTES, _with_packed_offsets)
+    # Whatever a save could write must open, on a machine that has the memory.
+    manifest = read_json(path, MAX_MANIFEST_BYTES, _with_packed_offsets, max_memory=None)
     with blaming(path):
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise CheckpointError(f"it is not a JSON object whose format is {FORMAT!r}")

@@ -68,6 +68,14 @@ class NativeCheckpoint(Checkpoint):
             plain = {
                 key: self._value(key, entry, paths) for key, entry in _field(manifest, "values", dict).items()
             }
+            # What each entry was in the state. "other" is a parameter, a DistTensor or an optimizer's tensor.
+            self.types: dict[str, str] = {}
+            self.type_paths: dict[str, tuple[Any, ...]] = {}
+            if "types" in manifest:
+                self.types = dict.fromkeys(tensors, "other") | {
+                    key: str(self._value(key, entry, self.type_paths))
+                    for key, entry in _field(manifest, "types", dict).items()
+                }
             if both := tensors.keys() & plain.keys():
                 raise CheckpointError(f"{brief(min(both))} is both a tensor and a value")
         super().__init__(str(folder), "paddle_dtensor_ext", tensors, plain, hashed=True, value_paths=paths)
@@ -195,8 +203,7 @@ class _GridTensor(StoredTensor):
     def __init__(
         self, key: str, dtype: np.dtype, grid: Grid, offsets: Sequence[Any], hashes: str, pieces: _Pieces
     ) -> None:
-        self.shape = grid.shape
-        self.dtype = dtype
+        super().__init__(grid.shape, dtype)
         self._key = key
         self._grid = grid
         self._offsets = offsets

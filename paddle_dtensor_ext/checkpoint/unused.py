@@ -1,0 +1,77 @@
+"""Which stored entries a load must not leave behind."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ..errors import ArgumentTypeError
+from ..storage import flat_key
+from .entries import Entries
+from .objects import DRAWS
+from .source import Source, prefix_of
+
+# Buffers that hub models once stored, and that today's code computes or has no use for.
+_LEFTOVER = re.compile(
+    r"(.*\.)?(\w*att(n|ention)\.(bias|masked_bias|causal_mask)|position_ids|num_batches_tracked"
+    r"|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
+)
+# How Paddle's and PaddleNLP's files name an optimizer's entries, which lie at the top among the model's.
+_STOCK_OPTIMIZER_KEY = re.compile(
+    r"(master_weights|LR_Scheduler)\..*|.*_fp32_master_[0-9]+.*|.*[_/](moment[12]?(_max)?|beta[12]_pow(_acc)?"
+    r"|velocity|inf_norm|momentum|mean_(square|grad)|avg_squared_(grad|update)|momentum_decay_pow|mu_product"
+    r"|rho|prevs|learning_rates|[dym])_[0-9]+|learning_rate_[0-9]+"
+)
+
+
+def matcher(ignore: Any) -> Callable[[str], bool]:
+    """Whether `ignore` names a key: as itself, as one of its dotted starts, or by a pattern."""
+    names = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentTypeError(f"ignore is {ignore!r:.80}. Pass keys or patterns, such as ['model.head.*'].")
+    exact = set(names)
+    patterns = [re.compile(fnmatch.translate(name)) for name in names if {*name} & {*"*?["}]
+
+    def matches(key: str) -> bool:
+        starts = [key, *(key[: dot.start()] for dot in re.finditer(r"\.", key))] if exact else []
+        return any(start in exact or any(each.match(start) for each in patterns) for start in starts)
+
+    return matches
+
+
+def left_behind(entries: Entries, source: Source, is_spare: Callable[[str], bool]) -> dict[str, str]:
+    """The spare keys that lie under a Layer, an optimizer or a container, each with that owner in words."""
+    found: dict[str, str] = {}
+    for key, kind, path in _owned(entries, source, is_spare):
+        if key != DRAWS and not _is_leftover(key, source):
+            found.setdefault(key, f"the {kind} at {flat_key(path)!r}" if path else f"the {kind}")
+    return found
+
+
+def _owned(
+    entries: Entries, source: Source, is_spare: Callable[[str], bool]
+) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+    def spare_under(prefix: str) -> list[str]:
+        skipped = [key for key in source.skipped if key.startswith(prefix)]
+        return list(filter(is_spare, [*source.under(prefix), *skipped]))
+
+    for path in entries.layers:
+        prefix = "" if path == entries.bare_model else prefix_of(path)
+        for key in spare_under(prefix):
+            # The top of a file also has the optimizer's tensors, and notes such as the epoch.
+            if prefix or (source.is_tensor(key) and not _STOCK_OPTIMIZER_KEY.fullmatch(key)):
+                yield key, "Layer", path
+    for path, prefix in entries.optimizers.items():
+        for key in spare_under(prefix):
+            if prefix or key.startswith("#") or _STOCK_OPTIMIZER_KEY.fullmatch(key):
+                yield key, "optimizer", path
+    for container in entries.containers:
+        if spare := spare_under(prefix_of(container.path)):
+            inside = {*source.inside(container.path), *source.skipped}
+            yield from ((key, container.kind, container.path) for key in spare if key in inside)
+
+
+def _is_leftover(key: str, source: Source) -> bool:
+    """An `attn.bias` is a causal mask, unless it has a weight beside it."""
+    is_bias = key.endswith(".bias") and key.removesuffix("bias") + "weight" in source
+    return bool(_LEFTOVER.fullmatch(key)) and not is_bias
