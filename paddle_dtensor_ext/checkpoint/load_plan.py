@@ -23,9 +23,8 @@ from ..storage.tensors.ranges import may_overflow, require_in_range
 from ..storage.tensors.scaled import ScaledTensor
 from . import rebuilding
 from .entries import Entries, Value
-from .objects import DRAWS
 from .rank_local import RANK_SEGMENT
-from .source import Source, prefix_of
+from .source import DRAWS, Source, prefix_of
 from .unused import left_behind
 
 _COMPARED_BYTES = 4 << 20
@@ -174,6 +173,12 @@ class LoadPlan:
         is_exact = len(found) == 1 and stored is not None and stored.shape == shape and stored.dtype == dtype
         if not (is_exact or all(self._fits(key, shape, dtype) for key in found)) or stored is None:
             return
+        is_product = isinstance(stored, ScaledTensor) and dtype != stored.unscaled.dtype
+        if is_product and (scale := self.source.scale_keys.get(found[0])) in self._own_keys:
+            self.problems.append(
+                f"{found[0]!r} is multiplied by its scale, so a state that takes {scale!r} too would apply it "
+                "twice. Leave the scale out, or pass the weight's .unscaled from checkpoint.open."
+            )
         for other in found[1:]:
             if _differ(stored, self._stored(other, dtype) or stored, box, dtype):
                 self.problems.append(

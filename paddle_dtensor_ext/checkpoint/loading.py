@@ -18,8 +18,7 @@ from . import async_save, coordinator, same_source, unused
 from .entries import Entries
 from .handlers import HANDLERS
 from .load_plan import LoadPlan
-from .objects import DRAWS
-from .source import Source
+from .source import DRAWS, Source
 
 
 class LoadResult(NamedTuple):

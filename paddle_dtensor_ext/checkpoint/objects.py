@@ -15,8 +15,8 @@ from ..runtime import world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
 from .entries import Assign, Container, Entries, Path, is_plain
+from .source import DRAWS
 
-DRAWS = "dtx_draws"
 _SETTERS = ("set_state_dict", "load_state_dict", "set_dict")
 
 

@@ -1,5 +1,6 @@
 """Which stored position belongs to which parameter, for an optimizer that is in a state without its model."""
 
+import gc
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +51,7 @@ def _refusal(path: Path, cause: str) -> CheckpointError:
 
 def _keys_in_layer(parameters: Sequence[paddle.Tensor]) -> list[Any]:
     """Their keys in the smallest live Layer that holds them all, so that no wrapper counts; or else Nones."""
+    gc.collect()  # A discarded Layer lingers for longer on some ranks than on others.
     candidates = []
     for layer in introspection.instances_of(paddle.nn.Layer).values():
         if "_sub_layers" in vars(layer):

@@ -18,6 +18,9 @@ from ..storage.limits import MAX_NESTING
 from ..storage.tensors.base import ArrayTensor
 from ..storage.tensors.scaled import ScaledTensor, scaled_tensors
 
+# Where the random operators have got to. The key is ours, and no state needs to take it.
+DRAWS = "dtx_draws"
+
 
 def prefix_of(path: tuple[Any, ...]) -> str:
     """What the flat keys under `path` start with."""
@@ -68,7 +71,8 @@ class Source:
         self._from_caller = not isinstance(source, Checkpoint)
         self._add((), source)
         if self.has_own_entries:
-            self.tensors.update(scaled_tensors(self.tensors, self.skipped))
+            arrays = {key: each for key, each in self.tensors.items() if isinstance(each, ArrayTensor)}
+            self.tensors.update(scaled_tensors(arrays, ()))
 
     def __contains__(self, key: str) -> bool:
         return key in self.tensors or key in self.values
@@ -176,3 +180,5 @@ class Source:
             table.update(
                 {prefix + key: entry for key, entry in entries.items()} if prefix else entries.items()
             )
+        if DRAWS in checkpoint.plain_values:
+            self.values[DRAWS] = self.values.pop(prefix + DRAWS)

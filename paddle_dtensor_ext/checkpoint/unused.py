@@ -8,8 +8,7 @@ from typing import Any
 from ..errors import ArgumentTypeError
 from ..storage import flat_key
 from .entries import Entries
-from .objects import DRAWS
-from .source import Source, prefix_of
+from .source import DRAWS, Source, prefix_of
 
 # Buffers that hub models once stored, and that today's code computes or has no use for.
 _LEFTOVER = re.compile(
@@ -55,20 +54,27 @@ def _owned(
         skipped = [key for key in source.skipped if key.startswith(prefix)]
         return list(filter(is_spare, [*source.under(prefix), *skipped]))
 
+    def is_top(prefix: str) -> bool:
+        return not prefix or prefix in source.checkpoints
+
     for path in entries.layers:
         prefix = "" if path == entries.bare_model else prefix_of(path)
         for key in spare_under(prefix):
             # The top of a file also has the optimizer's tensors, and notes such as the epoch.
-            if prefix or (source.is_tensor(key) and not _STOCK_OPTIMIZER_KEY.fullmatch(key)):
+            if not is_top(prefix) or (source.is_tensor(key) and not _is_optimizers(key.removeprefix(prefix))):
                 yield key, "Layer", path
     for path, prefix in entries.optimizers.items():
         for key in spare_under(prefix):
-            if prefix or key.startswith("#") or _STOCK_OPTIMIZER_KEY.fullmatch(key):
+            if not is_top(prefix) or _is_optimizers(key.removeprefix(prefix)):
                 yield key, "optimizer", path
     for container in entries.containers:
         if spare := spare_under(prefix_of(container.path)):
             inside = {*source.inside(container.path), *source.skipped}
             yield from ((key, container.kind, container.path) for key in spare if key in inside)
+
+
+def _is_optimizers(key: str) -> bool:
+    return key.startswith("#") or bool(_STOCK_OPTIMIZER_KEY.fullmatch(key))
 
 
 def _is_leftover(key: str, source: Source) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import CheckpointError
 from ..storage import Checkpoint, StoredTensor, can_cast, open_checkpoint
 from ..storage.limits import brief
 from ..storage.progress import progress
@@ -23,6 +24,8 @@ def diff(first: str, second: str, atol: float, rtol: float, ignore_dtype: bool, 
     print(f"Differences in {len(found):,} of {total}." if found else f"No difference in {total}.")
     if not tensors_only and (skipped := sorted({*left.skipped, *right.skipped})):
         print(f"Not read, so not compared: {brief(skipped)}")
+    if not found and (unread := [*left.unread_tensors, *right.unread_tensors]):
+        raise CheckpointError(f"the tensors {brief(unread)} cannot be read, so they may differ.")
     return FINDING if found else SUCCESS
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 
 from ..comm.agreement import Piece, check_replicas
-from ..comm.transfer import transfer
 from ..errors import ArgumentTypeError
 from ..layout import Box, Layout
+from ..params.masters import part_for
 from ..runtime import convert, memory, tensors, world
 from ..runtime.devices import Device
 from ..runtime.tensors import ShardSpec
@@ -80,10 +80,8 @@ def fill(
     whole = Box.whole(memory.shape_of(local))
     box = whole if spec is None or spec.box is None or is_piece else spec.box
     if spec is not None and tensors.is_dist(values):
-        piece = transfer(
-            tensors.local_of(values), tensors.layout_of(values), spec.layout, memory.dtype_of(values)
-        )
-        memory.copy_into(local, piece)
+        if part := part_for(values, spec.layout):
+            memory.copy_box(local, whole, *part)
         return
     if spec is not None and spec.identity is not None:
         # Along a Partial sum or product, all ranks but one stay neutral.

@@ -89,6 +89,14 @@ class Layout:
             and self.mesh.same_grid(other.mesh)
         )
 
+    def includes(self, other: Layout) -> bool:
+        """Whether `other` only splits further what is whole here, so that every rank has its part of it."""
+        return (
+            (self.mesh, self.rule) == (other.mesh, other.rule)
+            and not (self.partials or other.partials)
+            and all(axes in ((), others) for axes, others in zip(self.dim_axes, other.dim_axes, strict=True))
+        )
+
     def box(self, rank: int) -> Box:
         """The box of a rank of the mesh. It may be empty."""
         coordinates = self.mesh.coordinates(rank)

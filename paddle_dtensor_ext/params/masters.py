@@ -5,8 +5,8 @@ import paddle
 
 from .. import dtypes
 from ..comm.transfer import transfer
-from ..layout import Box
-from ..runtime import memory, tensors
+from ..layout import Box, Layout
+from ..runtime import memory, tensors, world
 from . import optimizers
 
 _COMPARED_AT_ONCE = 1 << 18
@@ -18,23 +18,30 @@ def sync(parameter: paddle.Tensor) -> None:
         return
     for master in optimizers.masters_of(parameter):
         if tensors.is_dist(master) == tensors.is_dist(parameter):
-            values = shard_for(master, parameter)
+            if tensors.is_dist(parameter):
+                part = part_for(parameter, tensors.layout_of(master))
+            else:
+                part = parameter, Box.whole(memory.shape_of(parameter))
             # State that was restored just before the weights keeps the precision that they lack.
-            if values is not None and not (memory.has_data(master) and _rounds_to(master, values)):
-                memory.copy_into(tensors.writable_local(master), values)
+            if part is not None and not (memory.has_data(master) and _rounds_to(master, *part)):
+                memory.copy_box(tensors.writable_local(master), Box.whole(part[1].shape), *part)
 
 
-def shard_for(target: paddle.Tensor, source: paddle.Tensor) -> paddle.Tensor | None:
-    """What `target` would hold of `source` on this rank, in the dtype of `source`; None outside the mesh."""
-    if not tensors.is_dist(source):
-        return source
-    layouts = tensors.layout_of(source), tensors.layout_of(target)
-    return transfer(tensors.local_of(source), *layouts, memory.dtype_of(source))
+def part_for(source: paddle.Tensor, target: Layout) -> tuple[paddle.Tensor, Box] | None:
+    """This rank's shard of `source` under `target`, as a box of a dense tensor; None outside the mesh.
+
+    A sharding stage gives a master weight a part of its parameter's shard, and that takes no copy.
+    """
+    layout, local, rank = tensors.layout_of(source), tensors.local_of(source), world.rank()
+    if layout.includes(target) and rank in target.mesh:
+        return local, target.box(rank).relative_to(layout.box(rank))
+    piece = transfer(local, layout, target, memory.dtype_of(source))
+    return None if piece is None else (piece, Box.whole(memory.shape_of(piece)))
 
 
-def _rounds_to(master: paddle.Tensor, values: paddle.Tensor) -> bool:
+def _rounds_to(master: paddle.Tensor, values: paddle.Tensor, part: Box) -> bool:
     for box in Box.whole(memory.shape_of(master)).chunks(_COMPARED_AT_ONCE):
-        ((_, wide),), ((_, narrow),) = memory.read(master, box), memory.read(values, box)
+        ((_, wide),), ((_, narrow),) = memory.read(master, box), memory.read(values, box.placed_in(part))
         with np.errstate(over="ignore"):
             equal = wide.astype(narrow.dtype) == narrow
         if narrow.dtype == dtypes.BFLOAT16:

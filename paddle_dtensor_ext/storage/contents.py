@@ -79,6 +79,10 @@ class Checkpoint(Mapping[str, StoredTensor]):
             raise MissingKeyError(self.path, key, list(self._tensors))
         return self._tensors[key]
 
+    @property
+    def unread_tensors(self) -> list[str]:
+        return [key for key, kind in self.skipped.items() if kind.startswith(UNREAD_TENSOR)]
+
     def replace(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = {**self._tensors, **tensors}
 

@@ -14,14 +14,14 @@ import numpy as np
 from .. import dtypes
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Shape
-from .contents import UNREAD_TENSOR, Checkpoint, flat_key
+from .contents import Checkpoint, flat_key
 from .files import PathLike, sync_folder
 from .formats.hub import SHARD_NAME, read_index
 from .formats.native.manifest import MANIFEST_NAME
 from .formats.pdparams import pickle_parts
 from .formats.safetensors import encode_header
 from .json_text import memory_to_parse
-from .limits import MAX_HEADER_MEMORY, MAX_NESTING, listed
+from .limits import MAX_HEADER_MEMORY, MAX_NESTING, brief, listed
 from .opening import open_checkpoint
 from .paths import local_path
 from .progress import progress
@@ -109,12 +109,18 @@ def plan_export(
         raise ArgumentError(
             "export: the source holds no tensors. Check its path, or the keys that you chose."
         )
+    single = path if named else path / (PDPARAMS_NAME if format == "pdparams" else SINGLE_NAME)
+    others = [*source.plain_values, *source.skipped] if isinstance(source, Checkpoint) else []
     for file in {file for output in outputs.values() for file in output.source.files()}:
         file.check()
+        if others and os.path.realpath(file.path) == os.path.realpath(single):
+            raise ArgumentError(
+                f"export: only tensors are written, so replacing {file.path} would lose {brief(others)}. "
+                "Choose another path."
+            )
     if format == "pdparams":
         parts = pickle_parts(outputs, source.parameter_names if isinstance(source, Checkpoint) else {})
-        path = path if named else path / PDPARAMS_NAME
-        return {path: [part if isinstance(part, bytes) else outputs[part] for part in parts]}
+        return {single: [part if isinstance(part, bytes) else outputs[part] for part in parts]}
     if named == format:
         return {path: _safetensors_parts(outputs)}
     return _hub_folder(path, outputs, max_shard_bytes or MAX_SHARD_BYTES)
@@ -157,8 +163,8 @@ def _float_dtype(dtype: Any) -> np.dtype:
 
 
 def _flattened(value: object, path: tuple[object, ...]) -> Iterator[tuple[str, StoredTensor]]:
-    skipped = value.skipped if isinstance(value, Checkpoint) else {}
-    if unread := [f"{key!r} is {kind}." for key, kind in skipped.items() if kind.startswith(UNREAD_TENSOR)]:
+    if isinstance(value, Checkpoint) and value.unread_tensors:
+        unread = [f"{key!r} is {value.skipped[key]}." for key in value.unread_tensors]
         raise CheckpointError(
             "export: these tensors cannot be read, and would be lost. To write the others alone, export "
             f"dict(checkpoint.open(path)).{listed(unread)}"

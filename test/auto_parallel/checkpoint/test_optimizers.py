@@ -7,12 +7,12 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from resuming import adamw, all_tensors, bits, network, scramble, train
-from support import R, S, local, mesh_of, placements_of, whole
+from support import MIB, R, S, local, mesh_of, peak_memory, placements_of, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, dtypes
 from paddle_dtensor_ext.params import optimizers
-from paddle_dtensor_ext.runtime import memory, version
+from paddle_dtensor_ext.runtime import devices, memory, version
 from paddle_dtensor_ext.testing import run_ranks
 
 needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="this Paddle has no sharding stages")
@@ -191,6 +191,30 @@ def test_master_weights_follow_weights_that_are_loaded_without_them(tmp_path):
     run_ranks(check, 2)
 
 
+@needs_stages
+def test_sharded_master_weights_are_made_and_follow_within_48_mib():
+    def check():
+        if not devices.current().is_host:
+            pytest.skip("measures host tensors")
+        shape, mesh, peaks = [8192, 9216], mesh_of(), {}
+        paddle.set_default_dtype("bfloat16")
+        with paddle.LazyGuard():
+            model = paddle.nn.Linear(*shape, weight_attr=paddle.nn.initializer.Constant(1), bias_attr=False)
+        dtx.materialize(dtx.shard_parameters(model, mesh, {}))
+        inner = paddle.optimizer.SGD(parameters=model.parameters(), multi_precision=True)
+        optimizer = dist.shard_optimizer(inner, dist.ShardingStage1("x", mesh))
+        rows = (np.arange(shape[0]) // 64).astype(dtypes.BFLOAT16)[:, None]
+        with peak_memory() as peaks["made"]:
+            checkpoint.load([model, optimizer], {"0.weight": np.broadcast_to(-rows, shape)})
+        master = memory.host_array(optimizers.master_of(optimizer, model.weight))
+        with peak_memory() as peaks["follow"]:
+            checkpoint.load(model, {"weight": np.broadcast_to(rows, shape)})
+        np.testing.assert_array_equal(master[:, -1], np.split(rows[:, 0], 2)[dist.get_rank()].astype("f4"))
+        assert max(peaks["made"].bytes - master.nbytes, peaks["follow"].bytes) < 48 * MIB, peaks
+
+    run_ranks(check, 2)
+
+
 def test_a_lazy_dense_model_resumes_with_its_master_weights(tmp_path):
     saved, resumed = (
         [m, adamw(m, multi_precision=True)]
@@ -204,7 +228,7 @@ def test_a_lazy_dense_model_resumes_with_its_master_weights(tmp_path):
     assert bits(*resumed) == bits(*saved)
 
 
-def test_an_optimizer_saved_without_its_model_goes_by_the_order_of_its_parameters(tmp_path):
+def test_an_optimizer_saved_without_its_model_resumes_before_the_model_does(tmp_path):
     model, other = network(), network()
     optimizer, fresh = adamw(model), adamw(other)
     train(model, optimizer, 2)

@@ -73,6 +73,17 @@ def test_adams_state_does_not_load_into_sgd_but_the_model_alone_loads(tmp_path, 
     assert weights(fresh) == weights(model)
 
 
+def test_a_file_for_each_part_may_hold_what_belongs_to_no_part(tmp_path):
+    model, fresh = network(0), network(1)
+    optimizer = adamw(model)
+    train(model, optimizer, 1)
+    paddle.save({**model.state_dict(), "epoch": 3}, str(tmp_path / "m.pdparams"))
+    checkpoint.save({**model.state_dict(), "dtx_draws": [1, 2]}, tmp_path / "native")
+    assert checkpoint.load({"model": fresh}, {"model": tmp_path / "m.pdparams"}) == ([], ["model.epoch"])
+    assert checkpoint.load({"model": fresh}, {"model": tmp_path / "native"}) == ([], [])
+    assert weights(fresh) == weights(model)
+
+
 def test_a_stored_schedule_does_not_load_into_a_fixed_rate(tmp_path):
     model = network()
     checkpoint.save([model, adamw(model)], tmp_path)

@@ -123,6 +123,11 @@ def test_fp8_numbers_stay_as_stored_only_together_with_their_scale(tmp_path):
     state = {"w": np.zeros(2, FP8), "w_scale": np.zeros(1, "f4")}
     checkpoint.load(state, tmp_path / "copy")
     assert (state["w"].tobytes(), state["w_scale"]) == (codes.tobytes(), scale)
+    wide = {"w": np.zeros(2, "f4"), "w_scale": state["w_scale"]}
+    with pytest.raises(dtx.CheckpointError, match="would apply it twice"):
+        checkpoint.load(wide, path)
+    checkpoint.load(wide, {**checkpoint.open(path), "w": checkpoint.open(path)["w"].unscaled})
+    assert wide["w"].tolist() == [1, 2]
     for source in (path, {"w": checkpoint.open(path)["w"][:]}):
         with pytest.raises(dtx.CheckpointError, match="(?s)nothing was changed.*without that scale"):
             checkpoint.load({"w": state["w"]}, source)
@@ -183,5 +188,6 @@ def test_an_entry_of_an_unknown_dtype_blocks_only_itself(tmp_path, indexed):
     ):
         with pytest.raises(dtx.CheckpointError, match="'new'.*unknown dtype 'F8_E8M0'"):
             needs_it()
+    assert main(["diff", str(tmp_path), str(tmp_path)]) == 2
     checkpoint.export(dict(checkpoint.open(tmp_path)), tmp_path / "rest")
     assert list(checkpoint.open(tmp_path / "rest")) == ["w"]

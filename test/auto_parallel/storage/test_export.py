@@ -183,6 +183,14 @@ def test_a_folder_whose_manifest_would_hide_the_export_is_refused(tmp_path):
     assert os.listdir(tmp_path) == ["dtx-manifest.json"]
 
 
+def test_a_source_is_not_replaced_by_its_tensors_alone(tmp_path):
+    path = tmp_path / "run.pdparams"
+    path.write_bytes(pickle.dumps({"w": np.ones(2), "step": 3}))
+    with pytest.raises(DTensorError, match=r"would lose \['step'\]"):
+        export(path, path, format="pdparams", dtype="float16")
+    assert open_checkpoint(path).plain_values == {"step": 3}
+
+
 def test_a_pdopt_is_not_taken_for_a_folder(tmp_path):
     with pytest.raises(DTensorError, match="Ask for the format 'pdparams'"):
         export({"a": np.ones(1)}, tmp_path / "state.pdopt")
