@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import CheckpointError, DTensorError
+from ..errors import CheckpointError, DTensorError, LayoutError
 
 _last: SaveHandle | None = None
 
@@ -43,7 +43,8 @@ class SaveHandle:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the copy of the state.
             kind = type(error) if isinstance(error, DTensorError) else CheckpointError
-            self._failure = kind(f"save: the non-blocking save to {self.path} failed: {error}")
+            outcome = "found a fault" if isinstance(error, LayoutError) else "failed"
+            self._failure = kind(f"save: the non-blocking save to {self.path} {outcome}: {error}")
             self._failure.__cause__ = error
         finally:
             self._ended.set()

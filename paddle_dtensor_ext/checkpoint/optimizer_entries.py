@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ..errors import UnsupportedError
+from ..errors import CheckpointError, UnsupportedError
 from ..models.optimizer_state import create_state
 from ..params import optimizers, saved_state
 from ..params.parameters import stem
@@ -33,8 +33,15 @@ class _Owner(NamedTuple):
 def collect_optimizer(entries: Entries, path: Path, optimizer: Any, _: Assign | None) -> None:
     if obstacle := saved_state.obstacle(optimizer):
         raise UnsupportedError(f"the optimizer at {flat_key(path)!r} cannot be checkpointed: {obstacle}.")
+    attributes = vars(optimizers.inner_of(optimizer))
     if entries.source is not None:
         entries.source.open_at(path)
+        entries.after_load.append(functools.partial(attributes.pop, optimizers.UPDATING, None))
+    elif attributes.get(optimizers.UPDATING):
+        raise CheckpointError(
+            f"the optimizer at {flat_key(path)!r} was interrupted in its update, so some parameters are a step "
+            "ahead of the others. Let the step finish before you save, or resume from the last checkpoint."
+        )
     entries.after_walk.append(functools.partial(_collect, entries, path, optimizer))
     add_draws(entries)
 

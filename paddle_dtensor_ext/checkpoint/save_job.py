@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..comm import control
+from ..comm import control, replicas
 from ..comm.agreement import Piece, check_replicas
+from ..comm.replicas import Replica
 from ..comm.transfer import reduce_over
-from ..errors import ArgumentError, CheckpointError
+from ..errors import ArgumentError, CheckpointError, LayoutError
 from ..layout import Box
 from ..runtime import memory, tensors, world
 from ..storage.formats.native import pruning, series
@@ -33,12 +34,14 @@ class SaveJob:
 
     def __init__(self) -> None:
         self._claim: Claim | None = None
+        self._drift: LayoutError | None = None
 
     def begin(self, state: Any, path: Path, keep: int | None, blocking: bool) -> dict[str, Any]:
         """This rank's first message. It runs inside `agree`, so that a bad argument is raised on every rank."""
         self.path, self._keep = path, keep
         entries = Entries(state, HANDLERS, contextlib.ExitStack())
         self._tensors = entries.tensors
+        self._optimizer_starts = tuple(entries.optimizers.values())
         self._shared, self._own = inventory.describe(entries)
         self._own_values = {
             key: inventory.value_entry(key, entry)
@@ -73,7 +76,7 @@ class SaveJob:
         self._merged = coordinator.exchange("save", tell, merge)
         self._plan = SavePlan(inventory.tensors_of(self._merged))
         if world.checks_replicas(None):
-            coordinator.exchange("save", self._check_replicas)
+            coordinator.exchange("save", self._compare_bits)
         self._pieces = self._plan.pieces_of(rank)
         self._runs: Iterator[np.ndarray] = self._live_runs()
 
@@ -86,6 +89,7 @@ class SaveJob:
                 copies.extend(run.copy() for run in self._runs)
 
         coordinator.exchange("save", copy)
+        self._find_drift()
         self._tensors = {}
         self._runs = (copies.popleft() for _ in range(len(copies)))
 
@@ -95,20 +99,39 @@ class SaveJob:
             coordinator.exchange("save", self._commit, commit=True)
         finally:
             self.release()
+        if self._tensors:
+            self._find_drift()
+        if self._drift is not None:
+            raise self._drift
 
     def release(self) -> None:
         claim, self._claim = self._claim, None
         if claim is not None:
             claim.release()
 
-    def _check_replicas(self) -> None:
+    def _replicas(self) -> Iterator[Replica]:
+        cause = (
+            f"{self.path} was saved all the same, with one value for each element. Look for code that changes "
+            "the tensor on some ranks alone; a load makes the replicas equal again."
+        )
         for key in self._plan.order:
             spec = tensors.spec_or_none(self._tensors.get(key))
             if spec is not None and spec.box is not None:
-                replica = Piece(repr(key), spec.unwrap(self._tensors[key]), spec.layout.placements)
-                check_replicas(
-                    spec.layout.mesh, [replica], "checkpoint.save", "Only one of them would be saved."
-                )
+                # Moments are far smaller than weights, so each sort is measured against its own.
+                kind = key.rpartition(".")[2] if key.startswith(self._optimizer_starts) else ""
+                yield Replica(repr(key), spec.unwrap(self._tensors[key]), spec.layout, cause, kind, True)
+
+    def _compare_bits(self) -> None:
+        for name, local, layout, *_ in self._replicas():
+            piece = Piece(name, local, layout.placements)
+            check_replicas(layout.mesh, [piece], "checkpoint.save", "Only one of them would be saved.")
+
+    def _find_drift(self) -> None:
+        """The error waits for the commit, since a state that has drifted is better than none."""
+        try:
+            coordinator.exchange("save", lambda: replicas.check(list(self._replicas()), "checkpoint.save"))
+        except LayoutError as error:
+            self._drift = error
 
     def _live_runs(self) -> Iterator[np.ndarray]:
         """The values of this rank's pieces. Every rank must exhaust it, since Partials are reduced on the way."""

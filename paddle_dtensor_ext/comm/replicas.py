@@ -1,7 +1,7 @@
 """The check that is on by default: that replicas agree, but for rounding.
 
-Each rank sums a tensor up in a sketch: its size and a few random projections, whose distance estimates that of the
-tensors. The ranks exchange one digest of their sketches, and the sketches themselves only if the digests differ.
+The ranks exchange one digest of their bits. Only if those differ do they sum each tensor up in a sketch: its size and
+a few random projections, whose distance estimates that of the tensors.
 """
 
 import functools
@@ -62,9 +62,9 @@ def check(replicas: Sequence[Replica], purpose: str, hint: str = "") -> None:
 
 
 def _check_on(mesh: Mesh, replicas: Sequence[Replica], purpose: str, hint: str) -> None:
-    sketches = list(map(sketch, replicas))
+    bits = [digest(each.local) if math.prod(memory.shape_of(each.local)) else "" for each in replicas]
     by_axis = [
-        [own for own, each in zip(sketches, replicas, strict=True) if axis in each.layout.replica_axes]
+        [own for own, each in zip(bits, replicas, strict=True) if axis in each.layout.replica_axes]
         for axis in range(len(mesh.shape))
     ]
     digests = [xxhash.xxh3_64_hexdigest(repr(each).encode()) for each in by_axis]
@@ -79,7 +79,9 @@ def _check_on(mesh: Mesh, replicas: Sequence[Replica], purpose: str, hint: str) 
 
     if not control.exchange("replicas", mesh.ranks, digests, purpose=purpose, combine=are_equal, hint=hint):
         compare = functools.partial(_compare, mesh, replicas)
-        control.exchange("replicas", mesh.ranks, sketches, purpose=purpose, combine=compare)
+        control.exchange(
+            "replicas", mesh.ranks, list(map(sketch, replicas)), purpose=purpose, combine=compare
+        )
 
 
 def _first(mesh: Mesh, rank: int, axis: int) -> int:

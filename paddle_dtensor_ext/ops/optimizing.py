@@ -44,6 +44,7 @@ def reduce_gradients(gradients: Iterable[tuple[Any, Any]], optimizer: Any = None
 def _apply(patcher: Patcher) -> None:
     patcher.wrap(Optimizer, "_apply_optimize", _check)
     patcher.wrap(Optimizer, "_apply_optimize", _step)
+    patcher.wrap(Optimizer, "_create_optimization_pass", _update)
     if "_apply_optimize" in vars(api._ShardOptimizer):
         patcher.wrap(api._ShardOptimizer, "_apply_optimize", _step)
     for stage in filter(None, (getattr(api, f"ShardingStage{number}", None) for number in (2, 3))):
@@ -88,6 +89,14 @@ def _check(
         frozen = [(p, None) for p in optimizers.parameters_of(self) if p.stop_gradient and step == 1]
         drift.check([*_pairs(params_grads), *frozen], step)
     return stock(self, loss, startup_program, params_grads, *args, **kwargs)
+
+
+def _update(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """An exception leaves the mark, as it leaves some parameters a step ahead of the others."""
+    vars(self)[optimizers.UPDATING] = paddle.in_dynamic_mode()
+    result = stock(self, *args, **kwargs)
+    vars(self)[optimizers.UPDATING] = False
+    return result
 
 
 def _split_gradient(stock: Callable[..., Any], *args: Any) -> None:

@@ -19,6 +19,8 @@ from ..runtime import convert, hooks, introspection, version
 from ..runtime.patcher import Patcher
 
 MASTER = "master_weight"
+# The attribute that is true from the first changed parameter of a step to the last.
+UPDATING = "_is_updating"
 
 
 def inner_of(optimizer: Any) -> Any:

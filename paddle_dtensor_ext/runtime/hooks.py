@@ -95,7 +95,7 @@ FINAL_HOOKS = Hook(
 GRADIENT_BUCKETS = Hook(
     When.FIRST_USE,
     "_apply_optimize _register_hook_for_param_grad _dygraph_clip _ShardOptimizer.__init__ "
-    "clip_grad_norm_ clip_grad_value_",
+    "clip_grad_norm_ clip_grad_value_ _create_optimization_pass",
     "Each operator that reads a Partial gradient would reduce it again. A step also checks the replicas.",
 )
 DRAWS = Hook(

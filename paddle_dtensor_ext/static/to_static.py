@@ -20,6 +20,7 @@ from ..params import drift, optimizers
 from ..runtime import convert, devices, hooks, memory, modes, native, tensors, version, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
+from ..storage.limits import listed
 from . import dist_model, steps, values
 from .lowering import operands, passes
 from .operators import control_flow, draws, gate
@@ -213,7 +214,7 @@ def set_state_dict(model: Any, state_dict: Any) -> None:
             layout = tensors.layout_of(master)
             _assign(master, shard_tensor(parameter, layout.mesh, layout.placements, memory.dtype_of(master)))
     if unknown := [key for key, value in state_dict.items() if key not in given and _is_here(value)]:
-        warnings.warn(f"set_state_dict: the DistModel has no tensors named {unknown}.", stacklevel=2)
+        warnings.warn(f"set_state_dict: the DistModel has no tensors named:{listed(unknown)}", stacklevel=2)
 
 
 def _is_here(value: Any) -> bool:

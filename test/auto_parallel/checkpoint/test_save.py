@@ -411,3 +411,52 @@ def test_latest_does_not_pass_over_a_checkpoint_that_it_may_not_read(pattern, tm
             dtx.checkpoint.latest(tmp_path)
 
     run_ranks(worker, 1)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.parametrize("on_mesh", [[0, 1, 2], [1, 2]])
+def test_replicas_that_differ_are_saved_and_then_raise_on_every_rank(tmp_path, blocking, on_mesh):
+    def check():
+        drifted = dtx.dtensor_from_local(dense(W * 2 ** dist.get_rank()), mesh_of(ranks=on_mesh), [R()])
+        with pytest.raises(dtx.DTensorError, match="'w' is placed Replicate.*differs.*saved all the same"):
+            handle = checkpoint.save({"w": drifted, "step": 7}, tmp_path, blocking=blocking)
+            handle.wait()
+
+    run_ranks(check, 3)
+    stored = checkpoint.open(tmp_path)
+    assert stored.plain_values["step"] == 7
+    assert stored["w"].numpy().tolist() in [(W * 2**rank).tolist() for rank in on_mesh]
+
+
+def test_replicas_that_differ_by_rounding_are_saved_in_silence(tmp_path):
+    def check():
+        rounded = dtx.dtensor_from_local(dense(W * (1 + 1e-6 * dist.get_rank())), mesh_of(), [R()])
+        checkpoint.save({"w": rounded}, tmp_path)
+
+    run_ranks(check, 2)
+    np.testing.assert_allclose(checkpoint.open(tmp_path)["w"].numpy(), W, rtol=1e-5)
+
+
+def test_an_optimizer_that_was_interrupted_in_its_update_is_not_saved(tmp_path):
+    def check():
+        model = dtx.shard_parameters(paddle.nn.Linear(4, 4), mesh_of(), {"weight": [S(0)]})
+        optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters())
+        state = {"model": model, "optimizer": optimizer}
+        checkpoint.save(state, tmp_path)
+        update = optimizer._append_optimize_op
+
+        def interrupted(block, pair):
+            if pair[0] is model.bias:
+                raise KeyboardInterrupt
+            return update(block, pair)
+
+        optimizer._append_optimize_op = interrupted
+        model(sharded(np.ones((2, 4), "float32"), mesh_of(), S(0))).sum().backward()
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        with pytest.raises(dtx.CheckpointError, match="interrupted in its update"):
+            checkpoint.save(state, tmp_path)
+        checkpoint.load(state, tmp_path)
+        checkpoint.save(state, tmp_path)
+
+    run_ranks(check, 2)
