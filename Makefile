@@ -16,7 +16,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$(DEVICE),examples,test,lint]" $(if $(filter cpu,$(DEVICE)),paddlepaddle==3.3.1)
+	$(BIN)/python -m pip install --quiet --editable ".[$(DEVICE),examples,test,peers,lint]" $(if $(filter cpu,$(DEVICE)),paddlepaddle==3.3.1)
 	touch $@
 
 demo: setup

@@ -1,6 +1,7 @@
 """The option --ranks (see helpers/ranks.py), and the marks `on_ranks` (helpers/cases.py) and `forks`."""
 
 import contextlib
+import os
 from unittest import mock
 
 import cases
@@ -9,6 +10,20 @@ import pytest
 import ranks
 
 from paddle_dtensor_ext import testing
+
+_NO_CLOUD = {
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_ACCESS_KEY_ID": "made-up",
+    "AWS_SECRET_ACCESS_KEY": "made-up",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_MAX_ATTEMPTS": "2",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "FSSPEC_GS_TOKEN": "anon",
+    "FSSPEC_GCS_TOKEN": "anon",
+}
 
 
 def pytest_addoption(parser):
@@ -30,6 +45,11 @@ def pytest_configure(config):
     patch, stack = pytest.MonkeyPatch(), contextlib.ExitStack()
     config.add_cleanup(stack.close)
     stack.callback(patch.undo)
+    # A URL in any test, by mistake too, must find no real account, host or metadata server.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+        patch.delenv(name)
+    for name, value in _NO_CLOUD.items():
+        patch.setenv(name, value)
     # Before the test files import the name.
     patch.setattr(testing, "run_ranks", stack.enter_context(ranks.runner(config.getoption("ranks"))))
     if config.getoption("ranks") == "fresh":

@@ -23,9 +23,11 @@ from pathlib import Path
 
 import numpy as np
 
+from paddle_dtensor_ext.checkpoint import export
 from paddle_dtensor_ext.errors import CheckpointError
-from paddle_dtensor_ext.storage import export, open_checkpoint
-from paddle_dtensor_ext.storage.exporting import plan_export, write_files
+from paddle_dtensor_ext.storage import open_checkpoint
+from paddle_dtensor_ext.storage.export_writing import write_files
+from paddle_dtensor_ext.storage.exporting import plan_export
 from paddle_dtensor_ext.storage.formats.native.manifest import MANIFEST_NAME, checksum
 from paddle_dtensor_ext.storage.formats.safetensors import is_safetensors
 from paddle_dtensor_ext.storage.tensors.tiles import read_tiles

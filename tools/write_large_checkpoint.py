@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from paddle_dtensor_ext.layout import Layout, Mesh, Shard
-from paddle_dtensor_ext.storage.formats.native.folder import Claim
+from paddle_dtensor_ext.storage.formats.native.folder import claim_of
 from paddle_dtensor_ext.storage.formats.native.manifest import Stamp, encode_manifest
 from paddle_dtensor_ext.storage.formats.native.planning import Receipt, SavePlan
 from paddle_dtensor_ext.storage.formats.native.series import commit_time
@@ -40,7 +40,7 @@ def write_large_checkpoint(folder: Path, ranks: int = 1024, tensors: int = 1000)
     sizes = [piece.box.size * dtype.itemsize for piece in plan.pieces_of(0)]
     *offsets, size = np.cumsum([0, *sizes]).tolist()
     hashes = [hashes_of_zeros(nbytes, plan.block_bytes) for nbytes in sizes]
-    claim, receipts = Claim(folder), {}
+    claim, receipts = claim_of(folder), {}
     try:
         claim.take()
         for rank in range(ranks):

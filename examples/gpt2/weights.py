@@ -1,4 +1,4 @@
-"""Model folders in the hub's format, and the views that fit their tensors to our model."""
+"""Model folders in the hub's format, and the mapping that fits their tensors to our model."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.checkpoint import WeightMap, WeightRule
 
 from .text import WordTokenizer
 
@@ -57,39 +58,36 @@ def read_config(folder):
 
 def load(model, folder, config):
     """Each rank reads only its own part of each tensor, straight into the parameter."""
-    dtx.checkpoint.load(model, views(dtx.checkpoint.open(folder), config))
+    stored = dtx.checkpoint.open(folder)
+    prefix = "transformer." if "transformer.wte.weight" in stored else ""
+    dtx.checkpoint.load(model, stored, mapping=mapping(config, prefix), ignore="lm_head")
 
 
-def views(checkpoint, config):
-    """Our parameter names, each with a lazy view of the stored tensor. Nothing is read here."""
-    stored = {key.removeprefix("transformer."): tensor for key, tensor in checkpoint.items()}
-    width, heads = config["n_embd"], config["n_head"]
-    by_head = (heads, width // heads)
-    result = {
-        "words": stored["wte.weight"],
-        "positions": stored["wpe.weight"],
-        "norm.weight": stored["ln_f.weight"],
-        "norm.bias": stored["ln_f.bias"],
-    }
-    for index in range(config["n_layer"]):
-        ours, theirs = f"blocks.{index}.", f"h.{index}."
-        result |= {
-            ours + "attention_norm.weight": stored[theirs + "ln_1.weight"],
-            ours + "attention_norm.bias": stored[theirs + "ln_1.bias"],
-            ours + "attention.qkv_weight": stored[theirs + "attn.c_attn.weight"].reshape(
-                (width, 3, *by_head)
-            ),
-            ours + "attention.qkv_bias": stored[theirs + "attn.c_attn.bias"].reshape((3, *by_head)),
-            ours + "attention.out_weight": stored[theirs + "attn.c_proj.weight"].reshape((*by_head, width)),
-            ours + "attention.out_bias": stored[theirs + "attn.c_proj.bias"],
-            ours + "mlp_norm.weight": stored[theirs + "ln_2.weight"],
-            ours + "mlp_norm.bias": stored[theirs + "ln_2.bias"],
-            ours + "mlp.up_weight": stored[theirs + "mlp.c_fc.weight"],
-            ours + "mlp.up_bias": stored[theirs + "mlp.c_fc.bias"],
-            ours + "mlp.down_weight": stored[theirs + "mlp.c_proj.weight"],
-            ours + "mlp.down_bias": stored[theirs + "mlp.c_proj.bias"],
-        }
-    return result
+def mapping(config, prefix="transformer."):
+    """For `load` and `export`. Our attention has a dim for its heads. Some folders store no `prefix`."""
+    width, block = config["n_embd"], f"{prefix}h.*."
+    by_head = (config["n_head"], width // config["n_head"])
+    return WeightMap(
+        ("words", f"{prefix}wte.weight"),
+        ("positions", f"{prefix}wpe.weight"),
+        ("norm.*", f"{prefix}ln_f.*"),
+        ("blocks.*.attention_norm.*", f"{block}ln_1.*"),
+        WeightRule(
+            "blocks.*.attention.qkv_weight",
+            f"{block}attn.c_attn.weight",
+            shapes=((width, 3, *by_head), (width, -1)),
+        ),
+        WeightRule("blocks.*.attention.qkv_bias", f"{block}attn.c_attn.bias", shapes=((3, *by_head), (-1,))),
+        WeightRule(
+            "blocks.*.attention.out_weight",
+            f"{block}attn.c_proj.weight",
+            shapes=((*by_head, width), (-1, width)),
+        ),
+        ("blocks.*.attention.out_bias", f"{block}attn.c_proj.bias"),
+        ("blocks.*.mlp_norm.*", f"{block}ln_2.*"),
+        ("blocks.*.mlp.up_*", f"{block}mlp.c_fc.*"),
+        ("blocks.*.mlp.down_*", f"{block}mlp.c_proj.*"),
+    )
 
 
 def small_weights():

@@ -52,9 +52,10 @@ def parse_arguments():
     add("model", nargs="?", help="a hub name or a folder (default: a small random model)")
     add("--data-ranks", type=int, default=1, help="size of the mesh's data axis (default: 1)")
     add("--steps", type=int, default=4, help="the step to stop after (default: 4)")
-    add("--save", type=Path, metavar="FOLDER", help="save the model and the optimizer there")
+    add("--save", metavar="FOLDER", help="save the model and the optimizer there; it may be a URL")
     add("--save-after", type=int, metavar="STEP", help="when to save (default: after the last step)")
-    add("--resume", type=Path, metavar="FOLDER", help="go on from a save, on any mesh")
+    add("--resume", metavar="FOLDER", help="go on from a save, on any mesh")
+    add("--export", metavar="FOLDER", help="write the result there, for transformers")
     add("--trace", action="store_true", help="show what moves in the last step")
     arguments = parser.parse_args()
     if arguments.data_ranks < 1 or dist.get_world_size() % arguments.data_ranks:
@@ -63,6 +64,8 @@ def parse_arguments():
         arguments.save and 0 < arguments.save_after <= arguments.steps
     ):
         parser.error("--save-after needs --save, and a step from 1 to --steps")
+    if arguments.export and not arguments.model:
+        parser.error("--export needs a model, whose config and tokenizer go along")
     return arguments
 
 
@@ -115,6 +118,10 @@ def main():
             say("saved the model and the optimizer")
         if arguments.trace and step == arguments.steps:
             say(moved)
+    if arguments.export:
+        like = folder if Path(arguments.model).is_dir() else f"hf://{arguments.model}"
+        dtx.checkpoint.export(model, arguments.export, mapping=weights.HUB, like=like)
+        say(f"exported to {arguments.export}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.checkpoint import WeightMap, WeightRule
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Its 6 heads, 3 key heads and other sizes split unevenly over 2, 3 or 4 ranks.
@@ -18,6 +19,13 @@ SMALL_CONFIG = {
     "rope_theta": 10000.0,
     "tie_word_embeddings": True,
 }
+# The hub's linear layers are stored transposed.
+HUB = WeightMap(
+    WeightRule("*_proj.weight", "model.*_proj.weight", transpose=True),
+    WeightRule("lm_head.weight", "lm_head.weight", transpose=True, tied="model.embed_tokens.weight"),
+    ("*", "model.*"),
+)
+PADDLENLP = WeightMap(("lm_head.weight", "lm_head.weight"), ("*", "llama.*"))
 
 
 def find_folder(model):
@@ -40,9 +48,5 @@ def read_config(folder):
 
 
 def load(model, folder):
-    """Each rank reads only its own part of each tensor. The hub's linear layers are stored transposed."""
-    views = {
-        key.removeprefix("model."): tensor.T if "_proj." in key or "lm_head" in key else tensor
-        for key, tensor in dtx.checkpoint.open(folder).items()
-    }
-    dtx.checkpoint.load(model, views)
+    """Each rank reads only its own part of each tensor."""
+    dtx.checkpoint.load(model, folder, mapping=HUB)

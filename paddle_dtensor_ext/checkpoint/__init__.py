@@ -1,20 +1,33 @@
 """Load any checkpoint onto any mesh, and save so that a crash loses nothing.
 
-`open`, `concat` and `export` work without Paddle; the other names import it on first use.
+`load`, `save`, `latest` and `best` import Paddle on first use. The rest works on files without it.
 """
 
 from typing import TYPE_CHECKING, Any
 
 from ..errors import needing_paddle
-from ..storage import concat, export
+from ..storage import concat
 from ..storage import open_checkpoint as open
+from ..storage.weight_map import WeightMap, WeightRule
+from .exporting import export
 from .rank_local import per_rank
 
 if TYPE_CHECKING:
     from .loading import load
-    from .saving import latest, save
+    from .saving import best, latest, save
 
-__all__ = ["concat", "export", "latest", "load", "open", "per_rank", "save"]
+__all__ = [
+    "WeightMap",
+    "WeightRule",
+    "best",
+    "concat",
+    "export",
+    "latest",
+    "load",
+    "open",
+    "per_rank",
+    "save",
+]
 
 
 def __getattr__(name: str) -> Any:

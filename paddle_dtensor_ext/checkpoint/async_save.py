@@ -9,9 +9,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 
 from ..errors import CheckpointError, DTensorError, LayoutError
+from ..storage.paths import Place
 
 _last: SaveHandle | None = None
 
@@ -19,7 +19,7 @@ _last: SaveHandle | None = None
 class SaveHandle:
     """A save that goes on in the background. The process does not exit before it has ended."""
 
-    def __init__(self, finish: Callable[[], None], path: Path) -> None:
+    def __init__(self, finish: Callable[[], None], path: Place) -> None:
         self.path = path
         self._failure: BaseException | None = None
         self._failure_seen = False
@@ -50,7 +50,7 @@ class SaveHandle:
             self._ended.set()
 
 
-def start(finish: Callable[[], None], path: Path) -> SaveHandle:
+def start(finish: Callable[[], None], path: Place) -> SaveHandle:
     global _last
     _last = SaveHandle(finish, path)
     return _last
@@ -60,6 +60,10 @@ def wait() -> None:
     """Wait for the pending save. Its failure is left for its `wait` or the next save to raise."""
     if _last is not None:
         _last._ended.wait()
+
+
+# Before Python shuts its thread pools down, which a store's client needs. Hooks run last in, first out.
+threading._register_atexit(wait)  # type: ignore[attr-defined]
 
 
 def raise_unseen_failure() -> None:

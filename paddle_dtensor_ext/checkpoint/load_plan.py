@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from ..fill import shards
 from ..layout import Box, Shape
 from ..params import masters, optimizers
 from ..runtime import memory, tensors, world
-from ..runtime.tensors import ShardSpec
 from ..storage import StoredTensor, can_cast, near_keys
 from ..storage.files import DataFile
 from ..storage.limits import MAX_LISTED, brief
@@ -24,17 +23,11 @@ from ..storage.tensors.scaled import ScaledTensor
 from . import rebuilding
 from .entries import Entries, Value
 from .rank_local import RANK_SEGMENT
+from .shared_reads import Read, SharedReads
 from .source import DRAWS, Source, prefix_of
 from .unused import left_behind
 
 _COMPARED_BYTES = 4 << 20
-
-
-class _Read(NamedTuple):
-    target: Any
-    stored: StoredTensor
-    spec: ShardSpec | None  # None for a dense tensor or an array
-    dtype: np.dtype
 
 
 class LoadPlan:
@@ -46,7 +39,7 @@ class LoadPlan:
         self.missing: list[str] = []
         self.used: set[str] = set()
         self._entries = entries
-        self._reads: list[_Read] = []
+        self._reads: list[Read] = []
         self._assignments: list[tuple[Any, Any]] = []
         self._narrowed: list[tuple[str, StoredTensor, np.dtype]] = []
         self._files: set[DataFile] = set()
@@ -90,15 +83,19 @@ class LoadPlan:
             except CheckpointError as error:
                 self.problems.append(str(error))
 
-    def read(self, verify: bool) -> None:
-        with progress("load", self._nbytes) as advance:
+    @functools.cached_property
+    def shared(self) -> SharedReads:
+        return SharedReads([read for read in self._reads if read.is_shared], self._entries.own)
+
+    def read(self, verify: bool, teams: dict[str, list[int]]) -> None:
+        with progress("load", 0 if self._rank else self._nbytes) as advance:
 
             def read_box(stored: StoredTensor, box: Box, out: np.ndarray) -> None:
                 stored.read_unchecked(box, out, verify)
-                if not self._rank:
-                    advance(out.nbytes)
+                advance(out.nbytes)
 
-            for target, stored, spec, _ in self._reads:
+            self.shared.run(teams, verify, advance)
+            for _, target, stored, spec, _ in (read for read in self._reads if not read.is_shared):
                 if isinstance(target, np.ndarray):
                     stored.read_into(Box.whole(target.shape), target, verify)
                 else:
@@ -160,7 +157,7 @@ class LoadPlan:
             shape, dtype = spec.layout.shape, memory.dtype_of(target)
             if spec.box is None:
                 if spec.is_placeholder or all(self._fits(key, shape, dtype) for key in found):
-                    self._reads.append(_Read(target, self.source.tensors[found[0]], spec, dtype))
+                    self._reads.append(Read(found[0], target, self.source.tensors[found[0]], spec, dtype))
                 return
             box = spec.box
         elif tensors.is_dense(target):
@@ -189,9 +186,9 @@ class LoadPlan:
             size = math.prod((spec and spec.local_shape) or shape)
             self._files.update(stored.files_unchecked(box) if size else ())
             self._nbytes += size * dtype.itemsize
-            if size and may_overflow(stored.dtype, dtype):
+            if size and may_overflow(stored.dtype, dtype) and not stored.is_remote:
                 self._narrowed.append((found[0], stored[box.slices], dtype))
-        self._reads.append(_Read(target, stored, spec, dtype))
+        self._reads.append(Read(found[0], target, stored, spec, dtype))
 
     def _stored(self, key: str, dtype: np.dtype) -> StoredTensor | None:
         """The tensor at `key`, in the form that a target of `dtype` takes."""

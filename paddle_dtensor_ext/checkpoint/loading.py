@@ -14,10 +14,14 @@ from ..comm import control
 from ..errors import CheckpointError, DTensorError
 from ..runtime.modes import eager_entry_point
 from ..storage.limits import MAX_LISTED, listed
+from ..storage.paths import Options
+from ..storage.weight_map import WeightMap
 from . import async_save, coordinator, same_source, unused
 from .entries import Entries
 from .handlers import HANDLERS
 from .load_plan import LoadPlan
+from .shared_opening import SharedOpening
+from .shared_reads import teams_of
 from .source import DRAWS, Source
 
 
@@ -30,14 +34,22 @@ class LoadResult(NamedTuple):
 
 @eager_entry_point
 def load(
-    state: Any, source: Any, *, strict: bool = True, ignore: str | Iterable[str] = (), verify: bool = True
+    state: Any,
+    source: Any,
+    *,
+    strict: bool = True,
+    ignore: str | Iterable[str] = (),
+    verify: bool = True,
+    mapping: WeightMap | None = None,
+    storage_options: Options = None,
 ) -> LoadResult:
-    """Fill `state` in place from `source`, a path or a mapping of stored tensors. Returns `.missing`, `.unused`.
+    """Fill `state` in place from `source`: a path, a URL or a dict of stored tensors. Returns `.missing`, `.unused`.
 
-    Every rank of the job calls it, and reads only its own boxes; no tensor data crosses ranks. All keys,
+    Every rank of the job calls it, and reads only its own boxes; remote bytes are fetched once. All keys,
     shapes, dtypes and file sizes are checked before anything changes, and a fault is raised on every rank.
     The keys of the top-level dict select; below them, a key that is missing or left over raises, unless `ignore`
     names it (as in "model.head" or "*.lora_A") or `strict` is False. `verify=False` skips the hashes.
+    `mapping` is a `WeightMap` from the model's names and shapes to the source's.
 
     >>> dtx.checkpoint.export({"w": np.arange(4, dtype="float32"), "b": np.ones(1)}, "model.safetensors")
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
@@ -49,7 +61,7 @@ def load(
     """
     async_save.wait()
     with _collector_paused():
-        return _load(state, source, strict, ignore, verify)
+        return _load(state, source, strict, ignore, verify, mapping, storage_options)
 
 
 @contextlib.contextmanager
@@ -64,13 +76,24 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _load(state: Any, source: Any, strict: bool, ignore: Any, verify: bool) -> LoadResult:
+def _load(
+    state: Any,
+    source: Any,
+    strict: bool,
+    ignore: Any,
+    verify: bool,
+    mapping: WeightMap | None,
+    options: Options,
+) -> LoadResult:
     plan: LoadPlan
     is_ignored: Callable[[str], bool]
 
+    opening = SharedOpening(source, options)
+
+    @functools.cache
     def prepare() -> dict[str, Any]:
         nonlocal plan, is_ignored
-        is_ignored, opened = unused.matcher(ignore), Source(source)
+        is_ignored, opened = unused.matcher(ignore), Source(opening.source(), options, mapping)
         plan = LoadPlan(Entries(state, HANDLERS, undo, opened), opened)
         return {"used": _as_bits(plan), "source": same_source.describe(opened, plan.used)}
 
@@ -85,16 +108,20 @@ def _load(state: Any, source: Any, strict: bool, ignore: Any, verify: bool) -> L
             "count": len(problems),
             "missing": [] if problems else plan.missing,
             "used": _as_bits(plan),
+            "batches": [] if problems else list(plan.shared.batches),
         }
 
     with contextlib.ExitStack() as undo:
-        first = coordinator.exchange("load", prepare, _survey)
+        first = coordinator.exchange("load", lambda: opening.request() or prepare(), _survey)
+        if "openers" in first:
+            opening.share(first["openers"])
+            first = coordinator.exchange("load", prepare, _survey)
         if first["comparison"]:
             same_source.compare(plan.source, plan.used, **first["comparison"])
         agreed = coordinator.exchange("load", check, _agree)
         undo.pop_all()
 
-    coordinator.exchange("load", functools.partial(_changing, plan.read, verify))
+    coordinator.exchange("load", functools.partial(_changing, plan.read, verify, agreed["teams"]))
     coordinator.exchange("load", functools.partial(_changing, plan.finish))
     used = _from_bits(plan, agreed["used"]) | {DRAWS}
     return LoadResult(agreed["missing"], [key for key in plan.source.keys if key not in used])
@@ -132,6 +159,8 @@ def _used_by_any(findings: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def _survey(findings: list[dict[str, Any]]) -> dict[str, Any]:
+    if openers := teams_of(found.get("url", ()) for found in findings):
+        return {"openers": openers}
     comparison = same_source.plan_comparison([found["source"] for found in findings])
     return {"used": _used_by_any(findings), "comparison": comparison}
 
@@ -158,4 +187,5 @@ def _agree(findings: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "missing": list(dict.fromkeys(key for found in findings for key in found["missing"])),
         "used": _used_by_any(findings),
+        "teams": teams_of(found["batches"] for found in findings),
     }

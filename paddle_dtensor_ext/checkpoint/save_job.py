@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import math
+import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,20 @@ from ..comm.transfer import reduce_over
 from ..errors import ArgumentError, CheckpointError, LayoutError
 from ..layout import Box
 from ..runtime import memory, tensors, world
+from ..storage.folders import exists, for_each
 from ..storage.formats.native import pruning, series
-from ..storage.formats.native.folder import Claim, SaveFiles, appears
+from ..storage.formats.native.folder import Claim, SaveFiles, appears, claim_of
 from ..storage.formats.native.manifest import Stamp, encode_manifest
+from ..storage.formats.native.metric import Metric
 from ..storage.formats.native.planning import Receipt, SavePlan, WriteItem
 from ..storage.formats.native.writing import write_pieces
+from ..storage.paths import Place
 from . import coordinator, inventory
 from .entries import Entries
 from .handlers import HANDLERS
 
 _REDUCED_BYTES = 4 << 20
-_SHARE = "Every rank must pass the same folder, on a file system that all machines share (NFS, Lustre, ...)."
+_SHARE = "Every rank must pass the same folder, in a bucket or on a file system that all machines share."
 
 
 class SaveJob:
@@ -36,11 +40,15 @@ class SaveJob:
         self._claim: Claim | None = None
         self._drift: LayoutError | None = None
 
-    def begin(self, state: Any, path: Path, keep: int | None, blocking: bool) -> dict[str, Any]:
+    def begin(
+        self, state: Any, path: Place, keep: int | None, metric: Metric | None, blocking: bool
+    ) -> dict[str, Any]:
         """This rank's first message. It runs inside `agree`, so that a bad argument is raised on every rank."""
-        self.path, self._keep = path, keep
+        self.path, self._keep, self._metric = path, keep, metric
         entries = Entries(state, HANDLERS, contextlib.ExitStack())
         self._tensors = entries.tensors
+        if metric is not None and coordinator.is_coordinator():
+            _require_number(entries, metric.key)
         self._optimizer_starts = tuple(entries.optimizers.values())
         self._shared, self._own = inventory.describe(entries)
         self._own_values = {
@@ -50,7 +58,7 @@ class SaveJob:
         }
         message: dict[str, Any] = {"inventory": inventory.fingerprint(self._shared), "blocking": blocking}
         if coordinator.is_coordinator():
-            self._claim = Claim(path)
+            self._claim = claim_of(path)
             self._claim.take()
             message.update(save_id=self._claim.save_id, path=str(path))
         return message
@@ -159,11 +167,17 @@ class SaveJob:
     def _write_draft(self, told: list[Any]) -> None:
         """Runs on whichever rank was the last to finish. Only the coordinator can make the draft count."""
         receipts = {rank: Receipt(*receipt) for rank, (receipt, _) in enumerate(told) if receipt}
-        for rank, receipt in receipts.items():
-            if not appears(path := self._files.data(rank), receipt.file["size"]):
+        sizes = {self._files.data(rank): receipt.file["size"] for rank, receipt in receipts.items()}
+
+        def require(path: Place) -> None:
+            if not appears(path, sizes[path]):
+                if not exists(self._files.lock):
+                    raise self._files.overtaken()
                 raise CheckpointError(
-                    f"rank {rank} wrote {path}, but rank {world.rank()} does not find all of it. {_SHARE}"
+                    f"{path} was written, but rank {world.rank()} does not find all of it. {_SHARE}"
                 )
+
+        for_each(require, sizes)
         values = self._merged["values"] | {key: entry for _, own in told for key, entry in own.items()}
         body = self._plan.manifest_body(receipts, self._merged["ties"], values)
         body["types"] = self._merged["types"]
@@ -174,7 +188,6 @@ class SaveJob:
     def _commit(self) -> None:
         if self._claim is None:
             return
-        appears(self._files.draft)
         self._claim.commit()
         try:
             self._claim.remove_stale()
@@ -188,13 +201,24 @@ class SaveJob:
 
     def _prune(self, keep: int) -> None:
         if name := pruning.step_name(self.path):
-            pruning.prune(self.path, name, keep)
-        elif sum(map(bool, map(series.stamp_or_none, series.namesakes(self.path)))) >= keep:
+            pruning.prune(self.path, name, keep, self._metric)
+        elif sum(map(bool, for_each(series.stamp_or_none, series.namesakes(self.path)))) >= keep:
             warnings.warn(
                 f"save: keep={keep} removed nothing, since the name {self.path.name!r} does not tell a step "
                 "from a run. To have earlier steps removed, put the step in it, as in 'step-100'.",
                 stacklevel=1,
             )
+
+
+def _require_number(entries: Entries, key: str) -> None:
+    if key in entries.values:
+        fits = isinstance(entries.values[key].value, numbers.Real | None)
+    else:
+        fits = key in entries.tensors and math.prod(entries.tensors[key].shape) == 1
+    if not fits:
+        raise ArgumentError(
+            f"keep_best names {key!r}, but the state has no number there. Put it in, as None until it is measured."
+        )
 
 
 def _group_alike(told: list[dict[str, Any]]) -> dict[str, Any]:

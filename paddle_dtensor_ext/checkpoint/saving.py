@@ -1,19 +1,19 @@
-"""`save` and `latest`."""
+"""`save`, `latest` and `best`."""
 
 from __future__ import annotations
 
 import operator
-import os
 import warnings
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import ArgumentError, CheckpointError
 from ..runtime.modes import eager_entry_point
 from ..storage.formats.native import folder, series
 from ..storage.formats.native.manifest import MANIFEST_NAME
+from ..storage.formats.native.metric import Metric
 from ..storage.limits import listed
-from ..storage.paths import local_path
+from ..storage.paths import Options, PathLike, Place, place_of, place_to_write
 from . import async_save, coordinator
 from .async_save import SaveHandle
 from .save_job import SaveJob
@@ -21,13 +21,20 @@ from .save_job import SaveJob
 
 @eager_entry_point
 def save(
-    state: Any, path: str | os.PathLike[str], *, blocking: bool = True, keep: int | None = None
+    state: Any,
+    path: PathLike,
+    *,
+    blocking: bool = True,
+    keep: int | None = None,
+    keep_best: tuple[str, str] | None = None,
+    storage_options: Options = None,
 ) -> SaveHandle | None:
     """Write `state` into the folder `path`, so that a crash leaves the old checkpoint there or the new one.
 
     Every rank of the job calls it, and writes its own shards. With `blocking=False` it returns a handle as
     soon as the state is copied aside; `handle.wait()` raises if the save failed. `keep=n` then removes all
-    but the newest n of this step and the earlier ones, whose names differ from it in the step alone.
+    but the newest n of this step and the earlier ones, whose names differ from it in the step alone;
+    `keep_best=("val_loss", "min")` also spares the best. `path` may be an fsspec URL, with `storage_options`.
 
     >>> dtx.checkpoint.save({"w": paddle.ones([2]), "step": 100}, "run/step-100", keep=3)
     >>> state = {"w": paddle.zeros([2]), "step": 0}
@@ -40,7 +47,13 @@ def save(
     def begin() -> Any:
         async_save.raise_unseen_failure()
         # Absolute, since the working folder may change while a save is pending.
-        return job.begin(state, local_path(path).absolute(), _as_count(keep), bool(blocking))
+        place = place_to_write(path, storage_options).absolute()
+        metric = None if keep_best is None else Metric.of(keep_best, "keep_best")
+        if metric and keep is None:
+            raise ArgumentError(
+                "keep_best spares a step from keep, and without keep none is removed. Pass keep too."
+            )
+        return job.begin(state, place, _as_count(keep), metric, bool(blocking))
 
     try:
         job.agree(begin)
@@ -55,11 +68,11 @@ def save(
 
 
 @eager_entry_point
-def latest(root: str | os.PathLike[str]) -> Path | None:
+def latest(root: PathLike, *, storage_options: Options = None) -> Place | None:
     """The newest complete checkpoint among `root` and its subfolders, or None when there is none.
 
     Every rank of the job calls it, and gets the same answer. The time of the commit decides, not the name.
-    Raises if there are checkpoints but all are damaged.
+    Raises if there are checkpoints but all are damaged. The answer for a URL carries its `storage_options`.
 
     >>> dtx.checkpoint.latest("run") is None
     True
@@ -67,21 +80,42 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
     >>> dtx.checkpoint.latest("run").name
     'step-100'
     """
+    return _find("latest", root, storage_options, series.newest_complete)
+
+
+@eager_entry_point
+def best(root: PathLike, metric: tuple[str, str], *, storage_options: Options = None) -> Place | None:
+    """As `latest`, but the checkpoint whose number under a key is lowest or highest. None if none has one.
+
+    >>> for step, loss in enumerate([0.9, 0.2, 0.5]):
+    ...     dtx.checkpoint.save({"loss": loss}, f"run/step-{step}", keep=1, keep_best=("loss", "min"))
+    >>> dtx.checkpoint.best("run", ("loss", "min")).name
+    'step-1'
+    """
+
+    def search(base: Place) -> tuple[Place | None, list[str]]:
+        folders, faults = series.committed(base)
+        return Metric.of(metric, "metric").best_of(folders), faults
+
+    return _find("best", root, storage_options, search)
+
+
+def _find(
+    function: str, root: PathLike, options: Options, search: Callable[[Place], tuple[Place | None, list[str]]]
+) -> Place | None:
     async_save.wait()
 
-    def search() -> Any:
-        base = local_path(root).absolute()
-        if not coordinator.is_coordinator():
-            return None
-        found, faults = series.newest_complete(base)
-        return found and str(found.relative_to(base)), faults
+    def ask() -> Any:
+        base = place_of(root, options).absolute()
+        found, faults = search(base) if coordinator.is_coordinator() else (None, [])
+        return found and ("." if found == base else found.name), faults
 
-    name, faults = coordinator.exchange("latest", search, operator.itemgetter(0))
+    name, faults = coordinator.exchange(function, ask, operator.itemgetter(0))
     if faults and coordinator.is_coordinator():
-        warnings.warn("latest: passed over what cannot be loaded." + listed(faults), stacklevel=3)
+        warnings.warn(f"{function}: passed over what cannot be loaded." + listed(faults), stacklevel=4)
     if name is None:
         return None
-    found = local_path(root) / name
+    found = place_of(root, options) / name
 
     def confirm() -> None:
         if not folder.appears(found / MANIFEST_NAME):
@@ -90,7 +124,7 @@ def latest(root: str | os.PathLike[str]) -> Path | None:
                 "that all machines share."
             )
 
-    coordinator.exchange("latest", confirm)
+    coordinator.exchange(function, confirm)
     return found
 
 

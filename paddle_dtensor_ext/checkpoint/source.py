@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import os
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -15,8 +14,10 @@ from ..storage import Checkpoint, StoredTensor, flat_key, open_checkpoint
 from ..storage.contents import UNREAD_TENSOR
 from ..storage.formats.native.reading import NativeCheckpoint
 from ..storage.limits import MAX_NESTING
+from ..storage.paths import Options, is_path
 from ..storage.tensors.base import ArrayTensor
 from ..storage.tensors.scaled import ScaledTensor, scaled_tensors
+from ..storage.weight_map import WeightMap, checked_mapping
 
 # Where the random operators have got to. The key is ours, and no state needs to take it.
 DRAWS = "dtx_draws"
@@ -44,26 +45,35 @@ class Source:
     a flat key was joined from, and `types` what it was in the state, where they are known.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, options: Options = None, mapping: WeightMap | None = None) -> None:
+        self._options, mapping = options, checked_mapping(mapping)
         self.tensors: dict[str, StoredTensor] = {}
         self.values: dict[str, Any] = {}
         self.names: dict[str, str] = {}
         self.paths: dict[str, tuple[Any, ...]] = {}
         self.skipped: dict[str, str] = {}
         self.types: dict[str, str] = {}
+        self.optional: set[str] = set()
         # By the start of their keys.
         self.checkpoints: dict[str, Checkpoint] = {}
         # Whether the caller's mapping has entries beside whole checkpoints.
         self.has_own_entries = False
         self.origins: set[str] = set()
-        if isinstance(source, str | os.PathLike):
-            source = open_checkpoint(source)
+        if is_path(source):
+            source = open_checkpoint(source, storage_options=options)
         if not isinstance(source, Mapping):
             raise ArgumentTypeError(
                 f"the source is {kind_of(source)}. Pass the state first, and then a path or a mapping "
                 "of stored tensors."
                 if source is not None
                 else "the source is None. If it came from latest, there is no checkpoint to resume from yet."
+            )
+        if mapping is not None and isinstance(source, Checkpoint):
+            source = mapping.to_model(source)
+        elif mapping is not None:
+            raise ArgumentTypeError(
+                "with a mapping, the source is one checkpoint. For a part of a dict, put in "
+                "mapping.to_model(checkpoint.open(path))."
             )
         self.label = source.path if isinstance(source, Checkpoint) else "the source"
         # Paddle's and the hubs' files hold one model, with its keys at the top.
@@ -74,7 +84,7 @@ class Source:
             arrays = {key: each for key, each in self.tensors.items() if isinstance(each, ArrayTensor)}
             self.tensors.update(scaled_tensors(arrays, ()))
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self.tensors or key in self.values
 
     @functools.cached_property
@@ -106,8 +116,8 @@ class Source:
     def open_at(self, path: tuple[Any, ...]) -> None:
         """Where the state has a model or an optimizer, the caller's mapping may give the path of its file."""
         key = flat_key(path)
-        if self._from_caller and isinstance(self.values.get(key), str | os.PathLike):
-            self._add(path, open_checkpoint(self.values.pop(key)))
+        if self._from_caller and is_path(self.values.get(key)):
+            self._add(path, open_checkpoint(self.values.pop(key), storage_options=self._options))
             vars(self).pop("keys", None)
 
     def inside(self, path: tuple[Any, ...], taken: Container[str] = ()) -> list[str]:
@@ -165,6 +175,7 @@ class Source:
     def _add_checkpoint(self, path: tuple[Any, ...], prefix: str, checkpoint: Checkpoint) -> None:
         self.checkpoints[prefix] = checkpoint
         self.origins.add(checkpoint.origin)
+        self.optional.update(prefix + key for key in checkpoint.optional)
         paths = checkpoint.value_paths
         if isinstance(checkpoint, NativeCheckpoint):
             self.types.update((prefix + key, kind) for key, kind in checkpoint.types.items())

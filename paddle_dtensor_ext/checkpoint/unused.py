@@ -7,14 +7,10 @@ from typing import Any
 
 from ..errors import ArgumentTypeError
 from ..storage import flat_key
+from ..storage.formats.hub import is_leftover
 from .entries import Entries
 from .source import DRAWS, Source, prefix_of
 
-# Buffers that hub models once stored, and that today's code computes or has no use for.
-_LEFTOVER = re.compile(
-    r"(.*\.)?(\w*att(n|ention)\.(bias|masked_bias|causal_mask)|position_ids|num_batches_tracked"
-    r"|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
-)
 # How Paddle's and PaddleNLP's files name an optimizer's entries, which lie at the top among the model's.
 _STOCK_OPTIMIZER_KEY = re.compile(
     r"(master_weights|LR_Scheduler)\..*|.*_fp32_master_[0-9]+.*|.*[_/](moment[12]?(_max)?|beta[12]_pow(_acc)?"
@@ -42,7 +38,7 @@ def left_behind(entries: Entries, source: Source, is_spare: Callable[[str], bool
     """The spare keys that lie under a Layer, an optimizer or a container, each with that owner in words."""
     found: dict[str, str] = {}
     for key, kind, path in _owned(entries, source, is_spare):
-        if key != DRAWS and not _is_leftover(key, source):
+        if key != DRAWS and key not in source.optional and not is_leftover(key, source):
             found.setdefault(key, f"the {kind} at {flat_key(path)!r}" if path else f"the {kind}")
     return found
 
@@ -75,9 +71,3 @@ def _owned(
 
 def _is_optimizers(key: str) -> bool:
     return key.startswith("#") or bool(_STOCK_OPTIMIZER_KEY.fullmatch(key))
-
-
-def _is_leftover(key: str, source: Source) -> bool:
-    """An `attn.bias` is a causal mask, unless it has a weight beside it."""
-    is_bias = key.endswith(".bias") and key.removesuffix("bias") + "weight" in source
-    return bool(_LEFTOVER.fullmatch(key)) and not is_bias

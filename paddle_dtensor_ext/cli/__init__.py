@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ..errors import DTensorError
 from ..storage.exporting import FORMATS
 from . import checkpoints, diffing, environment
-from .output import FAULT, byte_count, printable, tolerance
+from .output import FAULT, byte_count, json_object, printable, tolerance
 
 _EXIT_CODES = (
     "exit codes: 0 success; 1 verify found damage, or diff a difference; 2 the command could not do its work"
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    path_help = "a checkpoint's file or folder, in any format"
+    path_help = "a checkpoint's file or folder, in any format: a path or a URL"
     inspect = add("inspect", checkpoints.inspect, "list a checkpoint's tensors and values, from its headers")
     inspect.add_argument("path", help=path_help)
     inspect.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
@@ -87,6 +87,16 @@ def _parser() -> argparse.ArgumentParser:
         "--max-shard-size", type=byte_count, metavar="SIZE", help="per file of a folder (default: 5GB)"
     )
     convert.add_argument("--force", action="store_true", help="replace an existing target")
+
+    convert.add_argument("--like", help="the model whose config and tokenizer go along (default: the source)")
+    for command in (inspect, verify, diff, convert):
+        command.add_argument(
+            "--storage-options",
+            dest="options",
+            type=json_object,
+            metavar="JSON",
+            help="for the URLs' file system",
+        )
 
     add("build", environment.build, "compile the native module ahead of time")
     add("doctor", environment.doctor, "show the Paddle build, the compiler, and what is missing")

@@ -1,22 +1,25 @@
 """inspect, verify and convert."""
 
+import contextlib
 import json
 import math
-import os
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..errors import ArgumentError, CheckpointError
-from ..storage import Checkpoint, open_checkpoint
-from ..storage.exporting import plan_export, replaced_files, write_files
+from ..layout import Box
+from ..storage import Checkpoint, StoredTensor, open_checkpoint
+from ..storage.export_writing import replaced_files, size_of, write_files
+from ..storage.exporting import plan_export
 from ..storage.files import MissingCheckpointError
 from ..storage.limits import brief
+from ..storage.paths import Options
 from ..storage.progress import progress
+from ..storage.remote.redaction import redacted
+from ..storage.tensors.regions import boxes_to_read, fetching_boxes
 from ..storage.tensors.scaled import ScaledTensor
-from ..storage.tensors.tiles import read_tiles
 from .output import FINDING, SUCCESS, counted, printable, size_text
 
 
@@ -24,9 +27,9 @@ def _total_bytes(stored: Checkpoint) -> int:
     return sum(tensor.nbytes for tensor in stored.values())
 
 
-def _open_as_stored(path: str) -> Checkpoint:
+def _open_as_stored(path: str, options: Options) -> Checkpoint:
     """With FP8 weights and their scales apart, as the files hold them."""
-    stored = open_checkpoint(path)
+    stored = open_checkpoint(path, storage_options=options)
     stored.replace({key: each.unscaled for key, each in stored.items() if isinstance(each, ScaledTensor)})
     return stored
 
@@ -35,8 +38,8 @@ def _summary(stored: Checkpoint) -> str:
     return f"{counted(len(stored), 'tensor')}, {size_text(_total_bytes(stored))}"
 
 
-def inspect(path: str, as_json: bool) -> int:
-    stored = _open_as_stored(path)
+def inspect(path: str, as_json: bool, options: Options) -> int:
+    stored = _open_as_stored(path, options)
     elements = sum(tensor.size for tensor in stored.values())
     if as_json:
         report = {
@@ -52,7 +55,7 @@ def inspect(path: str, as_json: bool) -> int:
         }
         print(json.dumps(report, indent=2))
         return SUCCESS
-    print(f"{printable(path)}: {stored.format}, {_summary(stored)}, {counted(elements, 'element')}")
+    print(f"{printable(redacted(path))}: {stored.format}, {_summary(stored)}, {counted(elements, 'element')}")
     rows = [
         (printable(key), f"{tensor.dtype.name:<9} {list(tensor.shape)!s:<18} {size_text(tensor.nbytes):>10}")
         for key, tensor in stored.items()
@@ -79,31 +82,43 @@ def _for_json(value: Any) -> Any:
     return value if fits else brief(value)
 
 
-def verify(path: str) -> int:
+def verify(path: str, options: Options) -> int:
     try:
-        stored = _open_as_stored(path)
+        stored = _open_as_stored(path, options)
     except MissingCheckpointError:
         raise
     except CheckpointError as error:
         print(printable(str(error)))
         return FINDING
     faults = {}
-    with progress("verify", _total_bytes(stored)) as advance:
+    boxes = {key: _boxes(tensor) for key, tensor in stored.items()}
+    reads = ((stored[key], box) for key in stored for box in boxes[key] or ())
+    with progress("verify", _total_bytes(stored)) as advance, fetching_boxes(reads):
         for key, tensor in stored.items():
             try:
-                for _, values in read_tiles(tensor, tensor.dtype):
+                for box in boxes[key] or boxes_to_read(tensor, tensor.dtype.itemsize):
+                    tensor.read_into(box, values := np.empty(box.shape, tensor.dtype))
                     advance(values.nbytes)
             except CheckpointError as error:
                 faults[key] = str(error)
     if faults:
         print(*map(printable, dict.fromkeys(faults.values())), sep="\n")
-        print(f"{printable(path)}: {len(faults):,} of {counted(len(stored), 'tensor')} cannot be read.")
+        print(
+            f"{printable(redacted(path))}: {len(faults):,} of {counted(len(stored), 'tensor')} cannot be read."
+        )
         return FINDING
     if stored.skipped:
         print(f"Not read, so not verified: {brief(list(stored.skipped))}")
     verdict = "Every hash matches." if stored.hashed else "The format has no hashes to show a changed value."
-    print(f"{printable(path)}: {_summary(stored)}, complete and readable. {verdict}")
+    print(f"{printable(redacted(path))}: {_summary(stored)}, complete and readable. {verdict}")
     return SUCCESS
+
+
+def _boxes(tensor: StoredTensor) -> list[Box] | None:
+    """None if its place in the files is damaged, which the read then reports."""
+    with contextlib.suppress(CheckpointError):
+        return boxes_to_read(tensor, tensor.dtype.itemsize)
+    return None
 
 
 def convert(
@@ -114,38 +129,26 @@ def convert(
     prefix: str,
     max_shard_size: int | None,
     force: bool,
+    like: str | None,
+    options: Options,
 ) -> int:
-    stored = _under(open_checkpoint(source), prefix)
+    stored = open_checkpoint(source, storage_options=options).under(prefix)
     format = format or ("pdparams" if target.endswith((".pdparams", ".pdopt")) else "safetensors")
-    if max_shard_size and (format != "safetensors" or target.endswith(".safetensors")):
+    if max_shard_size and (format == "pdparams" or target.endswith(".safetensors")):
         raise ArgumentError(
             "--max-shard-size splits a folder of safetensors. Name a folder, or leave it out."
         )
-    plan = plan_export(stored, target, format, dtype, max_shard_size)
+    plan = plan_export(
+        source, target, format, dtype, max_shard_size, prefix=prefix, like=like, options=options
+    )
     if (old := replaced_files(plan)) and not force:
         raise ArgumentError(f"{old[0]} exists. Pass --force to replace it, or choose another target.")
     write_files(plan)
     if others := [*stored.plain_values, *stored.skipped]:
         print(f"Left out what is not a tensor: {brief(others)}", file=sys.stderr)
-    size = size_text(sum(map(os.path.getsize, plan)))
+    size = size_text(sum(map(size_of, plan.values())))
     count = sum(not isinstance(part, bytes) for parts in plan.values() for part in parts)
-    print(f"{printable(target)}: {counted(count, 'tensor')} in {counted(len(plan), 'file')}, {size}.")
-    return SUCCESS
-
-
-def _under(stored: Checkpoint, prefix: str) -> Checkpoint:
-    """The entries whose keys start with the dotted name `prefix`, without it."""
-    if not prefix:
-        return stored
-    prefix = prefix if prefix.endswith((".", "/")) else f"{prefix}."
-
-    def taken(table: Mapping[str, Any]) -> dict[str, Any]:
-        return {key.removeprefix(prefix): table[key] for key in table if key.startswith(prefix)}
-
-    tensors, values, names, skipped = map(
-        taken, (stored, stored.plain_values, stored.parameter_names, stored.skipped)
+    print(
+        f"{printable(redacted(target))}: {counted(count, 'tensor')} in {counted(len(plan), 'file')}, {size}."
     )
-    if not tensors:
-        starts = sorted({key.split(".")[0] for key in stored})
-        raise ArgumentError(f"no tensor's key starts with {prefix!r}. The keys start with {brief(starts)}.")
-    return Checkpoint(stored.path, stored.format, tensors, values, names, skipped)
+    return SUCCESS

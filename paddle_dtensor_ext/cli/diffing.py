@@ -8,13 +8,22 @@ import numpy as np
 from ..errors import CheckpointError
 from ..storage import Checkpoint, StoredTensor, can_cast, open_checkpoint
 from ..storage.limits import brief
+from ..storage.paths import Options
 from ..storage.progress import progress
 from ..storage.tensors.tiles import TILE_BYTES, tiles
 from .output import FINDING, SUCCESS, counted, printable, type_text
 
 
-def diff(first: str, second: str, atol: float, rtol: float, ignore_dtype: bool, tensors_only: bool) -> int:
-    left, right = open_checkpoint(first), open_checkpoint(second)
+def diff(
+    first: str,
+    second: str,
+    atol: float,
+    rtol: float,
+    ignore_dtype: bool,
+    tensors_only: bool,
+    options: Options,
+) -> int:
+    left, right = (open_checkpoint(path, storage_options=options) for path in (first, second))
     entries = [_entries(stored, tensors_only) for stored in (left, right)]
     with progress("diff", sum(tensor.nbytes for key, tensor in left.items() if key in right)) as advance:
         found = list(_differences(entries[0], entries[1], atol, rtol, ignore_dtype, advance))

@@ -1,7 +1,10 @@
 """Exit codes, and sizes and names as people read and type them."""
 
 import argparse
+import contextlib
+import json
 import re
+from typing import Any
 
 from ..storage import StoredTensor
 
@@ -38,3 +41,11 @@ def tolerance(text: str) -> float:
     if not float(text) >= 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of zero or more")
     return float(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Its error leaves the text out, which may hold a secret."""
+    with contextlib.suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise argparse.ArgumentTypeError('expected a JSON object, such as {"anon": true}')

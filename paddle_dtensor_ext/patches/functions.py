@@ -34,15 +34,6 @@ def _apply(patcher: Patcher) -> None:
         local_map,
     ):
         patcher.wrap_everywhere((api, dist), adapter.__name__, adapter)
-    patcher.wrap(dist.ProcessMesh, "get_rank_by_dim_and_process_id", _coordinate)
-
-
-def _coordinate(stock: Any, mesh: Any, dim: Any, process_id: int) -> int:
-    """Paddle's raises with NumPy 2.4, and so does a shard_dataloader that shards."""
-    grid = convert.as_mesh(mesh)
-    if process_id not in grid or not (isinstance(dim, int) or dim in grid.names):
-        return stock(mesh, dim, process_id)
-    return grid.coordinates(process_id)[dim if isinstance(dim, int) else grid.names.index(dim)]
 
 
 def shard_tensor(

@@ -14,6 +14,7 @@ from ..runtime import hooks, tensors, world
 from ..runtime.patcher import Patcher
 from ..runtime.tensors import supported_spec
 from ..storage.limits import listed
+from ..storage.remote.redaction import redacted
 
 # These say how Paddle moves data between ranks and devices. We move none.
 _WITHOUT_EFFECT = ("coordinator_rank", "offload", "comm_method", "worker_groups")
@@ -47,7 +48,7 @@ def _load_state_dict(stock: Any, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)  # it knows the names that its static mode gives to master weights
     elif result.missing:
         warnings.warn(
-            f"load_state_dict: {path} lacks these keys, which keep their values:{listed(result.missing)}",
+            f"load_state_dict: {redacted(path)} lacks these keys, which keep their values:{listed(result.missing)}",
             stacklevel=3,
         )
 

@@ -115,6 +115,13 @@ TRAINING = Hook(
     "_ShardOptimizer.state_dict _ShardOptimizer._shard_accumulator",
     "Paddle builds lazy parameters and optimizer state whole on every rank.",
 )
+DATA_LOADER = Hook(
+    When.FIRST_USE,
+    "ShardDataloader.__iter__ ShardDataloader.__call__ ShardDataloader.__next__ BatchSampler.__iter__ "
+    "DistributedBatchSampler.__iter__ _get_mesh_and_placement _get_meshes_and_placements_for_list_input "
+    "_prepare_data_spec_from_dataloader ProcessMesh.get_rank_by_dim_and_process_id",
+    "A shard_dataloader does not know its position, and marks the wrong axis as the one that splits the batch.",
+)
 LAZY_DIST_MODEL = Hook(When.FIRST_USE, "DistModel.train", "The program needs the values of lazy parameters.")
 CPU_RANKS = Hook(
     When.FIRST_USE,
@@ -133,8 +140,7 @@ TO_STATIC = Hook(
 
 FUNCTIONS = Hook(
     When.INSTALL,
-    "shard_tensor reshard dtensor_from_fn dtensor_from_local dtensor_to_local unshard_dtensor local_map "
-    "ProcessMesh.get_rank_by_dim_and_process_id",
+    "shard_tensor reshard dtensor_from_fn dtensor_from_local dtensor_to_local unshard_dtensor local_map",
     "Programs that are written for paddle.distributed get our functions.",
 )
 LOAD_STATE_DICT = Hook(When.INSTALL, "load_state_dict", "Each rank reads only its boxes, from any format.")

@@ -180,7 +180,7 @@ def copy_box(target: paddle.Tensor, target_box: Box, source: paddle.Tensor, sour
             )
     else:
         for part, values in read(source, source_box):
-            _write_box(target, part.relative_to(source_box).placed_in(target_box), values)
+            write_box(target, part.relative_to(source_box).placed_in(target_box), values)
 
 
 def copy_into(target: paddle.Tensor, source: paddle.Tensor) -> None:
@@ -279,7 +279,7 @@ def _enqueue_copy(target: paddle.Tensor, target_box: Box, source: paddle.Tensor,
     native.load().enqueue_copy(target, target_box.start, source, source_box.start, target_box.shape, stream)
 
 
-def _write_box(tensor: paddle.Tensor, box: Box, values: np.ndarray) -> None:
+def write_box(tensor: paddle.Tensor, box: Box, values: np.ndarray) -> None:
     def produce(part: Box, out: np.ndarray) -> None:
         np.copyto(out, values[part.relative_to(box).view_index], casting="unsafe")
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..errors import CheckpointError
+from ..errors import ArgumentError, CheckpointError
 from .limits import brief
 from .tensors.base import StoredTensor
 
@@ -48,7 +48,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
     if it holds a tensor. `parameter_names` maps a key to Paddle's internal name, where the file records it.
     `skipped` gives the kind of each entry that is neither, such as a pickled object. `hashed` tells whether
     reads can be verified. `value_paths` gives the dict keys that a plain value's flat key was joined from.
-    `origin` is equal for two openings of the same files.
+    `origin` is equal for two openings of the same files. A load need not take the keys in `optional`.
     """
 
     def __init__(
@@ -70,6 +70,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self.hashed = hashed
         self.value_paths = value_paths or {key: tuple(key.split(".")) for key in self.plain_values}
         self.origin = path
+        self.optional: set[str] = set()
         self._tensors = tensors
 
     def __getitem__(self, key: str) -> StoredTensor:
@@ -82,6 +83,27 @@ class Checkpoint(Mapping[str, StoredTensor]):
     @property
     def unread_tensors(self) -> list[str]:
         return [key for key, kind in self.skipped.items() if kind.startswith(UNREAD_TENSOR)]
+
+    def under(self, prefix: str) -> Checkpoint:
+        """The entries whose keys start with the dotted name `prefix`, without it."""
+        if not prefix:
+            return self
+        prefix = prefix if prefix.endswith((".", "/")) else f"{prefix}."
+
+        def taken(table: Mapping[str, Any]) -> dict[str, Any]:
+            return {key.removeprefix(prefix): table[key] for key in table if key.startswith(prefix)}
+
+        tensors, values, names, skipped = map(
+            taken, (self, self.plain_values, self.parameter_names, self.skipped)
+        )
+        if not tensors:
+            starts = sorted({key.split(".")[0] for key in self})
+            raise ArgumentError(
+                f"no tensor's key starts with {prefix!r}. The keys start with {brief(starts)}."
+            )
+        part = Checkpoint(self.path, self.format, tensors, values, names, skipped, self.hashed)
+        part.origin = f"{self.origin} {prefix}"
+        return part
 
     def replace(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = {**self._tensors, **tensors}

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import errno
 import os
 import stat
 import traceback
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from ..errors import CheckpointError
 from .limits import brief
+from .paths import PathLike
+from .remote import reading
+from .remote.store import Entry
+from .remote.url import Url
 
 MAX_OPEN_FILES = 64
-PathLike = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
 _ANNEX_POINTER = b"/annex/objects/"
@@ -35,21 +37,22 @@ class UnreadableError(FileError):
 
 
 def damaged(path: PathLike, cause: object) -> FileError:
-    return FileError(
-        f"{os.fspath(path)} is damaged: {cause}. Copy or download it again, or use another save."
-    )
+    return FileError(f"{path} is damaged: {cause}. Copy or download it again, or use another save.")
 
 
 def unreadable(path: PathLike, error: OSError | ValueError) -> FileError:
-    name = os.fspath(path)
+    name = str(path)
     if isinstance(error, FileNotFoundError):
+        if isinstance(path, Url):
+            return FileError(f"{name} is missing. Check the URL, and that every file was copied there.")
         if os.path.islink(name):
             return FileError(f"{name} is missing: it links to {os.readlink(name)}, which does not exist.")
         return FileError(
             f"{name} is missing. Check the path, and that every file was copied to this machine."
         )
     kind = FileError if isinstance(error, IsADirectoryError | ValueError) else UnreadableError
-    return kind(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.")
+    remedy = " Check the URL, the credentials and the network." if isinstance(path, Url) else ""
+    return kind(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.{remedy}")
 
 
 @contextlib.contextmanager
@@ -62,7 +65,7 @@ def blaming(path: PathLike, key: object = None) -> Iterator[None]:
     except MemoryError as error:
         traceback.clear_frames(error.__traceback__)  # They hold what was parsed so far.
         raise UnreadableError(
-            f"{os.fspath(path)} is too large to open in the memory that this process may take. Raise its limit."
+            f"{path} is too large to open in the memory that this process may take. Raise its limit."
         ) from None
     except CheckpointError as error:
         raise damaged(path, error if key is None else f"for {brief(key)}, {error}") from None
@@ -81,15 +84,22 @@ class _Descriptor:
 class DataFile:
     """A file that is opened on first use and must not change afterwards.
 
-    `size` is the length that an index or manifest promises, if there is one.
+    `size` is the length that an index or manifest promises, if there is one. `url` is None for a local file.
     """
+
+    # Whether the name is never used for other content.
+    is_immutable = False
 
     _open: collections.deque[weakref.ref[DataFile]] = collections.deque()  # noqa: RUF012
 
     def __init__(self, path: PathLike, size: int | None = None) -> None:
-        self.path = os.path.join(os.getcwd(), path) if not os.path.isabs(path) else os.fspath(path)
+        self.url = path if isinstance(path, Url) else None
+        if isinstance(path, Url) or os.path.isabs(path):
+            self.path = str(path)
+        else:
+            self.path = os.path.join(os.getcwd(), path)
         self._size = size
-        self._modified: int | None = None
+        self._modified: int | str | None = None
         self._descriptor: _Descriptor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,20 +108,50 @@ class DataFile:
     @property
     def size(self) -> int:
         if self._size is None:
-            self.descriptor()
+            self.check()
         assert self._size is not None
         return self._size
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.path, self.size, None if self.is_immutable else self._modified
+
     def check(self) -> None:
         """Raise unless the file can be opened, has the right size, and is the one seen before."""
+        if self.url:
+            self._entry(self.url)
+            return
         descriptor = self.descriptor()
         try:
-            self._compare(os.fstat(descriptor.number))
+            status = os.fstat(descriptor.number)
         except OSError as error:
             raise unreadable(self.path, error) from error
+        self._compare(status.st_size, status.st_mtime_ns)
+
+    def _entry(self, url: Url, fresh: bool = False) -> Entry:
+        try:
+            entry = url.store.entry(url.path, fresh=fresh)
+        except OSError as error:
+            raise unreadable(url, error) from None
+        if entry is None or entry.is_folder:
+            raise unreadable(url, FileNotFoundError())
+        self._compare(entry.size, entry.version)
+        return entry
+
+    def _fetch_into(self, url: Url, offset: int, target: memoryview) -> None:
+        entry = self._entry(url)
+        if offset + len(target) > entry.size:
+            raise damaged(url, f"it is truncated, and ends before byte {offset + len(target):,}")
+        try:
+            reading.read_into(url, entry, offset, target)
+        except OSError as error:
+            raise unreadable(url, error) from None
 
     def read_into(self, offset: int, target: memoryview) -> None:
         """Fill `target`, a flat view of bytes."""
+        if self.url:
+            self._fetch_into(self.url, offset, target)
+            return
         descriptor = self.descriptor()
         try:
             while (count := os.preadv(descriptor.number, (target,), offset)) < len(target):
@@ -152,31 +192,40 @@ class DataFile:
             raise unreadable(self.path, error) from error
         if not stat.S_ISREG(status.st_mode):
             raise FileError(f"{self.path} is not a regular file. Copy the data into one.")
-        self._compare(status)
+        self._compare(status.st_size, status.st_mtime_ns)
         self._descriptor = descriptor
         self._open.append(weakref.ref(self))
         if len(self._open) > MAX_OPEN_FILES and (oldest := self._open.popleft()()):
             oldest._descriptor = None
         return descriptor
 
-    def _compare(self, status: os.stat_result) -> None:
-        if status.st_size == self._size and status.st_mtime_ns == self._modified:
+    def _compare(self, size: int, modified: int | str) -> None:
+        if size == self._size and modified == self._modified:
             return
-        if self._size is not None and status.st_size != self._size:
-            DataFile(self.path).refuse_pointer()
-            fault = "is truncated" if status.st_size < self._size else "has the wrong size"
-            raise damaged(self.path, f"it {fault}, with {status.st_size:,} bytes instead of {self._size:,}")
+        if self._size is not None and size != self._size:
+            DataFile(self.url or self.path).refuse_pointer()
+            fault = "is truncated" if size < self._size else "has the wrong size"
+            raise damaged(self.path, f"it {fault}, with {size:,} bytes instead of {self._size:,}")
         if self._modified is not None:
             raise FileError(f"{self.path} was changed after the checkpoint was opened. Open it again.")
-        self._size, self._modified = status.st_size, status.st_mtime_ns
+        self._size, self._modified = size, modified
 
 
-def sync_folder(folder: PathLike) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+class Span(NamedTuple):
+    file: DataFile
+    start: int
+    stop: int
+
+
+@contextlib.contextmanager
+def fetching(spans: Iterable[Span]) -> Iterator[None]:
+    """Around reads of `spans`, in their order. The remote ones are fetched ahead, unless a caller sees to that."""
+    remote = [] if reading.is_prefetching() else [(span, span.file.url) for span in spans if span.file.url]
+    if not remote:
+        yield
+        return
+    with reading.prefetching(reading.Extent(url, *span[1:]) for span, url in remote):
+        yield
+    # Bytes from a file that was replaced meanwhile belong to some other tensor.
+    for file, url in {span.file: url for span, url in remote if not span.file.is_immutable}.items():
+        file._entry(url, fresh=True)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
-from .files import DataFile, PathLike, UnreadableError, blaming
+from .files import DataFile, UnreadableError, blaming
 from .limits import MAX_HEADER_BYTES, MAX_HEADER_MEMORY, brief
+from .paths import PathLike
 
 ObjectMaker = Callable[[list[tuple[str, Any]]], Any]
 

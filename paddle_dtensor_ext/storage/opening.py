@@ -4,23 +4,26 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
-from stat import S_ISREG
 
 import xxhash
 
+from ..errors import CheckpointError
 from .contents import Checkpoint, merged
-from .files import DataFile, FileError, MissingCheckpointError, PathLike, unreadable
+from .files import DataFile, FileError, MissingCheckpointError, unreadable
+from .folders import exists, is_file, is_folder, names_in, snapshot_of
 from .formats import distcp, hub, static_parallel
 from .formats.native.reading import NativeCheckpoint, open_native
 from .formats.pdparams import flatten_pickle
 from .formats.safetensors import PIECE_FILE_PREFIX, is_safetensors
-from .paths import local_path
+from .paths import Options, PathLike, Place, options_for, place_of
 from .pickles.unpickling import is_pickle, unpickle
+from .remote import hub as remote_hub
+from .remote.url import Url
+from .tensors.base import REMOTE
 from .tensors.scaled import scaled_tensors
 
 # Asked first, with any file or folder; each returns None for what is not its own.
-_OWN_FORMATS: tuple[Callable[[Path], Checkpoint | None], ...] = (open_native,)
+_OWN_FORMATS: tuple[Callable[[Place], Checkpoint | None], ...] = (open_native,)
 
 _HEAD_BYTES = 1024
 _FLEET_NAME = re.compile(
@@ -29,64 +32,69 @@ _FLEET_NAME = re.compile(
 _TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46")
 
 
-def open_checkpoint(path: PathLike) -> Checkpoint:
+def open_checkpoint(path: PathLike, *, storage_options: Options = None) -> Checkpoint:
     """Open a checkpoint file or folder, of any known format, as a mapping from keys to lazy stored tensors.
 
-    Reads headers only, and does not communicate. A stored tensor has `.shape`, `.dtype` and `.numpy()`;
-    slices, `.T`, `.transpose` and `.reshape` give views that read nothing until they are loaded.
+    `path` may be an fsspec URL or `hf://owner/name`. Reads headers only, and does not communicate. A stored
+    tensor has `.shape`, `.dtype` and `.numpy()`; slices, `.T`, `.transpose` and `.reshape` give views that read
+    nothing until they are loaded.
 
     >>> dtx.checkpoint.export({"qkv": np.arange(12).reshape(2, 6)}, "model.safetensors")
     >>> dtx.checkpoint.open("model.safetensors")["qkv"][:, 2:4].T.numpy().tolist()
     [[2, 8], [3, 9]]
     """
-    path = local_path(path)
-    checkpoint = _open(path)
-    checkpoint.origin = checkpoint.save_id if isinstance(checkpoint, NativeCheckpoint) else _identity(path)
-    origins = frozenset([checkpoint.origin])
-    tensors = dict(checkpoint.items())
-    for tensor in tensors.values():
-        tensor.origins = origins
-    checkpoint.replace(scaled_tensors(tensors, checkpoint.skipped, path if path.is_dir() else path.parent))
+    if not remote_hub.is_repository(path):
+        return open_place(snapshot_of(place_of(path, storage_options)))
+    cached = remote_hub.download(str(path), options_for(path, storage_options))
+    # The cache's path ends in the commit, so machines with caches of their own can tell that they agree.
+    checkpoint = open_place(cached, origin=str(cached).rpartition("/snapshots/")[2])
+    checkpoint.path = str(path)
     return checkpoint
 
 
-def _identity(path: Path) -> str:
+def open_place(path: Place, origin: str | None = None) -> Checkpoint:
+    checkpoint = _open(path)
+    checkpoint.origin = (
+        checkpoint.save_id if isinstance(checkpoint, NativeCheckpoint) else origin or _identity(path)
+    )
+    origins = frozenset([checkpoint.origin, *([REMOTE] if isinstance(path, Url) else [])])
+    tensors = dict(checkpoint.items())
+    for tensor in tensors.values():
+        tensor.origins = origins
+    checkpoint.replace(scaled_tensors(tensors, checkpoint.skipped, path if is_folder(path) else path.parent))
+    return checkpoint
+
+
+def _identity(path: Place) -> str:
     """Of a file, a folder or a prefix: its place, and the sizes and times of its files."""
     path = path.resolve()
-    folder, start = (path, "") if path.is_dir() else (path.parent, path.name)
-    state = xxhash.xxh3_128(os.fsencode(path))
-    for name in [start] if path.is_file() else _names_in(folder):
-        with contextlib.suppress(OSError):
-            if name.startswith(start) and S_ISREG((status := os.stat(folder / name)).st_mode):
-                state.update(f"{name!a} {status.st_size} {status.st_mtime_ns}".encode())
+    folder, start = (path, "") if is_folder(path) else (path.parent, path.name)
+    state = xxhash.xxh3_128(os.fsencode(str(path)))
+    for name in [start] if is_file(path) else names_in(folder):
+        with contextlib.suppress(CheckpointError):
+            if name.startswith(start) and is_file(folder / name):
+                state.update(ascii(DataFile(folder / name).identity).encode())
     return state.hexdigest()
 
 
-def _open(path: Path) -> Checkpoint:
+def _open(path: Place) -> Checkpoint:
     for reader in _OWN_FORMATS:
         if (found := reader(path)) is not None:
             return found
-    if os.path.isdir(path):
+    if is_folder(path):
         return _open_folder(path)
-    return _open_file(path) if os.path.lexists(path) else _open_prefix(path)
+    return _open_file(path) if exists(path) else _open_prefix(path)
 
 
-def _names_in(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError as error:
-        raise unreadable(folder, error) from error
-
-
-def _open_file(path: Path) -> Checkpoint:
+def _open_file(path: Place) -> Checkpoint:
     # One rank's file stands for its whole checkpoint: alone, its pieces would pass for tensors.
     if match := distcp.DATA_NAME.fullmatch(path.name):
         metadata = path.with_name(f"{match[1]}.metadata")
-        if match[2] == "distcp" or os.path.exists(metadata):
+        if match[2] == "distcp" or exists(metadata):
             return distcp.open_distcp(metadata)
     match = static_parallel.RANK_FILE.fullmatch(path.name)
-    if match and os.path.exists(path.with_suffix(".pdattr")):
-        return static_parallel.open_static(path.parent, match[1], _names_in(path.parent))
+    if match and exists(path.with_suffix(".pdattr")):
+        return static_parallel.open_static(path.parent, match[1], names_in(path.parent))
     file = DataFile(path)
     head = file.read(0, _HEAD_BYTES)
     if is_safetensors(head):
@@ -112,9 +120,9 @@ def _open_file(path: Path) -> Checkpoint:
     )
 
 
-def _open_prefix(path: Path) -> Checkpoint:
+def _open_prefix(path: Place) -> Checkpoint:
     """Paddle's own loaders take the common start of a checkpoint's file names."""
-    names = _names_in(path.parent) if os.path.isdir(path.parent) else []
+    names = names_in(path.parent) if is_folder(path.parent) else []
     if path.name in static_parallel.static_prefixes(names):
         return static_parallel.open_static(path.parent, path.name, names)
     files = [
@@ -125,8 +133,8 @@ def _open_prefix(path: Path) -> Checkpoint:
     return merged(str(path), [("", _open_file(file)) for file in files])
 
 
-def _open_folder(folder: Path) -> Checkpoint:
-    names = _names_in(folder)
+def _open_folder(folder: Place) -> Checkpoint:
+    names = names_in(folder)
     if any(name.startswith(PIECE_FILE_PREFIX) for name in names):
         raise FileError(f"{folder} holds a save that never finished: it has no manifest. Use an earlier one.")
     if metadata := distcp.newest_metadata(folder, names):
@@ -154,14 +162,14 @@ def _open_folder(folder: Path) -> Checkpoint:
     return _open_file(folder / _only(folder, candidates))
 
 
-def _holds_tensors(path: Path) -> bool:
-    if not os.path.isfile(path):
+def _holds_tensors(path: Place) -> bool:
+    if not is_file(path):
         return False
     head = DataFile(path).read(0, _HEAD_BYTES)
     return is_safetensors(head) or is_pickle(head)
 
 
-def _only(folder: Path, names: list[str]) -> str:
+def _only(folder: Place, names: list[str]) -> str:
     if len(names) > 1:
         raise FileError(f"{folder} holds several checkpoints ({_listing(names)}). Give the path of one.")
     return names[0]

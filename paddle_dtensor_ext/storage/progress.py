@@ -10,7 +10,7 @@ DELAY_SECONDS = 1.0
 @contextlib.contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
     """Yields a function to call with each count of bytes done. Shows only on a terminal, after a delay."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not total_bytes or sys.stderr is None or not sys.stderr.isatty():
         yield lambda count: None
         return
     from tqdm import tqdm

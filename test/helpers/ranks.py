@@ -120,3 +120,6 @@ def _import_for_ranks():
     import paddle  # noqa: F401
     import pytest  # noqa: F401
     import scipy.stats  # noqa: F401
+
+    with contextlib.suppress(ImportError):
+        import s3fs  # noqa: F401

@@ -6,7 +6,6 @@ import collections
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from ...layout import Box, Shape
 from ..contents import Checkpoint
 from ..files import DataFile, FileError, blaming
 from ..limits import brief, checked_shape
+from ..paths import Place
 from ..pickles.pickled import Instance
 from ..pickles.unpickling import unpickle
 from ..tensors.base import StoredTensor
@@ -40,7 +40,7 @@ class _Chunk(NamedTuple):
     file: str
 
 
-def newest_metadata(folder: Path, names: Sequence[str]) -> Path | None:
+def newest_metadata(folder: Place, names: Sequence[str]) -> Place | None:
     """The metadata file of the highest id, or None if the folder is not of this format."""
     saves = {int(match[1]): name for name in names if (match := METADATA_NAME.fullmatch(name))}
     written = [
@@ -63,7 +63,7 @@ def is_metadata(root: object) -> bool:
     return isinstance(root, Instance) and root.name.endswith(".metadata.Metadata")
 
 
-def open_distcp(path: Path, root: Any = None) -> Checkpoint:
+def open_distcp(path: Place, root: Any = None) -> Checkpoint:
     """`root` is the content of the metadata file at `path`, if that has been read."""
     root = unpickle(DataFile(path))[0] if root is None else root
     with blaming(path):
@@ -135,7 +135,7 @@ def _disjoint_parts(pieces: list[_Chunk]) -> Iterator[tuple[Box, _Chunk, int]]:
 class _DataFiles:
     """The ranks' files. Each is opened when a read first needs it, and then compared with the metadata."""
 
-    def __init__(self, metadata: Path, storage: dict[Any, Any]) -> None:
+    def __init__(self, metadata: Place, storage: dict[Any, Any]) -> None:
         self._metadata = metadata
         self._places: dict[tuple[Any, ...], str] = {}
         self._keys_in: dict[str, set[str]] = collections.defaultdict(set)

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Container, Sequence
 
 from ..contents import Checkpoint
 from ..files import DataFile, FileError, damaged
 from ..json_text import read_json
 from ..limits import MAX_TENSORS, brief
+from ..paths import Place
 from ..tensors.base import StoredTensor
 from .pdparams import open_pickle
 from .safetensors import PIECE_MARKER, is_safetensors, read_header
@@ -16,6 +16,17 @@ from .safetensors import PIECE_MARKER, is_safetensors, read_header
 SHARD_NAME = re.compile(r"(.+)-[0-9]+-of-([0-9]+)(\.safetensors|\.pdparams)")
 # Master weights have their parameters' keys, so they get the prefix that they have in a .pdopt.
 _FAMILY_PREFIXES = {"model": "", "peft_model": "", "optimizer": "", "master_weights": "master_weights."}
+# Buffers that hub models once stored, and that today's code computes or has no use for.
+_LEFTOVER = re.compile(
+    r"(.*\.)?(\w*att(n|ention)\.(bias|masked_bias|causal_mask)|position_ids|num_batches_tracked"
+    r"|rotary_emb\.(inv_freq|cos_cached|sin_cached))"
+)
+
+
+def is_leftover(key: str, keys: Container[str]) -> bool:
+    """An `attn.bias` is a causal mask, unless it has a weight beside it."""
+    is_bias = key.endswith(".bias") and key.removesuffix("bias") + "weight" in keys
+    return bool(_LEFTOVER.fullmatch(key)) and not is_bias
 
 
 def is_json(head: bytes | bytearray) -> bool:
@@ -32,13 +43,13 @@ def open_safetensors(file: DataFile) -> Checkpoint:
     return Checkpoint(file.path, "safetensors", header.tensors, skipped=header.skipped)
 
 
-def open_data_file(path: Path) -> Checkpoint:
+def open_data_file(path: Place) -> Checkpoint:
     """A file that an index or Paddle's metadata names: safetensors or a pickle."""
     file = DataFile(path)
     return open_safetensors(file) if is_safetensors(file.read(0, 1024)) else open_pickle(file)
 
 
-def read_index(path: Path) -> dict[str, str]:
+def read_index(path: Place) -> dict[str, str]:
     """Each key's file, relative to the index."""
     index = read_json(path)
     weight_map = index.get("weight_map") if isinstance(index, dict) else None
@@ -54,7 +65,7 @@ def read_index(path: Path) -> dict[str, str]:
     return weight_map
 
 
-def open_index(path: Path) -> Checkpoint:
+def open_index(path: Place) -> Checkpoint:
     weight_map = read_index(path)
     shards = {name: open_data_file(path.parent / name) for name in dict.fromkeys(weight_map.values())}
     tensors: dict[str, StoredTensor] = {}
@@ -71,7 +82,7 @@ def open_index(path: Path) -> Checkpoint:
     return Checkpoint(str(path), "index", tensors, parameter_names=names, skipped=skipped)
 
 
-def families(folder: Path, names: Sequence[str]) -> list[tuple[str, Path]]:
+def families(folder: Place, names: Sequence[str]) -> list[tuple[str, Place]]:
     """The key prefix and the file of each well-known family of tensors in a folder."""
     indexes = [name for name in names if ".index." in name]
     for match in filter(None, map(SHARD_NAME.fullmatch, names)):

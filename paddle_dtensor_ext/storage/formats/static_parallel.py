@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from ...errors import CheckpointError, LayoutError
@@ -11,6 +10,7 @@ from ...layout import Box, Mesh
 from ..contents import UNREAD_TENSOR, Checkpoint
 from ..files import DataFile, FileError, blaming
 from ..limits import brief, checked_shape
+from ..paths import Place
 from ..pickles.unpickling import unpickle
 from ..tensors.base import StoredTensor
 from ..tensors.pieces import PiecedTensor, Tiling
@@ -23,14 +23,14 @@ def static_prefixes(names: Sequence[str]) -> list[str]:
     return sorted({match[1] for name in names if (match := RANK_FILE.fullmatch(name))})
 
 
-def open_static(folder: Path, prefix: str, names: Sequence[str]) -> Checkpoint:
+def open_static(folder: Place, prefix: str, names: Sequence[str]) -> Checkpoint:
     matches = [match for name in names if (match := RANK_FILE.fullmatch(name)) and match[1] == prefix]
     suffixes = sorted({match[3] for match in matches} - {"pdattr"} | {"pdparams"}, reverse=True)
 
-    def path_of(rank: int, suffix: str) -> Path:
+    def path_of(rank: int, suffix: str) -> Place:
         return folder / f"{prefix}_dist{rank}.{suffix}"
 
-    attributes: dict[str, tuple[Path, Any]] = {}
+    attributes: dict[str, tuple[Place, Any]] = {}
     held: dict[str, dict[int, StoredTensor]] = {}
     ranks = range(max(int(match[2]) for match in matches) + 1)
     for rank in ranks:

@@ -161,6 +161,9 @@ class _TextTensor(StoredTensor):
     def _files(self, box: Box) -> Iterable[DataFile]:
         return (self._payload.file,)
 
+    def _form(self) -> object:
+        return self._payload.file.identity, self._payload.offset
+
 
 def call(file: DataFile, function: object, arguments: object) -> Any:
     """What `function(*arguments)` stands for."""

@@ -6,6 +6,7 @@ import abc
 import itertools
 import math
 import operator
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,13 +15,15 @@ import numpy as np
 from ... import dtypes
 from ...errors import ArgumentError, ArgumentTypeError
 from ...layout import Box, Shape
-from ..files import DataFile
+from ..files import DataFile, Span, fetching
 from .indexing import Selection, flat_index, permutation, reshape_groups, resolve_shape, run_boxes, select
 
 # Each stacked view holds at most one buffer of this size.
 VIEW_BUFFER_BYTES = 2 << 20
 # Below this size, reading unwanted neighbours costs less than another read.
 _SMALL_READ_BYTES = 32 << 10
+# Among the origins of a tensor that reads from behind a URL.
+REMOTE = "remote"
 
 
 def can_cast(stored: np.dtype, target: np.dtype) -> bool:
@@ -45,7 +48,8 @@ def copy_cast(out: np.ndarray, values: np.ndarray) -> None:
 class StoredTensor(abc.ABC):
     """A tensor in a checkpoint. Indexing, `.T`, `transpose` and `reshape` give views and read nothing.
 
-    A subclass implements `_read` and `_files`, which get a box that is in range and not empty.
+    A subclass implements `_read`; a view also `_parts` and `_form`, and a tensor in a file `_files` and `spans`.
+    They get a box that is in range and not empty.
     `origins` has the `origin` of each opened checkpoint that it reads from.
     """
 
@@ -67,6 +71,10 @@ class StoredTensor(abc.ABC):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def is_remote(self) -> bool:
+        return REMOTE in self.origins
 
     @property
     def T(self) -> StoredTensor:
@@ -119,7 +127,10 @@ class StoredTensor(abc.ABC):
             raise ArgumentTypeError(
                 f"read_into: {self.dtype} is stored, and only floats are cast, so it cannot fill {out.dtype}."
             )
-        if out.size:
+        if out.size and self.is_remote:
+            with fetching(self.spans(box, verify)):
+                self._read(box, out, verify)
+        elif out.size:
             self._read(box, out, verify)
 
     def files(self, box: Box | None = None) -> set[DataFile]:
@@ -141,6 +152,20 @@ class StoredTensor(abc.ABC):
         """The dims from the slowest to the fastest in the file. A hint for reading in parts."""
         return tuple(range(self.ndim))
 
+    def spans(self, box: Box, verify: bool) -> Iterable[Span]:
+        """The ranges of files that a read of `box` stays within, in the order of the read."""
+        return (span for base, part in self._parts(box) for span in base.spans(part, verify))
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        """For each dim, the indices at which another stored piece begins. A hint for reading in parts."""
+        return [()] * self.ndim
+
+    def signature(self) -> tuple[Any, ...]:
+        """Equal, on any rank, for two tensors that take the same elements from the same files."""
+        parts = self._parts(Box.whole(self.shape)) if self.size else ()
+        bases = [(base.signature(), part) for base, part in parts]
+        return type(self).__name__, self.shape, self.dtype.name, self._form(), bases
+
     def __repr__(self) -> str:
         return f"StoredTensor(shape={list(self.shape)}, dtype={self.dtype.name})"
 
@@ -157,8 +182,16 @@ class StoredTensor(abc.ABC):
     @abc.abstractmethod
     def _read(self, box: Box, out: np.ndarray, verify: bool) -> None: ...
 
-    @abc.abstractmethod
-    def _files(self, box: Box) -> Iterable[DataFile]: ...
+    def _parts(self, box: Box) -> Iterable[tuple[StoredTensor, Box]]:
+        """The tensors that a view reads for `box`, each with its box."""
+        return ()
+
+    def _form(self) -> object:
+        """What the signature needs beside the parts. By default, no other tensor is known to be the same."""
+        return uuid.uuid4()
+
+    def _files(self, box: Box) -> Iterable[DataFile]:
+        return (file for base, part in self._parts(box) for file in base._files(part))
 
 
 class ArrayTensor(StoredTensor):
@@ -177,9 +210,6 @@ class ArrayTensor(StoredTensor):
             return
         for part in Box.whole(out.shape).chunks(VIEW_BUFFER_BYTES // 4):
             copy_cast(out[part.view_index], values[part.view_index])
-
-    def _files(self, box: Box) -> Iterable[DataFile]:
-        return ()
 
 
 class _Reinterpreted(StoredTensor):
@@ -201,8 +231,14 @@ class _Reinterpreted(StoredTensor):
             self._base._read(part, bits, verify)
             copy_cast(out[part.relative_to(box).view_index], bits.view(self.dtype))
 
-    def _files(self, box: Box) -> Iterable[DataFile]:
-        return self._base._files(box)
+    def _parts(self, box: Box) -> Iterable[tuple[StoredTensor, Box]]:
+        return [(self._base, box)]
+
+    def _form(self) -> object:
+        return ()
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        return self._base.cuts()
 
 
 class _Transposed(StoredTensor):
@@ -222,8 +258,14 @@ class _Transposed(StoredTensor):
     def _read(self, box: Box, out: np.ndarray, verify: bool) -> None:
         self._base._read(self._in_base(box), out.transpose(self._inverse), verify)
 
-    def _files(self, box: Box) -> Iterable[DataFile]:
-        return self._base._files(self._in_base(box))
+    def _parts(self, box: Box) -> Iterable[tuple[StoredTensor, Box]]:
+        return [(self._base, self._in_base(box))]
+
+    def _form(self) -> object:
+        return self._inverse
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        return [cuts for _, cuts in sorted(zip(self._inverse, self._base.cuts(), strict=True))]
 
 
 class _Sliced(StoredTensor):
@@ -258,8 +300,17 @@ class _Sliced(StoredTensor):
             self._base._read(cover, buffer, verify)
             out[part.relative_to(box).view_index] = buffer[steps]
 
-    def _files(self, box: Box) -> Iterable[DataFile]:
-        return self._base._files(self._cover(box))
+    def _parts(self, box: Box) -> Iterable[tuple[StoredTensor, Box]]:
+        return [(self._base, self._cover(box))]
+
+    def _form(self) -> object:
+        return self._selection
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        return [
+            sorted(-((taken.start - cut + (taken.step < 0)) // taken.step) for cut in cuts)
+            for taken, cuts in zip(self._selection, self._base.cuts(), strict=True)
+        ]
 
 
 class _Reshaped(StoredTensor):
@@ -322,8 +373,25 @@ class _Reshaped(StoredTensor):
             self._read_cover(cover, buffer, verify)
             out[part.relative_to(box).view_index] = buffer[part.relative_to(cover).view_index]
 
-    def _files(self, box: Box) -> Iterable[DataFile]:
-        return (file for part, _ in self._runs(self._cover(box)) for file in self._base._files(part))
+    def _parts(self, box: Box) -> Iterable[tuple[StoredTensor, Box]]:
+        return ((self._base, part) for part, _ in self._runs(self._cover(box)))
+
+    def _form(self) -> object:
+        return ()
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        """A cut in the outermost dim of a group falls between two indices here, or inside one."""
+        cuts: list[Sequence[int]] = [()] * self.ndim
+        base_cuts = self._base.cuts()
+        for group, base_group in self._groups:
+            dim = next((dim for dim in range(self.ndim)[group] if self.shape[dim] > 1), None)
+            for outer in [dim for dim in range(self._base.ndim)[base_group] if self._base.shape[dim] > 1][:1]:
+                assert dim is not None
+                ratio = self.shape[dim] / self._base.shape[outer]
+                cuts[dim] = sorted(
+                    {to(cut * ratio) for cut in base_cuts[outer] for to in (math.floor, math.ceil)}
+                )
+        return cuts
 
 
 def _bounded_covers(box: Box, cover_of: Callable[[Box], Box], itemsize: int) -> Iterator[tuple[Box, Box]]:

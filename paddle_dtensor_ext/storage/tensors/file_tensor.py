@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ...layout import Box, Shape
-from ..files import DataFile, damaged
+from ..files import DataFile, Span, damaged
 from ..hashing import MAX_BLOCK_BYTES, BlockHashes, digest
 from ..limits import brief
 from .base import StoredTensor, copy_cast
+from .indexing import flat_index
 from .scatter import scatter_rows
 
 # What passes through the buffer at a time: it should still be in the CPU's cache when it is copied out.
@@ -58,6 +59,16 @@ class FileTensor(StoredTensor):
 
     def _files(self, box: Box) -> Iterable[DataFile]:
         return (self.file,)
+
+    def _form(self) -> object:
+        return self.file.identity, self.offset
+
+    def spans(self, box: Box, verify: bool) -> Iterable[Span]:
+        start = flat_index(box.start, self.shape) * self.dtype.itemsize
+        stop = (flat_index(tuple(end - 1 for end in box.stop), self.shape) + 1) * self.dtype.itemsize
+        block = self.hashes.block_bytes if self.hashes and verify else 1
+        start, stop = start - start % block, min(stop + -stop % block, self.nbytes)
+        return [Span(self.file, self.offset + start, self.offset + stop)]
 
     def _read(self, box: Box, out: np.ndarray, verify: bool) -> None:
         strides: Shape = ()
@@ -106,7 +117,9 @@ class _Reader:
                 file.read_into(offset + row * stride, target[row * row_span : (row + 1) * row_span])
             return
         if plain_rows and not far_apart and row_span >= MIN_SCATTER_BYTES and rows >= _MIN_SCATTER_ROWS:
-            done = scatter_rows(file, offset, stride, out) if out[:1].flags.c_contiguous else 0
+            done = (
+                scatter_rows(file, offset, stride, out) if out[:1].flags.c_contiguous and not file.url else 0
+            )
         if len(strides) > 1 and (far_apart or row_span > WINDOW_BYTES):
             for row in range(done, rows):
                 self.read(start + row * stride, strides[1:], out[row])

@@ -12,7 +12,6 @@ import numpy as np
 
 from ...errors import ArgumentError, ArgumentTypeError, CheckpointError
 from ...layout import Box, Shape
-from ..files import DataFile
 from .base import StoredTensor
 
 _MAX_CORNERS = 1 << 22
@@ -95,9 +94,18 @@ class PiecedTensor(StoredTensor):
         for number, in_piece, in_box in overlaps:
             self._piece(number)._read(in_piece, out if len(overlaps) == 1 else out[in_box.slices], verify)
 
-    def _files(self, box: Box) -> Iterable[DataFile]:
-        for number, in_piece, _ in self.tiling.overlaps(box):
-            yield from self._piece(number)._files(in_piece)
+    def _parts(self, box: Box) -> Iterable[tuple[StoredTensor, Box]]:
+        return ((self._piece(number), in_piece) for number, in_piece, _ in self.tiling.overlaps(box))
+
+    def _form(self) -> object:
+        return tuple(self.tiling.boxes)
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        cuts: list[set[int]] = [set() for _ in self.shape]
+        for number, box in enumerate(self.tiling.boxes):
+            for dim, inner in enumerate(self._piece(number).cuts() if box.size else ()):
+                cuts[dim].update(box.start[dim] + cut for cut in (0, *inner) if 0 <= cut < box.shape[dim])
+        return list(map(sorted, cuts))
 
 
 def concat(stored_tensors: Iterable[StoredTensor], axis: int = 0) -> StoredTensor:

@@ -9,7 +9,7 @@ from ... import dtypes
 from ...errors import CheckpointError
 from ...layout import Box
 from ..limits import brief
-from .base import StoredTensor
+from .base import StoredTensor, copy_cast
 from .tiles import read_tiles
 
 _CHECKED_AT_ONCE = 1 << 17
@@ -27,16 +27,37 @@ def may_overflow(stored: np.dtype, target: np.dtype) -> bool:
 def require_in_range(key: str, tensor: StoredTensor, dtype: np.dtype, verify: bool = True) -> None:
     """Read `tensor`, and raise if a cast to `dtype` would make a finite value infinite, or either NaN."""
     for _, tile in read_tiles(tensor, tensor.dtype, verify):
-        flat = tile.reshape(-1)
-        for start in range(0, flat.size, _CHECKED_AT_ONCE):
-            if (value := _first_overflow(flat[start : start + _CHECKED_AT_ONCE], dtype)) is not None:
-                raise CheckpointError(
-                    f"{brief(key)} holds {value:g}, which overflows {dtype.name}: its largest value is "
-                    f"{_largest(dtype):g}. Use a wider type for this tensor."
-                )
-    if tensor.size:  # Some tensors refuse a type whatever their values are.
-        corner = Box.whole((1,) * tensor.ndim)
-        tensor.read_into(corner, np.empty(corner.shape, dtype), verify=False)
+        _require_values_in_range(key, tile, dtype)
+    if tensor.size:
+        _require_type(tensor, Box.whole(tensor.shape), dtype)
+
+
+def _require_type(tensor: StoredTensor, box: Box, dtype: np.dtype) -> None:
+    """Some tensors refuse a type whatever their values are."""
+    corner = Box.at(box.start, (1,) * tensor.ndim)
+    tensor.read_into(corner, np.empty(corner.shape, dtype), verify=False)
+
+
+def read_in_range(key: str, tensor: StoredTensor, box: Box, out: np.ndarray, verify: bool = True) -> None:
+    """`read_into` with that check on the way, for bytes that should not be read twice."""
+    if not may_overflow(tensor.dtype, out.dtype):
+        tensor.read_into(box, out, verify)
+        return
+    values = np.empty(box.shape, tensor.dtype)
+    tensor.read_into(box, values, verify)
+    _require_values_in_range(key, values, out.dtype)
+    _require_type(tensor, box, out.dtype)
+    copy_cast(out, values)
+
+
+def _require_values_in_range(key: str, values: np.ndarray, dtype: np.dtype) -> None:
+    flat = values.reshape(-1)
+    for start in range(0, flat.size, _CHECKED_AT_ONCE):
+        if (value := _first_overflow(flat[start : start + _CHECKED_AT_ONCE], dtype)) is not None:
+            raise CheckpointError(
+                f"{brief(key)} holds {value:g}, which overflows {dtype.name}: its largest value is "
+                f"{_largest(dtype):g}. Use a wider type for this tensor."
+            )
 
 
 def _first_overflow(values: np.ndarray, dtype: np.dtype) -> float | None:

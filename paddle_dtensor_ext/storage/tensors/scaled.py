@@ -1,17 +1,16 @@
 """FP8 weights that are stored with a scale. Their value is the product."""
 
-import os
 from collections.abc import Container, Iterable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from ... import dtypes
 from ...errors import CheckpointError
 from ...layout import Box, Shape
-from ..files import DataFile
+from ..folders import is_file
 from ..json_text import read_json
 from ..limits import brief
+from ..paths import Place
 from .base import VIEW_BUFFER_BYTES, StoredTensor
 
 # Despite its name, the first is a factor too.
@@ -72,8 +71,17 @@ class ScaledTensor(StoredTensor):
             values *= factors
             out[part.relative_to(box).view_index] = values
 
-    def _files(self, box: Box) -> Iterable[DataFile]:
-        return (*self.unscaled._files(box), *self._factors()[0].files())
+    def _parts(self, box: Box) -> Iterable[tuple[StoredTensor, Box]]:
+        scale, lengths = self._factors()
+        first = tuple(low // length for low, length in zip(box.start, lengths, strict=True))
+        last = tuple(-(-high // length) for high, length in zip(box.stop, lengths, strict=True))
+        return [(self.unscaled, box), (scale, Box(first, last))]
+
+    def _form(self) -> object:
+        return self._block
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        return self.unscaled.cuts()
 
 
 def _block_length(size: int, count: int, given: int | None) -> int:
@@ -85,7 +93,7 @@ def _block_length(size: int, count: int, given: int | None) -> int:
 
 
 def scaled_tensors(
-    tensors: Mapping[str, StoredTensor], skipped: Container[str], folder: Path | None = None
+    tensors: Mapping[str, StoredTensor], skipped: Container[str], folder: Place | None = None
 ) -> dict[str, ScaledTensor]:
     """What stands for each FP8 tensor that has a scale beside it. `folder` may hold the model's config."""
     scale_keys = {
@@ -101,8 +109,8 @@ def scaled_tensors(
     }
 
 
-def _configured_block(path: Path) -> Shape:
-    match read_json(path) if os.path.isfile(path) else None:
+def _configured_block(path: Place) -> Shape:
+    match read_json(path) if is_file(path) else None:
         case {"quantization_config": {"weight_block_size": Sequence() as block}} if all(
             type(length) is int and length > 0 for length in block
         ):

@@ -20,7 +20,7 @@ from support import S, mesh_of, sharded
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint
-from paddle_dtensor_ext.storage.formats.native.folder import Claim
+from paddle_dtensor_ext.storage.formats.native.folder import claim_of
 from paddle_dtensor_ext.testing import RankFailure, run_ranks
 
 OPERATIONS = ("mkdir", "open", "write", "fsync", "close", "replace", "unlink", "rmdir")
@@ -187,7 +187,7 @@ def test_50_sigkills_at_random_moments_each_leave_a_whole_checkpoint(tmp_path):
 def test_the_pieces_of_an_unfinished_save_never_open(tmp_path, opened):
     checkpoint.save(state_at(1), tmp_path)
     (tmp_path / "dtx-manifest.json").unlink()
-    Claim(tmp_path).lock.touch()
+    claim_of(tmp_path).lock.touch()
     assert checkpoint.latest(tmp_path) is None
     (path,) = [tmp_path] if opened == "folder" else tmp_path.glob("*.safetensors")
     with pytest.raises(dtx.DTensorError, match="never finished"):
@@ -195,7 +195,7 @@ def test_the_pieces_of_an_unfinished_save_never_open(tmp_path, opened):
 
 
 def test_a_folder_that_another_job_is_saving_into_is_refused(tmp_path):
-    claim = Claim(tmp_path)
+    claim = claim_of(tmp_path)
     claim.take()
 
     def check():
@@ -203,7 +203,7 @@ def test_a_folder_that_another_job_is_saving_into_is_refused(tmp_path):
             checkpoint.save({"step": 1}, tmp_path)
 
     run_ranks(check, 2)
-    assert os.listdir(tmp_path) == [claim.lock.name]
+    assert sorted(os.listdir(tmp_path)) == [claim.draft.name, claim.lock.name]
     claim.release()
 
 

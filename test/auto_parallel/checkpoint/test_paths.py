@@ -22,7 +22,14 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize(
     "path",
-    ["memory://x", Path("s3://b/k"), "cache::gs://b", "out/s3://b/k", "~no-such-user/run", "out/~/run"],
+    [
+        "no-such-scheme://x",
+        Path("s3://b/k"),
+        "cache::memory://b",
+        "out/s3://b/k",
+        "~no-such-user/run",
+        "out/~/run",
+    ],
     ids=str,
 )
 def test_what_names_no_local_place_is_refused(tmp_path, monkeypatch, call, path):

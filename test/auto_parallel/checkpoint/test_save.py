@@ -354,7 +354,7 @@ def test_a_rank_that_dies_in_a_save_fails_the_others_and_spares_the_old_checkpoi
     [
         ("file", None, "exists and is not a folder"),
         ("file/inside", None, "file/inside cannot be written"),
-        ("s3://bucket/run", None, "not a path in the file system"),
+        ("s3:/bucket/run", None, "a URL that was taken for a local path"),
         (None, None, "the path is None"),
         ("run", 0, "keep is 0"),
         ("run", True, "keep is True"),

@@ -14,8 +14,9 @@ import pytest
 from paths import FIXTURES, ROOT
 from safetensors.numpy import load_file
 
+from paddle_dtensor_ext.checkpoint import export
 from paddle_dtensor_ext.cli import main
-from paddle_dtensor_ext.storage import export, open_checkpoint, progress
+from paddle_dtensor_ext.storage import open_checkpoint, progress
 from paddle_dtensor_ext.storage.formats.safetensors import encode_header
 
 
@@ -189,7 +190,8 @@ MEASURE = """
 import os, re, sys
 sys.modules["paddle"] = None
 from paddle_dtensor_ext.cli import main
-from paddle_dtensor_ext.storage import export, open_checkpoint
+from paddle_dtensor_ext.checkpoint import export
+from paddle_dtensor_ext.storage import open_checkpoint
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from paths import FIXTURES, TOOLS
 
+from paddle_dtensor_ext.checkpoint import export
 from paddle_dtensor_ext.errors import CheckpointError, DTensorError
-from paddle_dtensor_ext.storage import export, open_checkpoint
+from paddle_dtensor_ext.storage import open_checkpoint
 from paddle_dtensor_ext.storage.formats import hub, safetensors
 from paddle_dtensor_ext.storage.pickles import unpickling
 

@@ -13,8 +13,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.checkpoint import export
 from paddle_dtensor_ext.errors import CheckpointError, DTensorError
-from paddle_dtensor_ext.storage import concat, export, exporting, open_checkpoint
+from paddle_dtensor_ext.storage import concat, exporting, open_checkpoint
 from paddle_dtensor_ext.storage.tensors import tiles
 
 pytestmark = pytest.mark.filterwarnings("ignore:export.*written as uint16")

@@ -2,19 +2,19 @@
 
 import contextlib
 import json
-import os
 import re
 from array import array
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
 from ....errors import CheckpointError
 from ...files import DataFile, FileError, blaming
+from ...folders import exists, snapshot_of
 from ...json_text import read_json, unique_keys
 from ...limits import brief
+from ...paths import Place
 
 MANIFEST_NAME = "dtx-manifest.json"
 FORMAT = "paddle_dtensor_ext.checkpoint"
@@ -96,7 +96,7 @@ def encode_manifest(stamp: Stamp, body: dict[str, Any]) -> bytes:
     return text
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Place) -> dict[str, Any]:
     # Whatever a save could write must open, on a machine that has the memory.
     manifest = read_json(path, MAX_MANIFEST_BYTES, _with_packed_offsets, max_memory=None)
     with blaming(path):
@@ -123,10 +123,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_stamp(folder: Path) -> Stamp | None:
+def read_stamp(folder: Place) -> Stamp | None:
     """Which save a folder holds, or None if it has no manifest. The rest of it may yet prove damaged."""
-    path = folder / MANIFEST_NAME
-    if not os.path.lexists(path):
+    path = snapshot_of(folder / MANIFEST_NAME)
+    if not exists(path):
         return None
     if head := _HEAD.match(DataFile(path).read(0, 256)):
         return Stamp(int(head[2]), head[1].decode())

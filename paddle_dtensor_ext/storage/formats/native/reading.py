@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-import os
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +14,13 @@ import xxhash
 
 from .... import dtypes
 from ....errors import CheckpointError
-from ....layout import Box
+from ....layout import Box, Shape
 from ...contents import Checkpoint, flat_key
-from ...files import DataFile, blaming, damaged
+from ...files import DataFile, Span, blaming, damaged
+from ...folders import exists, is_folder
 from ...hashing import MAX_BLOCK_BYTES, BlockHashes
 from ...limits import MAX_TENSORS, brief, checked_shape
+from ...paths import Place
 from ...tensors.base import StoredTensor
 from ...tensors.file_tensor import WINDOW_BYTES, FileTensor, as_bytes
 from ..safetensors import PIECE_FILE_PREFIX
@@ -36,7 +36,9 @@ _BLOCK_ALIGNMENT = 16
 class PieceFile(DataFile):
     """A data file. The manifest gives every offset, so its header is only hashed."""
 
-    def __init__(self, path: str, size: int, header_size: int, header_hash: str) -> None:
+    is_immutable = True
+
+    def __init__(self, path: Place, size: int, header_size: int, header_hash: str) -> None:
         super().__init__(path, size)
         self.header_size, self.data_end = header_size, size
         self.header_verified = False
@@ -52,7 +54,7 @@ class PieceFile(DataFile):
 
 
 class NativeCheckpoint(Checkpoint):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.manifest_path = folder / MANIFEST_NAME
         manifest = read_manifest(self.manifest_path)
         self.save_id: str = manifest["save_id"]
@@ -61,7 +63,7 @@ class NativeCheckpoint(Checkpoint):
             self.block_bytes = size = _field(manifest, "block_bytes", int)
             if not 0 < size <= MAX_BLOCK_BYTES or size % _BLOCK_ALIGNMENT:
                 raise CheckpointError(f"{brief(size)} is not a valid block size")
-            base = os.path.join(os.getcwd(), folder) if not folder.is_absolute() else str(folder)
+            base = folder.absolute()
             self.files = [_file(base, entry) for entry in _field(manifest, "files", list)]
             grids = [_grid(entry, len(self.files)) for entry in _field(manifest, "grids", list)]
             tensors = self._read_tensors(_field(manifest, "tensors", dict), grids)
@@ -132,11 +134,11 @@ class NativeCheckpoint(Checkpoint):
         return value
 
 
-def open_native(path: Path) -> Checkpoint | None:
+def open_native(path: Place) -> Checkpoint | None:
     """The checkpoint, given its folder or its manifest; None for any other path."""
-    if os.path.lexists(path / MANIFEST_NAME):
+    if is_folder(path) and exists(path / MANIFEST_NAME):
         return NativeCheckpoint(path)
-    return NativeCheckpoint(path.parent) if path.name == MANIFEST_NAME and os.path.lexists(path) else None
+    return NativeCheckpoint(path.parent) if path.name == MANIFEST_NAME and exists(path) else None
 
 
 def _field(entry: Any, name: str, kind: type) -> Any:
@@ -145,7 +147,7 @@ def _field(entry: Any, name: str, kind: type) -> Any:
     return entry[name]
 
 
-def _file(folder: str, entry: Any) -> PieceFile:
+def _file(folder: Place, entry: Any) -> PieceFile:
     name, size, header_size = (
         _field(entry, "name", str),
         _field(entry, "size", int),
@@ -155,7 +157,7 @@ def _file(folder: str, entry: Any) -> PieceFile:
         raise CheckpointError(f"{brief(name)} is not the name of a data file in its folder")
     if not 0 <= header_size <= size < 2**63:
         raise CheckpointError(f"the sizes of {brief(name)} are impossible")
-    return PieceFile(os.path.join(folder, name), size, header_size, _field(entry, "header_hash", str))
+    return PieceFile(folder / name, size, header_size, _field(entry, "header_hash", str))
 
 
 def _grid(entry: Any, file_count: int) -> Grid:
@@ -183,7 +185,7 @@ def _integers(items: Any) -> bool:
 class _Pieces:
     """What the tensors of one checkpoint share."""
 
-    def __init__(self, manifest_path: Path, files: list[PieceFile], block_bytes: int) -> None:
+    def __init__(self, manifest_path: Place, files: list[PieceFile], block_bytes: int) -> None:
         self.manifest_path = manifest_path
         self.files = files
         self.block_bytes = block_bytes
@@ -218,30 +220,50 @@ class _GridTensor(StoredTensor):
         for overlap in overlaps:
             self._read_piece(overlap, out if len(overlaps) == 1 else out[overlap.in_box.slices], verify)
 
-    def _read_piece(self, overlap: Overlap, out: np.ndarray, verify: bool) -> None:
-        number, shape, in_piece, _ = overlap
-        pieces, dtype = self._pieces, self.dtype
+    def _form(self) -> object:
+        return self._pieces.files[0].identity if self.size else None, self._key
+
+    def cuts(self) -> Sequence[Sequence[int]]:
+        return self._grid.edges
+
+    def spans(self, box: Box, verify: bool) -> Iterable[Span]:
+        for number, shape, in_piece, _ in self._grid.overlaps(box):
+            file, offset, digits = self._locate(number, shape)
+            if verify and not file.header_verified:
+                yield Span(file, 0, file.header_size)
+            yield from self._piece(file, offset, shape, digits if verify else None).spans(in_piece, verify)
+
+    def _locate(self, number: int, shape: Shape) -> tuple[PieceFile, int, str]:
+        """A piece's file, offset and hashes."""
+        pieces, itemsize = self._pieces, self.dtype.itemsize
         file, offset = pieces.files[self._grid.files[number]], self._offsets[number]
-        nbytes = math.prod(shape) * dtype.itemsize
+        nbytes = math.prod(shape) * itemsize
         if type(offset) is not int or not file.header_size <= offset <= file.data_end - nbytes:
             raise damaged(pieces.manifest_path, f"a piece of {brief(self._key)} lies outside its file")
+        start = self._grid.first_blocks(pieces.block_bytes // itemsize).item(number) * HASH_DIGITS
+        return file, offset, self._hashes[start : start + -(-nbytes // pieces.block_bytes) * HASH_DIGITS]
+
+    def _piece(self, file: PieceFile, offset: int, shape: Shape, digits: str | None) -> FileTensor:
         hashes = None
-        if verify:
-            if not file.header_verified:
-                file.verify_header()
-            start = self._grid.first_blocks(pieces.block_bytes // dtype.itemsize).item(number) * HASH_DIGITS
-            count = -(-nbytes // pieces.block_bytes)
-            digits = self._hashes[start : start + count * HASH_DIGITS]
-            # A small piece that is wanted whole needs none of the general reader's set-up.
-            if count == 1 and out.shape == shape and out.dtype == dtype and out.flags.c_contiguous:
-                target = as_bytes(out)
-                file.read_into(offset, target)
-                if xxhash.xxh3_64_hexdigest(target) == digits:
-                    return
-            try:
-                hashes = BlockHashes(pieces.block_bytes, struct.unpack(f">{count}Q", bytes.fromhex(digits)))
-            except (ValueError, struct.error):
-                raise damaged(
-                    pieces.manifest_path, f"a hash of {brief(self._key)} is not hexadecimal"
-                ) from None
-        FileTensor(file, offset, shape, dtype, self._key, hashes)._read(in_piece, out, verify)
+        try:
+            if digits is not None:
+                digests = struct.unpack(f">{len(digits) // HASH_DIGITS}Q", bytes.fromhex(digits))
+                hashes = BlockHashes(self._pieces.block_bytes, digests)
+        except (ValueError, struct.error):
+            fault = f"a hash of {brief(self._key)} is not hexadecimal"
+            raise damaged(self._pieces.manifest_path, fault) from None
+        return FileTensor(file, offset, shape, self.dtype, self._key, hashes)
+
+    def _read_piece(self, overlap: Overlap, out: np.ndarray, verify: bool) -> None:
+        number, shape, in_piece, _ = overlap
+        file, offset, digits = self._locate(number, shape)
+        if verify and not file.header_verified:
+            file.verify_header()
+        # A small piece that is wanted whole needs none of the general reader's set-up.
+        is_whole = out.shape == shape and out.dtype == self.dtype and out.flags.c_contiguous
+        if verify and len(digits) == HASH_DIGITS and is_whole:
+            target = as_bytes(out)
+            file.read_into(offset, target)
+            if xxhash.xxh3_64_hexdigest(target) == digits:
+                return
+        self._piece(file, offset, shape, digits if verify else None)._read(in_piece, out, verify)

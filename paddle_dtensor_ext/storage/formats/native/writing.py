@@ -12,6 +12,9 @@ import xxhash
 from ....errors import CheckpointError
 from ....layout import Shape
 from ...hashing import BlockHasher
+from ...paths import Place
+from ...remote.url import Url
+from ...remote.writing import Upload
 from ...tensors.file_tensor import row_major_bytes
 from ..safetensors import PIECE_MARKER, encode_header
 from .manifest import VERSION
@@ -29,21 +32,24 @@ class _Entry(NamedTuple):
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Place) -> Iterator[None]:
     """Name the file and the cause when the system refuses."""
     try:
         yield
     except OSError as error:
-        raise CheckpointError(
-            f"{path} cannot be written: {error.strerror or error}. Make room, or choose another folder."
-        ) from error
+        remedy = (
+            "Check the URL, the network, and that the credentials may write, list and delete there"
+            if isinstance(path, Url)
+            else "Make room, or choose another folder"
+        )
+        raise CheckpointError(f"{path} cannot be written: {error.strerror or error}. {remedy}.") from error
 
 
 class SyncedFile:
-    """A new file whose content is on the disk once the `with` block has ended without an error."""
+    """A new or empty file whose content is on the disk once the `with` block has ended without an error."""
 
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    def __init__(self, path: Path, create: bool = True) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | (os.O_CREAT | os.O_EXCL if create else 0), 0o666)
         self._gathered = bytearray()
         self._written = self._handed_over = 0
 
@@ -83,19 +89,17 @@ class SyncedFile:
 
 
 def write_pieces(
-    path: Path, pieces: Sequence[WriteItem], runs: Iterable[np.ndarray], block_bytes: int
+    path: Place, pieces: Sequence[WriteItem], runs: Iterable[np.ndarray], block_bytes: int
 ) -> Receipt:
     """Write and sync a data file. `runs` gives the pieces' elements in order; no run spans two pieces."""
     entries = {f"{_printable(piece.key)}{piece.box}": _entry(piece) for piece in pieces}
     header, offsets = encode_header(entries, {PIECE_MARKER: str(VERSION)})
     assert list(offsets) == list(entries) and len(entries) == len(pieces)
-    size, hashes, runs = len(header), [], iter(runs)
-    with writing(path), SyncedFile(path) as file:
+    sizes = [piece.box.size * piece.dtype.itemsize for piece in pieces]
+    size, runs = len(header) + sum(sizes), iter(runs)
+    with writing(path), Upload(path, size) if isinstance(path, Url) else SyncedFile(path) as file:
         file.write(header)
-        for piece in pieces:
-            nbytes = piece.box.size * piece.dtype.itemsize
-            hashes.append(_write_piece(file, runs, nbytes, block_bytes))
-            size += nbytes
+        hashes = [_write_piece(file, runs, nbytes, block_bytes) for nbytes in sizes]
     described = {
         "name": path.name,
         "size": size,
@@ -116,7 +120,7 @@ def _entry(piece: WriteItem) -> _Entry:
     return _Entry(piece.box.shape, piece.dtype)
 
 
-def _write_piece(file: SyncedFile, runs: Iterator[np.ndarray], nbytes: int, block_bytes: int) -> str:
+def _write_piece(file: SyncedFile | Upload, runs: Iterator[np.ndarray], nbytes: int, block_bytes: int) -> str:
     hasher = BlockHasher(block_bytes)
     while nbytes:
         run = next(runs)
