@@ -11,9 +11,11 @@ import xxhash
 
 from .contents import Checkpoint, merged
 from .files import DataFile, FileError, MissingCheckpointError, PathLike, unreadable
-from .formats import distcp, hub, static_parallel
+from .formats import distcp, flex, hub, static_parallel
 from .formats.native.reading import NativeCheckpoint, open_native
 from .formats.pdparams import flatten_pickle
+from .formats.pytorch import dcp, hub_names
+from .formats.pytorch.saved import is_torch_save, open_torch_save
 from .formats.safetensors import PIECE_FILE_PREFIX, is_safetensors
 from .paths import local_path
 from .pickles.unpickling import is_pickle, unpickle
@@ -26,7 +28,6 @@ _HEAD_BYTES = 1024
 _FLEET_NAME = re.compile(
     r".*\.(tp|pp)[0-9]+.*\.(pdparams|pdopt|safetensors)|mp_[0-9]+_sharding_[0-9]+_pp_[0-9]+"
 )
-_TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46")
 
 
 def open_checkpoint(path: PathLike) -> Checkpoint:
@@ -84,6 +85,8 @@ def _open_file(path: Path) -> Checkpoint:
         metadata = path.with_name(f"{match[1]}.metadata")
         if match[2] == "distcp" or os.path.exists(metadata):
             return distcp.open_distcp(metadata)
+    if dcp.FILE_NAME.fullmatch(path.name):
+        return dcp.open_dcp(path.parent, _names_in(path.parent))
     match = static_parallel.RANK_FILE.fullmatch(path.name)
     if match and os.path.exists(path.with_suffix(".pdattr")):
         return static_parallel.open_static(path.parent, match[1], _names_in(path.parent))
@@ -91,10 +94,8 @@ def _open_file(path: Path) -> Checkpoint:
     head = file.read(0, _HEAD_BYTES)
     if is_safetensors(head):
         return hub.open_safetensors(file)
-    if head.startswith(_TORCH_STARTS):
-        raise FileError(
-            f"{path} is a zip archive or PyTorch's format. Unpack it, or use its safetensors form."
-        )
+    if is_torch_save(head):
+        return open_torch_save(file)
     if is_pickle(head):
         root, opcodes = unpickle(file)
         return (
@@ -107,8 +108,8 @@ def _open_file(path: Path) -> Checkpoint:
     file.refuse_pointer()
     cause = f"starts with {bytes(head[:16])!r}" if head else "is empty"
     raise FileError(
-        f"{path} {cause}, so it is not safetensors, an index or a pickle from paddle.save. If it should be, "
-        "it is damaged: copy or download it again."
+        f"{path} {cause}, so it is not safetensors, an index or a file of paddle.save or torch.save. If it "
+        "should be, it is damaged: copy or download it again."
     )
 
 
@@ -131,6 +132,10 @@ def _open_folder(folder: Path) -> Checkpoint:
         raise FileError(f"{folder} holds a save that never finished: it has no manifest. Use an earlier one.")
     if metadata := distcp.newest_metadata(folder, names):
         return distcp.open_distcp(metadata)
+    if any(map(dcp.DATA_NAME.fullmatch, names)):
+        return dcp.open_dcp(folder, names)
+    if (trained := flex.open_flex(folder, names, _names_in)) is not None:
+        return trained
     if families := hub.families(folder, names):
         return merged(str(folder), [(prefix, _open_file(path)) for prefix, path in families])
     if prefixes := static_parallel.static_prefixes(names):
@@ -140,7 +145,7 @@ def _open_folder(folder: Path) -> Checkpoint:
             f"{folder} holds Fleet shards ({_listing(shards)}), which do not record how they were split. "
             "Open each one, and join their tensors with checkpoint.concat(tensors, axis)."
         )
-    visible = [name for name in names if not name.startswith(".")]
+    visible = hub_names.without_companions(folder, [name for name in names if not name.startswith(".")])
     if indexes := [name for name in visible if name.endswith(".index.json")]:
         return _open_file(folder / _only(folder, indexes))
     weights = [name for name in visible if name.endswith((".safetensors", ".pdparams"))]
@@ -158,7 +163,7 @@ def _holds_tensors(path: Path) -> bool:
     if not os.path.isfile(path):
         return False
     head = DataFile(path).read(0, _HEAD_BYTES)
-    return is_safetensors(head) or is_pickle(head)
+    return is_safetensors(head) or is_pickle(head) or hub_names.is_torch_zip(path.name, head)
 
 
 def _only(folder: Path, names: list[str]) -> str:

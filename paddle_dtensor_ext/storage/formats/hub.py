@@ -11,6 +11,7 @@ from ..json_text import read_json
 from ..limits import MAX_TENSORS, brief
 from ..tensors.base import StoredTensor
 from .pdparams import open_pickle
+from .pytorch.saved import is_torch_save, open_torch_save
 from .safetensors import PIECE_MARKER, is_safetensors, read_header
 
 SHARD_NAME = re.compile(r"(.+)-[0-9]+-of-([0-9]+)(\.safetensors|\.pdparams)")
@@ -33,9 +34,12 @@ def open_safetensors(file: DataFile) -> Checkpoint:
 
 
 def open_data_file(path: Path) -> Checkpoint:
-    """A file that an index or Paddle's metadata names: safetensors or a pickle."""
+    """A file that an index or Paddle's metadata names: safetensors, PyTorch's or a pickle."""
     file = DataFile(path)
-    return open_safetensors(file) if is_safetensors(file.read(0, 1024)) else open_pickle(file)
+    head = file.read(0, 1024)
+    if is_safetensors(head):
+        return open_safetensors(file)
+    return open_torch_save(file) if is_torch_save(head) else open_pickle(file)
 
 
 def read_index(path: Path) -> dict[str, str]:

@@ -11,20 +11,15 @@ from ... import dtypes
 from ...errors import ArgumentError, CheckpointError
 from ..contents import Checkpoint, flat_key
 from ..files import DataFile, FileError, blaming
-from ..limits import MAX_KEY_LENGTH, MAX_NESTING, brief, checked_shape
-from ..pickles.pickled import Global, Instance, Payload, PickledArray, PickledDtype
+from ..limits import brief, checked_shape
+from ..pickles.flattening import KEY_OF_A_BARE_TENSOR, Flattener
+from ..pickles.pickled import Instance, PickledArray
 from ..pickles.unpickling import unpickle
-from ..tensors.base import StoredTensor
 from ..tensors.pieces import concat
 
 NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
-_KEY_OF_A_BARE_TENSOR = "tensor"
 _PADDLE_SUFFIXES = (".pdparams", ".pdopt", ".pdtensor", ".distcp")
-
-
-class _NotPlain(Exception):
-    """A list holds a tensor or an object."""
 
 
 def open_pickle(file: DataFile) -> Checkpoint:
@@ -32,7 +27,7 @@ def open_pickle(file: DataFile) -> Checkpoint:
 
 
 def flatten_pickle(file: DataFile, root: Any, opcodes: int) -> Checkpoint:
-    flat = _Flattener(file.path, opcodes)
+    flat = _PaddleFlattener(file.path, opcodes)
     with blaming(file.path):
         if isinstance(root, dict):
             names, splits = root.pop(NAME_TABLE, {}), root.pop(_SPLIT_TABLE, {})
@@ -49,7 +44,7 @@ def flatten_pickle(file: DataFile, root: Any, opcodes: int) -> Checkpoint:
         elif isinstance(root, list | tuple) and not _is_named_array(root):
             flat.add_items((), enumerate(root))
         elif isinstance(root, tuple | PickledArray):
-            flat.add((_KEY_OF_A_BARE_TENSOR,), root)
+            flat.add((KEY_OF_A_BARE_TENSOR,), root)
         else:
             kind = root.name if isinstance(root, Instance) else type(root).__name__
             raise FileError(
@@ -73,76 +68,23 @@ def _is_named_array(value: object) -> bool:
     )
 
 
-class _Flattener:
+class _PaddleFlattener(Flattener):
     def __init__(self, path: str, opcodes: int) -> None:
-        self.tensors: dict[str, StoredTensor] = {}
-        self.values: dict[str, Any] = {}
+        super().__init__(path, opcodes)
         self.names: dict[str, str] = {}
-        self.skipped: dict[str, str] = {}
-        self.paths: dict[str, tuple[Any, ...]] = {}
-        self._path = path
-        # A pickle can refer to one list many times, so a small file could unfold without end.
-        self._visits_left = 100_000 + 8 * opcodes
-
-    def add_items(self, steps: tuple[Any, ...], items: Any) -> None:
-        for name, value in items:
-            if not isinstance(name, int | float | None):
-                name = name.name if isinstance(name, Instance) else str(name)
-            self.add((*steps, name), value)
 
     def add(self, steps: tuple[Any, ...], value: Any) -> None:
-        key, depth = flat_key(steps), len(steps)
-        self._on_current_device(depth)
-        if len(key) > MAX_KEY_LENGTH:
-            raise CheckpointError(f"the key {brief(key)} is longer than the limit of {MAX_KEY_LENGTH:,}")
-        if isinstance(value, dict) and value:
-            self.add_items(steps, value.items())
-            return
         if _is_named_array(value):
-            self.names[key], value = value
-        if isinstance(value, PickledArray):
-            with blaming(self._path, key):
-                value = value.stored(key)
-        if isinstance(value, StoredTensor):
-            self._put(self.tensors, key, value)
-        elif isinstance(value, Instance | Global | PickledDtype):
-            self._put(self.skipped, key, value.name)
-        else:
-            try:
-                self._put(self.values, key, self._plain(value, depth))
-                self.paths[key] = steps
-            except _NotPlain:
-                self.add_items(steps, enumerate(value))
+            self.names[flat_key(steps)], value = value
+        super().add(steps, value)
 
     def join(self, key: str, split: Any) -> None:
         """Protocols 2 and 3 cut an array over 1 GiB into flat parts."""
         try:
             parts = [self.tensors.pop(part) for part in split["slices"] if isinstance(part, str)]
-            self._put(self.tensors, key, concat(parts).reshape(checked_shape(split["OriginShape"])))
+            self.put(self.tensors, key, concat(parts).reshape(checked_shape(split["OriginShape"])))
         except (ArgumentError, KeyError, TypeError):
             raise CheckpointError(f"the parts of {brief(key)} are missing or do not fit its shape") from None
-
-    def _put(self, table: dict[str, Any], key: str, value: object) -> None:
-        if key in self.tensors or key in self.values or key in self.skipped:
-            raise FileError(f"{self._path} has two entries whose key is {brief(key)} once flat. Rename one.")
-        table[key] = value
-
-    def _plain(self, value: Any, depth: int) -> Any:
-        self._on_current_device(depth)
-        if isinstance(value, list | tuple):
-            return type(value)(self._plain(item, depth + 1) for item in value)
-        if isinstance(value, dict):
-            return {self._plain(key, depth): self._plain(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, PickledArray | PickledDtype | Instance | Global):
-            raise _NotPlain
-        return value.value if isinstance(value, Payload) else value
-
-    def _on_current_device(self, depth: int) -> None:
-        self._visits_left -= 1
-        if depth > MAX_NESTING:
-            raise CheckpointError(f"it is nested deeper than the limit of {MAX_NESTING}")
-        if self._visits_left < 0:
-            raise CheckpointError("its containers repeat each other far more often than a checkpoint's do")
 
 
 def pickle_parts(tensors: Mapping[str, Any], names: Mapping[str, str]) -> Iterator[bytes | str]:

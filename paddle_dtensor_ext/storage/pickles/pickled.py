@@ -162,10 +162,30 @@ class _TextTensor(StoredTensor):
         return (self._payload.file,)
 
 
-def call(file: DataFile, function: object, arguments: object) -> Any:
-    """What `function(*arguments)` stands for."""
-    if not isinstance(function, Global) or not isinstance(arguments, tuple):
+class Dialect:
+    """What the calls in a file's pickle stand for. A writer with types of its own has a subclass."""
+
+    def __init__(self, file: DataFile) -> None:
+        self.file = file
+
+    def call(self, function: object, arguments: object) -> Any:
+        if not isinstance(function, Global) or not isinstance(arguments, tuple):
+            raise TypeError
+        if (result := known_call(self.file, function, arguments)) is NotImplemented:
+            raise FileError(
+                f"{self.file.path} can be loaded only by calling {brief(function.name)}, and no code that a file "
+                "names is ever run. If you trust the file, load it with the library that wrote it, and save its "
+                "tensors and plain values again."
+            )
+        return result
+
+    def persistent(self, identifier: object) -> Any:
+        """The object that the writer stored outside the pickle."""
         raise TypeError
+
+
+def known_call(file: DataFile, function: Global, arguments: tuple[Any, ...]) -> Any:
+    """What `function(*arguments)` stands for, if it makes an array or a plain value; else NotImplemented."""
     match (function.name, *arguments[:5]):
         case ("numpy.core.multiarray._reconstruct", *_):
             return PickledArray()
@@ -191,12 +211,11 @@ def call(file: DataFile, function: object, arguments: object) -> Any:
             return array
         case ("collections.OrderedDict",) | ("collections.defaultdict", *_):
             return {}
+        case ("collections.Counter", dict() as counts):
+            return counts
         case ("collections.OrderedDict", list() as pairs):  # Python 2 passed the items as an argument.
             return {key: value for key, value in pairs if isinstance(key, str)}
-    raise FileError(
-        f"{file.path} can be loaded only by calling {brief(function.name)}, and no code that a file names is "
-        "ever run. If you trust the file, load it with Paddle and save its tensors and plain values again."
-    )
+    return NotImplemented
 
 
 def _scalar(kind: PickledDtype, data: object) -> Any:

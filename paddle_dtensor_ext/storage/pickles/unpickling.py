@@ -8,49 +8,66 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import CheckpointError
 from ..files import DataFile, blaming
 from ..limits import MAX_KEY_LENGTH, MAX_PICKLE_OPCODES, MAX_TENSORS, brief
-from .pickled import Global, Instance, Payload, PickledArray, build, call
+from .pickled import Dialect, Global, Instance, Payload, PickledArray, build
 
 _READ_AHEAD_BYTES = 16 << 10
 _SCALARS = (str, int, float, bool, type(None))
 _MEMOIZE, _BINGET, _BININT1, _STOP = pickle.MEMOIZE + pickle.BINGET + pickle.BININT1 + pickle.STOP
 
 Handler = Callable[["_Machine"], None]
+Read = Callable[[int, int], bytes | bytearray]
+
+
+class Unpickled(NamedTuple):
+    root: Any
+    opcodes: int
+    stop: int
 
 
 def is_pickle(head: bytes | bytearray) -> bool:
     return len(head) > 1 and head.startswith(pickle.PROTO) and 2 <= head[1] <= 5
 
 
-def unpickle(file: DataFile) -> tuple[Any, int]:
+def unpickle(file: DataFile, dialect: type[Dialect] = Dialect) -> tuple[Any, int]:
     """The file's object, in built-in containers and the inert types of `pickled`, and its opcode count."""
     with blaming(file.path):
         if not is_pickle(file.read(0, 2)):
             file.refuse_pointer()
             raise CheckpointError("it does not start as a pickle does" if file.size else "it is empty")
-        return _Machine(file).run()
+        root, opcodes, stop = unpickle_part(dialect(file), file.read, 0, file.size)
+        if stop < file.size:
+            raise CheckpointError(f"it goes on after its pickle ends at byte {stop:,}")
+        return root, opcodes
+
+
+def unpickle_part(dialect: Dialect, read: Read, start: int, limit: int) -> Unpickled:
+    """The pickle that starts at byte `start` of the dialect's file and ends by `limit`. Call it under `blaming`."""
+    return _Machine(dialect, read, start, limit).run()
 
 
 class _Machine:
-    def __init__(self, file: DataFile) -> None:
-        self.file = file
+    def __init__(self, dialect: Dialect, read: Read, start: int, limit: int) -> None:
+        self.dialect = dialect
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
+        self._read = read
+        self._limit = limit
         self._arrays = 0
         self._buffer = b""
-        self._buffer_start = 0
+        self._buffer_start = start
         self._cursor = 0
 
     @property
     def position(self) -> int:
         return self._buffer_start + self._cursor
 
-    def run(self) -> tuple[Any, int]:
+    def run(self) -> Unpickled:
         memo = self.memo
         try:
             for count in range(MAX_PICKLE_OPCODES):
@@ -70,9 +87,7 @@ class _Machine:
                         continue
                 if opcode == _STOP:
                     (result,) = self.stack
-                    if self.position < self.file.size:
-                        raise CheckpointError(f"it goes on after its pickle ends at byte {self.position:,}")
-                    return result, count
+                    return Unpickled(result, count, self.position)
                 _BY_NUMBER[opcode](self)
         except CheckpointError:
             raise
@@ -85,7 +100,8 @@ class _Machine:
         if start + count > len(self._buffer):
             self._require(count)
             self._buffer_start, start = self.position, 0
-            self._buffer = bytes(self.file.read(self._buffer_start, count + _READ_AHEAD_BYTES))
+            ahead = min(count + _READ_AHEAD_BYTES, self._limit - self._buffer_start)
+            self._buffer = bytes(self._read(self._buffer_start, ahead))
         self._cursor = start + count
         return self._buffer[start : self._cursor]
 
@@ -102,7 +118,7 @@ class _Machine:
 
     def skip(self, count: int, encoding: str | None) -> Payload:
         self._require(count)
-        payload = Payload(self.file, self.position, count, encoding)
+        payload = Payload(self.dialect.file, self.position, count, encoding)
         self._cursor += count
         return payload
 
@@ -113,8 +129,8 @@ class _Machine:
         return self.take(count).decode(encoding, "surrogatepass")
 
     def _require(self, count: int) -> None:
-        if self.position + count > self.file.size:
-            raise CheckpointError(f"it is truncated, and ends inside its pickle at {self.file.size:,} bytes")
+        if self.position + count > self._limit:
+            raise CheckpointError(f"it is truncated, and ends inside its pickle at {self._limit:,} bytes")
 
     def mark(self) -> None:
         self.outer_stacks.append(self.stack)
@@ -146,7 +162,7 @@ class _Machine:
             raise TypeError
 
     def reduce(self) -> Any:
-        result = call(self.file, *self.last(2))
+        result = self.dialect.call(*self.last(2))
         self._arrays += isinstance(result, PickledArray)
         if self._arrays > MAX_TENSORS:
             raise CheckpointError(f"it holds more tensors than the limit of {MAX_TENSORS:,}")
@@ -229,6 +245,7 @@ _HANDLERS: dict[bytes, Handler] = {
     pickle.SETITEMS: lambda m: m.assign(m.marked()),
     pickle.GLOBAL: lambda m: m.stack.append(Global(m.line(), m.line())),
     pickle.STACK_GLOBAL: lambda m: m.stack.append(Global(*m.last(2))),
+    pickle.BINPERSID: lambda m: m.stack.append(m.dialect.persistent(m.stack.pop())),
     pickle.REDUCE: _push(_Machine.reduce),
     pickle.NEWOBJ: lambda m: m.stack.append(Instance.of(m.last(2)[0])),
     pickle.NEWOBJ_EX: lambda m: m.stack.append(Instance.of(m.last(3)[0])),

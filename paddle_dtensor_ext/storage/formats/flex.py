@@ -1,0 +1,58 @@
+"""PaddleFormers' flex_checkpoint: a `.distcp` folder each for the model, the moments and the master weights.
+
+It opens with the keys of a unified checkpoint, so that a load finds an optimizer's state in both alike.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..contents import Checkpoint, merged
+from ..files import FileError
+from . import distcp
+from .hub import open_data_file
+
+_MODEL, _OPTIMIZER, _MASTERS = "model_state", "optimizer_state", "master_weight"
+_SCHEDULER = "scheduler.pdparams"
+# How each folder's keys are renamed: "fc.weight.moment1_0" and "fc.weight.w_0" belong to "fc.weight".
+_RENAMES: dict[str, Callable[[str], str]] = {
+    _MODEL: str,
+    _OPTIMIZER: lambda key: "/".join(key.rsplit(".", 1)),
+    _MASTERS: lambda key: f"master_weights.{key.removesuffix('.w_0')}",
+}
+
+
+def open_flex(folder: Path, names: Sequence[str], names_in: Callable[[Path], list[str]]) -> Checkpoint | None:
+    """None if the folder is not of this format. `names_in` lists a folder."""
+    if _MODEL not in names or not _holds_distcp(folder / _MODEL, names_in):
+        return None
+    parts = []
+    for name in _RENAMES if _OPTIMIZER in names or _MASTERS in names else [_MODEL]:
+        metadata = distcp.newest_metadata(folder / name, names_in(folder / name)) if name in names else None
+        if metadata is None:
+            # The trainer writes all three, even without master weights; the parameters must not stand in for them.
+            raise FileError(
+                f"{folder / name} is missing or empty, so the optimizer's state is incomplete. Copy it too, or "
+                f"open {folder / _MODEL} for the weights alone."
+            )
+        parts.append(("", _renamed(distcp.open_distcp(metadata), _RENAMES[name])))
+    if _SCHEDULER in names:
+        parts.append(("LR_Scheduler.", open_data_file(folder / _SCHEDULER)))
+    checkpoint = merged(str(folder), parts)
+    checkpoint.format = "flex_checkpoint"
+    return checkpoint
+
+
+def _holds_distcp(path: Path, names_in: Callable[[Path], list[str]]) -> bool:
+    try:
+        names = names_in(path)
+    except FileError:  # It may be a file of that name.
+        return False
+    return distcp.newest_metadata(path, names) is not None
+
+
+def _renamed(part: Checkpoint, rename: Callable[[str], str]) -> Checkpoint:
+    """Without Paddle's internal names, which no key here needs and which cost a look into every data file."""
+    tensors = {rename(key): tensor for key, tensor in part.items()}
+    if len(tensors) < len(part):
+        raise FileError(f"{part.path} has keys that a flex_checkpoint does not. Open its folder alone.")
+    return Checkpoint(part.path, part.format, tensors)
