@@ -2,12 +2,15 @@
 
     python tools/fuzz_formats.py --cases 20000 --seed 1 [CHECKPOINT ...]
 
-Without paths it uses the test fixtures, and safetensors and pickles that it writes itself.
+Without paths it uses the test fixtures, and safetensors and pickles that it writes itself. With --torch
+it uses files that PyTorch, which must be installed, writes in another process.
 """
 
 import argparse
 import collections
 import contextlib
+import io
+import itertools
 import json
 import os
 import pickle
@@ -15,10 +18,12 @@ import pickletools
 import random
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +32,16 @@ from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.storage import export, open_checkpoint
 from paddle_dtensor_ext.storage.exporting import plan_export, write_files
 from paddle_dtensor_ext.storage.formats.native.manifest import MANIFEST_NAME, checksum
+from paddle_dtensor_ext.storage.formats.pytorch.archive import ZIP_START
+from paddle_dtensor_ext.storage.formats.pytorch.legacy import is_legacy
 from paddle_dtensor_ext.storage.formats.safetensors import is_safetensors
 from paddle_dtensor_ext.storage.tensors.tiles import read_tiles
 
 FIXTURES = Path(__file__).resolve().parents[1] / "test/auto_parallel/storage/fixtures"
+TORCH_WRITER = Path(__file__).resolve().parents[1] / "test/helpers/torch_writer.py"
 SLOW_SECONDS = 2.0
+# A few bytes of PyTorch's can rightly stand for gigabytes, by repeating one element.
+MAX_TILES = 16
 JSON_TOKEN = re.compile(rb'"[^"]*"|-?[0-9]+|\[[^][]*\]|\{[^{}]*\}')
 ODD_JSON = [b"-1", b"0", b"1", b"1.5", b"1e999", b"9" * 30, b"null", b"true", b"[]", b"{}", b"[[0]]", b'""']
 ODD_JSON += [rb'"\u0000"', rb'"\ud800"', b'"."', b"[" * 3000]
@@ -64,7 +74,12 @@ def damage_structure(rng: random.Random, data: bytes) -> bytes:
         return len(header).to_bytes(8, "little") + header + data[end:]
     if data.startswith(b"{"):
         return damage_json(rng, data)
-    opcodes = list(pickletools.genops(data))
+    if data.startswith(ZIP_START):
+        return damage_archive(rng, data)
+    stream = io.BytesIO(data)
+    for _ in range(3 if is_legacy(data[:64]) else 0):  # The pickles before the one with the tensors.
+        collections.deque(pickletools.genops(stream), maxlen=0)
+    opcodes = list(pickletools.genops(stream))
     atoms = [
         n for n, (opcode, _, _) in enumerate(opcodes[:-1]) if opcode.stack_after and not opcode.stack_before
     ]
@@ -74,6 +89,24 @@ def damage_structure(rng: random.Random, data: bytes) -> bytes:
         + rng.choice([rng.choice(ODD_OPCODES), data[slice(*spans[1])]])
         + data[spans[0][1] :]
     )
+
+
+def damage_archive(rng: random.Random, data: bytes) -> bytes:
+    """Damage the pickle of a torch.save, and give it a true checksum. Of several in a row, that of the last."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            start = min(entry.header_offset for entry in archive.infolist())
+            members = {name: archive.read(name) for name in archive.namelist()}
+    except Exception as error:
+        raise ValueError from error
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name, member in members.items():
+            content = damage_structure(rng, member) if name.endswith("/data.pkl") else member
+            archive.writestr(zipfile.ZipInfo(name), content)
+        # The length stays, if it can, since torch.distributed.checkpoint records it.
+        packed_bytes = packed.tell() + sum(46 + len(name) for name in members) + 22
+        archive.comment = bytes(min(max(len(data) - start - packed_bytes, 0), 0xFFFF))
+    return data[:start] + packed.getvalue()
 
 
 def signed_again(data: bytes) -> bytes:
@@ -98,6 +131,11 @@ def default_samples(folder: Path) -> list[Path]:
     )
 
 
+def torch_samples(folder: Path) -> list[Path]:
+    subprocess.run([sys.executable, TORCH_WRITER, folder, "saved", "hub", "dcp"], check=True)
+    return [path.with_suffix("") for path in sorted(folder.glob("*.expected"))]
+
+
 def read_everything(path: Path) -> None:
     stored = open_checkpoint(path)
     for table in (stored.plain_values, stored.parameter_names):
@@ -105,7 +143,7 @@ def read_everything(path: Path) -> None:
     for tensor in stored.values():
         for file in tensor.files():
             file.check()
-        collections.deque(read_tiles(tensor, tensor.dtype), maxlen=0)
+        collections.deque(itertools.islice(read_tiles(tensor, tensor.dtype), MAX_TILES), maxlen=0)
 
 
 def fuzz(samples: list[Path], cases: int, seed: int) -> tuple[collections.Counter[str], list[str]]:
@@ -122,7 +160,7 @@ def fuzz(samples: list[Path], cases: int, seed: int) -> tuple[collections.Counte
         for case in range(cases):
             rng = random.Random(f"{seed}/{case}")
             path = copies[sample := rng.choice(samples)]
-            victim = rng.choice(sorted(path.iterdir())) if path.is_dir() else path
+            victim = rng.choice(sorted(filter(Path.is_file, path.rglob("*")))) if path.is_dir() else path
             data = original = victim.read_bytes()
             for _ in range(rng.choice([1, 1, 2, 3])):
                 with contextlib.suppress(ValueError, IndexError):  # Earlier damage can hide the structure.
@@ -154,7 +192,11 @@ def main() -> int:
     parser.add_argument("samples", nargs="*", type=Path, metavar="CHECKPOINT")
     parser.add_argument("--cases", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
-    outcomes, failures = fuzz(**vars(parser.parse_args()))
+    parser.add_argument("--torch", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        samples = options.samples + (torch_samples(Path(folder)) if options.torch else [])
+        outcomes, failures = fuzz(samples, options.cases, options.seed)
     print(
         *failures, f"{outcomes['read']} read, {outcomes['refused']} refused, {len(failures)} failed", sep="\n"
     )
