@@ -24,10 +24,21 @@ DTYPES += ["bfloat16", "float32", "float64", "complex64", "complex128", "float8_
 
 class Stage(enum.Enum):
     TRAIN = 1
+    TEST = 2
 
 
 class Tagged(torch.Tensor):
     pass
+
+
+class Unchanged:
+    """An extension of torch.distributed.checkpoint, which a reader must know to trust the bytes."""
+
+    def get_descriptor(self):
+        return "stream.unchanged/1"
+
+    def transform_to(self, output):
+        return output
 
 
 def tensors_in(value, path=()):
@@ -129,6 +140,8 @@ def objects():
         "dtype": torch.float16,
         "recent": collections.deque([1.0]),
         "module": torch.nn.Linear(2, 2),
+        "stepper": trained()[1],  # Its state is a dict whose keys are tensors.
+        "counts": {Stage.TRAIN: 5, Stage.TEST: 6, torch.float16: 7},
     }
 
 
@@ -226,6 +239,11 @@ def write_dcp_rank(rank, folder):
     dcp.save({"model": split, "step": 7}, storage_writer=threads)
     dcp.save({"model": split, "step": 7}, checkpoint_id=folder / "dcp_small")
     dcp.save({"model": split}, checkpoint_id=folder / "dcp_no_collectives", use_collectives=False)
+    other = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(folder / "dcp_safetensors", serialization_format=other)
+    dcp.save({"model": split}, storage_writer=writer)
+    encoder = dcp.FileSystemWriter(folder / "dcp_encoded", _extensions=[Unchanged()])
+    dcp.save({"model": split, "step": 7}, storage_writer=encoder)
     if rank == 0:
         expect(folder / "dcp", {"model": whole, **rest})
         for name in ("dcp_file_per_piece", "dcp_small"):

@@ -12,12 +12,13 @@ from . import distcp
 from .hub import open_data_file
 
 _MODEL, _OPTIMIZER, _MASTERS = "model_state", "optimizer_state", "master_weight"
+_MASTER_PREFIX = "master_weights."
 _SCHEDULER = "scheduler.pdparams"
 # How each folder's keys are renamed: "fc.weight.moment1_0" and "fc.weight.w_0" belong to "fc.weight".
 _RENAMES: dict[str, Callable[[str], str]] = {
     _MODEL: str,
     _OPTIMIZER: lambda key: "/".join(key.rsplit(".", 1)),
-    _MASTERS: lambda key: f"master_weights.{key.removesuffix('.w_0')}",
+    _MASTERS: lambda key: _MASTER_PREFIX + key.removesuffix(".w_0"),
 }
 
 
@@ -38,6 +39,9 @@ def open_flex(folder: Path, names: Sequence[str], names_in: Callable[[Path], lis
     if _SCHEDULER in names:
         parts.append(("LR_Scheduler.", open_data_file(folder / _SCHEDULER)))
     checkpoint = merged(str(folder), parts)
+    # A zero-cost save leaves out each parameter that has a master weight, and the trainer rounds that instead.
+    masters = {key.removeprefix(_MASTER_PREFIX): each for key, each in checkpoint.items()}
+    checkpoint.replace({key: master for key, master in masters.items() if key not in checkpoint})
     checkpoint.format = "flex_checkpoint"
     return checkpoint
 

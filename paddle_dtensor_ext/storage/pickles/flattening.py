@@ -31,9 +31,13 @@ class Flattener:
         self._visits_left += 8 * opcodes
 
     def add_items(self, steps: tuple[Any, ...], items: Any) -> None:
-        for name, value in items:
-            if not isinstance(name, int | float | None):
-                name = name.name if isinstance(name, Instance) else str(name)
+        for position, (name, value) in enumerate(items):
+            if isinstance(
+                name, Instance | Global | PickledArray
+            ):  # Only its place tells an object from another.
+                name = f"#{position}"
+            elif not isinstance(name, int | float | None):
+                name = str(name)
             self.add((*steps, name), value)
 
     def add(self, steps: tuple[Any, ...], value: Any) -> None:

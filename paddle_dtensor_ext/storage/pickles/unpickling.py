@@ -178,7 +178,7 @@ class _Machine:
 
 def _checked_key(key: Any) -> Any:
     """Hashing a tuple that nests without bound would overflow the C stack."""
-    if type(key) is str or isinstance(key, (*_SCALARS, Instance)):
+    if type(key) is str or isinstance(key, (*_SCALARS, Instance, Global, PickledArray)):
         return key
     if isinstance(key, tuple) and len(key) <= 64 and all(isinstance(part, _SCALARS) for part in key):
         return key

@@ -74,6 +74,19 @@ def test_a_resumed_run_takes_the_same_steps_with_tied_weights(tmp_path):
     assert bits(*second) == bits(*first)
 
 
+def test_a_parameter_that_a_zero_cost_save_left_out_is_its_master_weight_rounded(tmp_path):
+    model, optimizer = saved_run(tmp_path, "bfloat16")
+    shutil.rmtree(tmp_path / "model_state")
+    dist.save_state_dict({"0.bias": model.sharded_state_dict()["0.bias"]}, str(tmp_path / "model_state"))
+    fresh = network(1, dtype="bfloat16")
+    state = {"model": fresh, "opt": adamw(fresh, multi_precision=True)}
+    assert checkpoint.load(state, tmp_path) == ([], [])
+    expected, held = bits(model, optimizer), all_tensors(model, optimizer)
+    for name in ("0.weight", "2.weight", "2.bias"):
+        expected[f"{name} "] = held[f"{name} master_weight"].astype("bfloat16").numpy().tobytes()
+    assert bits(fresh, state["opt"]) == expected
+
+
 def test_the_weights_load_alone_with_or_without_the_optimizers_folders(tmp_path):
     model, _ = saved_run(tmp_path, "bfloat16")
     stored = checkpoint.open(tmp_path)

@@ -20,6 +20,7 @@ from ...pickles.pickled import Instance, PickledArray
 from ...pickles.unpickling import Unpickled, unpickle
 from ...tensors.base import StoredTensor
 from ...tensors.pieces import PiecedTensor, Tiling
+from ..safetensors import is_safetensors
 from .archive import ReadAhead
 from .dialect import TorchDialect, dtype_of, unread
 from .saved import is_torch_save, read_saved
@@ -121,10 +122,9 @@ def _place_of(places: dict[tuple[str, Shape | None], _Place], key: str, offset: 
 def _steps(key: str, paths: object) -> tuple[Any, ...]:
     """The dict keys and list positions that PyTorch joined into `key`."""
     steps = paths.get(key) if isinstance(paths, dict) else None
-    is_path = isinstance(steps, tuple) and 0 < len(steps) <= MAX_NESTING
-    if isinstance(steps, tuple) and is_path and all(type(step) in (str, int) for step in steps):
-        return steps if flat_key(steps) == key else (key,)
-    return (key,)
+    if not isinstance(steps, tuple) or not 0 < len(steps) <= MAX_NESTING:
+        return (key,)
+    return steps if all(type(step) in (str, int) for step in steps) and flat_key(steps) == key else (key,)
 
 
 def _tensor(
@@ -205,7 +205,13 @@ class _DataFiles:
         return file
 
     def _saved(self, key: str, reader: ReadAhead, place: _Place) -> Unpickled:
-        if not is_torch_save(reader.read(place.start, 64)):
+        head = reader.read(place.start, 64)
+        if is_safetensors(head):
+            raise FileError(
+                f"{reader.file.path} holds safetensors, whose pieces {METADATA} does not locate. Save it again "
+                "with the default serialization_format."
+            )
+        if not is_torch_save(head):
             reader.file.check()
             raise _mismatch(reader.file, key, f"is no torch.save at byte {place.start:,}")
         return read_saved(reader, place.start, place.stop)

@@ -68,8 +68,8 @@ def dtype_of(pickled: object) -> np.dtype | Instance:
 
 def _torch_name(function: object) -> str:
     """Without the module, since PyTorch has moved its functions between modules."""
-    is_torch = isinstance(function, Global) and function.name.startswith("torch.")
-    return function.name.rpartition(".")[2] if isinstance(function, Global) and is_torch else ""
+    name = function.name if isinstance(function, Global) else ""
+    return name.rpartition(".")[2] if name.startswith("torch.") else ""
 
 
 class _StorageId(Instance):

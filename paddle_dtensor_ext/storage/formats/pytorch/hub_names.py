@@ -20,13 +20,12 @@ def is_torch_zip(name: str, head: bytes | bytearray) -> bool:
 
 def without_companions(folder: Path, names: Sequence[str]) -> list[str]:
     """`names`, less a trainer's own files and the PyTorch form of what is also there as safetensors."""
-    for shard in filter(None, map(_SHARD_NAME.fullmatch, names)):
-        whole = f"{shard[1]}.bin"
-        if whole + _INDEX not in names and whole not in names and not _has_safetensors(whole, names):
-            raise FileError(
-                f"{folder / (whole + _INDEX)} is missing, and without it {shard[0]} is only a part of the "
-                "tensors. Copy or download the index too."
-            )
+    shard = next(filter(None, map(_SHARD_NAME.fullmatch, names)), None)
+    if shard and not any(name.endswith((_INDEX, ".safetensors", ".pdparams", *_WEIGHTS)) for name in names):
+        raise FileError(
+            f"{folder / shard[1]}.bin{_INDEX} is missing, and without it {shard[0]} is only a part of the "
+            "tensors. Copy or download the index too."
+        )
     kept = [name for name in names if name != "training_args.bin" and not _has_safetensors(name, names)]
     weights = [name for name in kept if name in _WEIGHTS]
     for name in weights:
@@ -41,5 +40,5 @@ def without_companions(folder: Path, names: Sequence[str]) -> list[str]:
 
 
 def _has_safetensors(name: str, names: Sequence[str]) -> bool:
-    stem, suffix, _ = name.removesuffix(_INDEX).rpartition(".bin")
-    return bool(suffix) and (f"{stem}.safetensors" in names or f"{stem}.safetensors{_INDEX}" in names)
+    stem, _, suffix = name.removesuffix(_INDEX).rpartition(".")
+    return suffix == "bin" and (f"{stem}.safetensors" in names or f"{stem}.safetensors{_INDEX}" in names)

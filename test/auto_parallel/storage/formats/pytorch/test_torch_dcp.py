@@ -92,6 +92,17 @@ def test_a_save_without_collectives_is_refused_with_the_remedy(files):
         open_checkpoint(files / "dcp_no_collectives")
 
 
+def test_safetensors_pieces_are_refused(files):
+    with pytest.raises(CheckpointError, match="holds safetensors.*default serialization_format"):
+        open_checkpoint(files / "dcp_safetensors")["model.blocks"].numpy()
+
+
+def test_what_an_extension_encoded_is_skipped(files):
+    stored = open_checkpoint(files / "dcp_encoded")
+    assert not stored and not stored.plain_values and "model.blocks" in stored.unread_tensors
+    assert all("stream.unchanged/1" in stored.skipped[key] for key in ("step", "model.blocks"))
+
+
 def test_random_damage_is_read_or_refused_and_nothing_else(files):
     outcomes, failures = fuzzed([files / "dcp_small"], 300)
     assert not failures

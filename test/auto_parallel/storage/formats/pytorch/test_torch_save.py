@@ -72,7 +72,17 @@ def test_a_training_run_opens_as_tensors_plain_values_and_skipped_objects(files,
     assert (values["epoch"], values["size"], values["loss"]) == (3, (2, 3), 0.25)
     assert values["optimizer.param_groups"][0]["betas"] == (0.9, 0.999)
     assert stored.value_paths["scheduler.milestones.8"] == ("scheduler", "milestones", 8)
-    assert set(stored.skipped) == {"args", "folder", "stage", "device", "dtype", "recent", "module"}
+    assert set(stored.skipped) == {
+        "args",
+        "folder",
+        "stage",
+        "device",
+        "dtype",
+        "recent",
+        "module",
+        "stepper",
+    }
+    assert [values[f"counts.#{position}"] for position in range(3)] == [5, 6, 7]
     assert not stored.unread_tensors
 
 
