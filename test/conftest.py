@@ -8,6 +8,7 @@ import cases
 import numpy as np
 import pytest
 import ranks
+from s3_server import bucket, server  # noqa: F401
 
 from paddle_dtensor_ext import testing
 

@@ -71,6 +71,8 @@ class SaveJob:
 
         def tell() -> Any:
             if not appears(self._files.lock):
+                if coordinator.is_coordinator():
+                    raise self._files.overtaken()
                 raise CheckpointError(
                     f"the ranks do not share the folder: a file that rank 0 made in {first['path']} is not in "
                     f"{self.path}. {_SHARE} Nothing was saved."

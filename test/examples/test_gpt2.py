@@ -140,3 +140,18 @@ def test_the_demo_runs_offline_under_the_launcher_resumes_on_three_ranks_and_lea
     assert re.search(r"rank 2 holds .* of weights \(\d+%\), peak memory \d+ MiB", demo.stdout)
     assert "LAUNCH INFO" not in demo.stdout + demo.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_mapping_takes_a_sharded_model_back_to_the_hubs_tensors(tmp_path):
+    weights.write_small_model(tmp_path)
+
+    def there_and_back():
+        model = build(weights.SMALL_CONFIG, make_mesh())
+        weights.load(model, tmp_path, weights.SMALL_CONFIG)
+        dtx.checkpoint.export(
+            model, tmp_path / "back", mapping=weights.mapping(weights.SMALL_CONFIG, ""), like=tmp_path
+        )
+
+    run_ranks(there_and_back, 3)
+    back = dtx.checkpoint.open(tmp_path / "back")
+    np.testing.assert_equal({key: back[key].numpy() for key in back}, weights.small_weights())

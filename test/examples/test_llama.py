@@ -1,5 +1,7 @@
 """The Llama of the examples, on meshes and without install(), against itself on one rank."""
 
+import importlib.util
+import os
 import subprocess
 import sys
 
@@ -212,3 +214,49 @@ def test_the_demo_says_so_when_it_has_no_hub(tmp_path, monkeypatch):
     done = subprocess.run([sys.executable, EXAMPLES / "llama/demo.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "runs a small random Llama" in done.stdout and "The two runs agree" in done.stdout
+
+
+def in_transformers(folder, tmp_path):
+    """The logits for PROMPT, from a process of its own. It fails on a missing or unexpected key."""
+    code = f"""
+import numpy, torch, transformers
+model, found = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}, output_loading_info=True)
+assert not any(found.values()), found
+assert transformers.AutoTokenizer.from_pretrained({str(folder)!r}).decode({ANSWER[:4]}) == "The capital of France"
+numpy.save({str(tmp_path / "logits")!r}, model(torch.tensor([{PROMPT}])).logits.detach().numpy())
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    return np.load(tmp_path / "logits.npy")
+
+
+def test_smollm2_goes_from_the_hub_through_a_bucket_to_transformers(smol, bucket, tmp_path):
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("transformers is not installed")
+    name, ids = f"hf://{weights.HUB_MODEL}", np.array([PROMPT])
+
+    def fine_tune(is_resumed):
+        with paddle.LazyGuard():
+            model = Llama(weights.read_config(smol))
+        dtx.shard_parameters(model, make_mesh(), plan_for(model))
+        state = {"model": model, "optimizer": paddle.optimizer.SGD(1e-3, parameters=model.parameters())}
+        if is_resumed:
+            dtx.checkpoint.load(state, dtx.checkpoint.latest(f"{bucket.url}/run"))
+        else:
+            dtx.checkpoint.load(model, name, mapping=weights.HUB)
+        loss = loss_of(model(paddle.to_tensor(ids[:, :-1])), paddle.to_tensor(ids[:, 1:]))
+        loss.backward()
+        state["optimizer"].step()
+        state["optimizer"].clear_grad()
+        if is_resumed:
+            with peak_memory() as peak:
+                dtx.checkpoint.export(model, tmp_path / "tuned", mapping=weights.HUB, like=name)
+            assert peak.bytes < 48 * MIB
+        else:
+            dtx.checkpoint.save(state, f"{bucket.url}/run/step-1")
+        with paddle.no_grad():
+            return loss.item(), value_of(model(paddle.to_tensor(ids)))
+
+    first, _ = run_ranks(fine_tune, 3, args=(False,), timeout=600)[0]
+    second, logits = run_ranks(fine_tune, 2, args=(True,), timeout=600)[0]
+    assert second < first - 0.05
+    np.testing.assert_allclose(in_transformers(tmp_path / "tuned", tmp_path), logits, rtol=0, atol=1e-4)

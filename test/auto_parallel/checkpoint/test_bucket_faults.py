@@ -9,15 +9,13 @@ import threading
 import numpy as np
 import paddle.distributed as dist
 import pytest
-from s3_server import bucket, cut, error, server, slow  # noqa: F401
+from s3_server import cut, error, slow
 from support import S, mesh_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint
 from paddle_dtensor_ext.storage.formats.native import folder
 from paddle_dtensor_ext.testing import RankFailure, run_ranks
-
-# ruff: noqa: F811
 
 SMALL = (4, 100)
 # Each rank's file takes several parts to upload, and several requests to fetch.

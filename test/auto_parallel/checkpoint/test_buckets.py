@@ -11,14 +11,12 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from resuming import adamw, bits, network, train
-from s3_server import bucket, error, server  # noqa: F401
+from s3_server import error
 from support import MIB, P, R, S, local, mesh_of, peak_memory, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, cli
 from paddle_dtensor_ext.testing import run_ranks
-
-# ruff: noqa: F811
 
 SECRET = "made-up/Secret+0123456789"
 

@@ -245,3 +245,58 @@ def test_keep_prunes_only_our_older_checkpoints_of_the_same_series(tmp_path):
     assert os.listdir(root / "run2-step-50") == ["notes.txt"]
     assert os.listdir(root / "run2-step-1") == ["model.safetensors"]
     assert [whole_step(root / name) for name in (*spared, "run2-step-0", "run2-step-200")] == [1] * 6
+
+
+@contextlib.contextmanager
+def as_on_a_network_file_system():
+    """A folder cannot be synced, and there are no locks."""
+    fsync = os.fsync
+
+    def sync_files_only(descriptor):
+        if os.path.isdir(f"/proc/self/fd/{descriptor}"):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        fsync(descriptor)
+
+    no_locks = mock.patch("fcntl.lockf", side_effect=OSError(errno.ENOLCK, "No locks available"))
+    with mock.patch("os.fsync", sync_files_only), no_locks:
+        yield
+
+
+def test_saving_works_without_locks_or_a_folders_fsync(tmp_path):
+    def check():
+        with as_on_a_network_file_system():
+            for step in (1, 2, 2):
+                checkpoint.save(state_at(step), tmp_path / f"run/step-{step}", keep=1)
+            checkpoint.export(state_at(2), tmp_path / "hub")
+
+    run_ranks(check, 2)
+    assert os.listdir(tmp_path / "run") == ["step-2"] and has_no_debris(tmp_path / "run/step-2")
+    assert (checkpoint.open(tmp_path / "hub")["w"].numpy() == whole_step(tmp_path / "run/step-2")).all()
+
+
+def test_without_locks_another_job_may_save_at_any_moment(tmp_path):
+    def race(moment):
+        """Which of the two is in the folder, and whether the first was told that it lost."""
+        folder, count, state = tmp_path / str(moment), itertools.count(), state_at(1)
+        checkpoint.save(state_at(0), folder)
+
+        def interpose(*_):
+            if next(count) == moment:
+                other = threading.Thread(target=checkpoint.save, args=(state_at(2), folder))
+                other.start()
+                other.join()
+
+        try:
+            with around_each_operation(interpose):
+                checkpoint.save(state, folder)
+        except dtx.CheckpointError as error:
+            assert "another process saved into" in str(error)
+            return whole_step(folder), "lost"
+        return whole_step(folder), "committed" if next(count) > moment else "alone"
+
+    outcomes = []
+    with as_on_a_network_file_system():
+        while (1, "alone") not in outcomes:
+            with naming(len(outcomes)):
+                outcomes.append(race(len(outcomes)))
+    assert set(outcomes) == {(1, "committed"), (2, "lost"), (2, "committed"), (1, "alone")}

@@ -48,6 +48,14 @@ def save(path, step=0, keep=None):
         ("checkpoint-500", "checkpoint-1000", True),
         ("global_step9", "global_step10", True),
         ("iter_0000009", "iter_0000010", True),
+        ("bert-3epoch-42", "bert-3epoch-43", False),
+        ("lr0.1-warmup_step-100", "lr0.1-warmup_step-500", False),
+        ("max_epoch=3", "max_epoch=5", False),
+        ("ckpt-1-final", "ckpt-2-final", False),
+        ("ckpt-1-step-100", "ckpt-2-step-200", False),
+        ("step-1-lr-0.1", "step-2-lr-0.2", False),
+        ("epoch-1-step-100", "epoch-2-step-20", True),
+        ("step-1-loss-0.53", "step-2-loss-0.41", True),
     ],
 )
 def test_only_an_earlier_step_of_the_same_run_is_removed(tmp_path, older, newer, is_pruned):
@@ -67,6 +75,7 @@ def test_a_name_without_a_step_is_told_why_nothing_goes(tmp_path):
     [
         ("run/best", "step-1"),
         ("best", "run/step-1"),
+        ("export/best", "../run/step-1"),
         ("run/tags/best", "../step-1/"),
         (f"run/best/{MANIFEST}", f"../step-1/{MANIFEST}"),
     ],
@@ -143,3 +152,52 @@ def test_latest_raises_for_a_link_to_storage_that_is_gone(tmp_path):
     (tmp_path / "run").symlink_to("unmounted/run")
     with pytest.raises(dtx.CheckpointError, match="links to unmounted/run"):
         checkpoint.latest(tmp_path / "run")
+
+
+def test_a_state_that_has_come_further_stays_whatever_its_name(tmp_path):
+    save(tmp_path / "step-100", 500)
+    save(tmp_path / "step-500", 7, keep=1)
+    assert sorted(os.listdir(tmp_path)) == ["step-100", "step-500"]
+
+
+@pytest.mark.parametrize(
+    ("scores", "mode", "best"),
+    [
+        ([0.9, 0.2, 0.5, 0.4], "min", 1),
+        ([0.9, 0.2, 0.5, 0.4], "max", 0),
+        ([None, 3, 3, 3], "max", 1),
+        ([float("nan"), np.float32(2), np.array([1.0]), float("nan")], "min", 2),
+        ([3, 2, 1, 0], "min", 3),
+        ([None] * 4, "min", None),
+    ],
+)
+def test_the_best_step_stays_too(tmp_path, scores, mode, best):
+    for step, score in enumerate(scores):
+        state = {"step": step, "eval": {"score": score}}
+        checkpoint.save(state, tmp_path / f"step-{step}", keep=1, keep_best=("eval.score", mode))
+    assert set(os.listdir(tmp_path)) == {"step-3", f"step-{3 if best is None else best}"}
+    assert checkpoint.best(tmp_path, ("eval.score", mode)) == (
+        None if best is None else tmp_path / f"step-{best}"
+    )
+
+
+def test_a_damaged_best_step_gives_way_to_the_next(tmp_path):
+    for step, loss in enumerate([0.1, 0.2, 0.9]):
+        checkpoint.save({"w": np.ones(2), "loss": loss}, tmp_path / f"step-{step}")
+    DAMAGES["no data"](tmp_path / "step-0")
+    checkpoint.save({"loss": 0.8}, tmp_path / "step-3", keep=1, keep_best=("loss", "min"))
+    assert sorted(os.listdir(tmp_path)) == ["step-1", "step-3"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep": 1, "keep_best": "loss"}, "which end is best"),
+        ({"keep": 1, "keep_best": ("los", "min")}, "no number there"),
+        ({"keep_best": ("loss", "min")}, "Pass keep too"),
+    ],
+)
+def test_a_metric_that_cannot_be_used_is_refused(tmp_path, options, message):
+    with pytest.raises(dtx.DTensorError, match=message):
+        checkpoint.save({"loss": 1.0}, tmp_path / "step-1", **options)
+    assert not os.listdir(tmp_path)
