@@ -275,16 +275,18 @@ def test_saving_works_without_locks_or_a_folders_fsync(tmp_path):
 
 
 def test_without_locks_another_job_may_save_at_any_moment(tmp_path):
+    def other_job(folder):
+        with as_on_a_network_file_system():
+            checkpoint.save(state_at(2), folder)
+
     def race(moment):
         """Which of the two is in the folder, and whether the first was told that it lost."""
-        folder, count, state = tmp_path / str(moment), itertools.count(), state_at(1)
+        folder, count, state = tmp_path / f"{moment}/last", itertools.count(), state_at(1)
         checkpoint.save(state_at(0), folder)
 
         def interpose(*_):
             if next(count) == moment:
-                other = threading.Thread(target=checkpoint.save, args=(state_at(2), folder))
-                other.start()
-                other.join()
+                run_ranks(other_job, 1, args=(folder,))
 
         try:
             with around_each_operation(interpose):

@@ -80,10 +80,8 @@ def test_regions_tile_any_view_and_its_spans_hold_all_that_it_reads(memory, monk
                 slice(rng.choice([None, n // 2]), None, rng.choice([1, 1, 2, -1])) for n in view.shape
             )
             shape = rng.choice([(-1,), (view.shape[0], -1), (-1, 1, view.shape[-1])])
-            change = rng.choice(
-                [lambda x: x.transpose(order), lambda x: x[index], lambda x: x.reshape(shape)]
-            )  # noqa: B023
-            view, expected = change(view), change(expected)
+            name, argument = rng.choice([("transpose", order), ("__getitem__", index), ("reshape", shape)])
+            view, expected = getattr(view, name)(argument), getattr(expected, name)(argument)
         with naming(case):
             found, counts = np.zeros_like(expected), np.zeros(view.shape, int)
             for region in regions.regions(0, view, Box.whole(view.shape), 4):
