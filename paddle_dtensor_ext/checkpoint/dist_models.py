@@ -27,6 +27,7 @@ def _collect_model(entries: Entries, path: Path, model: Any, _: Assign | None) -
     entries.layers.append(path)
     for key, tensor in state.parameters.items():
         entries.add_tensor(flat_key((*path, key)), tensor)
+        entries.updated_with[flat_key((*path, key))] = model
     if entries.source is not None:
         entries.source.open_at(path)
     if (optimizer := dist_model.optimizer_of(model)) is not None:

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 from ..errors import ArgumentError, ArgumentTypeError, kind_of
+from ..params import updates
 from ..runtime import tensors, world
 from ..storage import flat_key
 from ..storage.limits import MAX_NESTING
@@ -75,6 +76,8 @@ class Entries:
         self.bare_model: Path | None = None
         # What each optimizer's keys start with in the source.
         self.optimizers: dict[Path, str] = {}
+        # For a tensor whose updates are counted as another object's: that parameter or DistModel.
+        self.updated_with: dict[str, Any] = {}
         self.containers: list[Container] = []
         # What a load needs to make an array, a dense tensor, a list or a tuple that the state lacks.
         self.types: dict[Path, str] = {}
@@ -98,10 +101,15 @@ class Entries:
         self._find_bare_model()
         for collect in self.after_walk:
             collect()
+        self.after_load.append(functools.partial(updates.reset, list(map(self.updated, self.tensors))))
         # The keys that are this rank's alone.
         self.own: set[str] = set()
         if starts := tuple(self._own_starts):
             self.own.update(key for key in (*self.tensors, *self.values) if f"{key}.".startswith(starts))
+
+    def updated(self, key: str) -> Any:
+        """The object that counts the updates of a tensor."""
+        return self.updated_with.get(key, self.tensors[key])
 
     def add(self, path: Path, item: Any, assign: Assign | None) -> None:
         """Add a tensor, a plain value, a container or a stateful object."""

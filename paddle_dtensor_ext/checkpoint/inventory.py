@@ -12,6 +12,7 @@ from ..comm import control
 from ..comm.agreement import digest
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
+from ..params import updates
 from ..runtime import convert, memory, tensors, world
 from ..storage import flat_key
 from ..storage.formats.native import values
@@ -23,12 +24,16 @@ from .rank_local import RANK_SEGMENT
 Inventory = dict[str, Any]
 
 _IF_MEANT = "If each rank is meant to have its own, mark it with checkpoint.per_rank"
+_SAVE_BETWEEN_STEPS = (
+    "Nothing was saved. Have a signal's handler only set a flag, and save once all ranks have finished the step; "
+    "or resume from the last checkpoint."
+)
 
 
 def describe(entries: Entries) -> tuple[Inventory, Inventory]:
     """This rank's shared state, which is the same text on most ranks, and the tensors that are its own."""
-    shared: Inventory = {"layouts": [], "tensors": {}, "values": {}, "types": {}}
-    own: Inventory = {"layouts": [], "tensors": {}, "values": {}, "types": {}}
+    shared: Inventory = {"layouts": [], "tensors": {}, "values": {}, "types": {}, "steps": _steps(entries)}
+    own: Inventory = {"layouts": [], "tensors": {}, "values": {}, "types": {}, "steps": {}}
     layout_numbers: dict[Layout, int] = {}
     first_keys: dict[int, str] = {}
     for key, tensor in entries.tensors.items():
@@ -69,16 +74,49 @@ def describe(entries: Entries) -> tuple[Inventory, Inventory]:
     return shared, own
 
 
+def _steps(entries: Entries) -> dict[str, int]:
+    """How many updates each DistTensor has had. A rank outside its mesh has a say only if it takes the steps too."""
+    steps = {}
+    for key, tensor in entries.tensors.items():
+        if updates.is_unfinished(owner := entries.updated(key)):
+            raise CheckpointError(
+                f"the optimizer of {key!r} was interrupted in its update, so some parameters are a step ahead of "
+                f"the others. {_SAVE_BETWEEN_STEPS}"
+            )
+        spec = tensors.spec_or_none(tensor)
+        if spec is not None and (spec.box is not None or updates.count(owner)):
+            steps[key] = updates.count(owner)
+    return steps
+
+
+def _require_one_step(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> None:
+    first: dict[str, tuple[int, Sequence[int]]] = {}
+    for ranks, inventory in inventories:
+        for key, count in inventory["steps"].items():
+            other, holders = first.setdefault(key, (count, ranks))
+            if other != count:
+                raise CheckpointError(
+                    f"the ranks are at different steps: {key!r} has had {other} updates on "
+                    f"{control.name_ranks(holders)}, but {count} on {control.name_ranks(ranks)}. {_SAVE_BETWEEN_STEPS}"
+                )
+
+
 def value_entry(key: str, entry: Value) -> dict[str, Any]:
     """A plain value as the manifest holds it."""
     try:
         described = {"value": values.encode(entry.value)}
     except ArgumentTypeError as error:
         raise ArgumentTypeError(f"at {key!r}, {error}") from None
-    path = [
-        step if type(step) in (int, bool, float, bytes) or step is None else str(step) for step in entry.path
-    ]
+    path = [step if _keeps_its_spelling(step) else str(step) for step in entry.path]
     return described if path == key.split(".") else {**described, "path": values.encode(path)}
+
+
+def _keeps_its_spelling(name: Any, is_nested: bool = False) -> bool:
+    """Whether a dict's key is spelled the same after a load. Inside a tuple, NumPy's numbers vary by its version."""
+    if type(name) is tuple:
+        return all(_keeps_its_spelling(part, True) for part in name)
+    is_numpy = isinstance(name, np.integer | np.bool_) and not is_nested
+    return is_numpy or type(name) in (str, int, bool, float, complex, bytes, type(None))
 
 
 def dtype_of(key: str, tensor: Any) -> np.dtype:
@@ -100,6 +138,7 @@ def fingerprint(inventory: Inventory) -> str:
 
 def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
     """One inventory out of those of several groups of ranks. In it, every tensor has a layout or a tie."""
+    _require_one_step(inventories)
     claims: dict[str, dict[str, tuple[Any, list[int]]]] = {}
     ties: dict[str, set[str | None]] = {}
     layout_numbers: dict[str, int] = {}

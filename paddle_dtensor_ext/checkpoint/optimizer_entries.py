@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ..errors import CheckpointError, UnsupportedError
+from ..errors import UnsupportedError
 from ..models.optimizer_state import create_state
 from ..params import optimizers, saved_state
 from ..params.parameters import stem
@@ -33,15 +33,8 @@ class _Owner(NamedTuple):
 def collect_optimizer(entries: Entries, path: Path, optimizer: Any, _: Assign | None) -> None:
     if obstacle := saved_state.obstacle(optimizer):
         raise UnsupportedError(f"the optimizer at {flat_key(path)!r} cannot be checkpointed: {obstacle}.")
-    attributes = vars(optimizers.inner_of(optimizer))
     if entries.source is not None:
         entries.source.open_at(path)
-        entries.after_load.append(functools.partial(attributes.pop, optimizers.UPDATING, None))
-    elif attributes.get(optimizers.UPDATING):
-        raise CheckpointError(
-            f"the optimizer at {flat_key(path)!r} was interrupted in its update, so some parameters are a step "
-            "ahead of the others. Let the step finish before you save, or resume from the last checkpoint."
-        )
     entries.after_walk.append(functools.partial(_collect, entries, path, optimizer))
     add_draws(entries)
 
@@ -73,6 +66,9 @@ def add_state(
             keys = [f"{prefix}{name}.{kind}" for name in owner.keys or [f"#{positions[position]}"]]
             for key in keys:
                 entries.add_tensor(key, tensor)
+                entries.updated_with[key] = entries.updated_with.get(
+                    next(iter(owner.keys), ""), owner.parameter
+                )
             if source is None or foreign is None or any(key in source for key in keys):
                 continue
             if found := foreign.find(owner, kind):

@@ -117,19 +117,29 @@ class SaveJob:
         for key in self._plan.order:
             spec = tensors.spec_or_none(self._tensors.get(key))
             if spec is not None and spec.box is not None:
+                tensor, is_state = self._tensors[key], key.startswith(self._optimizer_starts)
                 # Moments are far smaller than weights, so each sort is measured against its own.
-                kind = key.rpartition(".")[2] if key.startswith(self._optimizer_starts) else ""
-                yield Replica(repr(key), spec.unwrap(self._tensors[key]), spec.layout, cause, kind, True)
+                kind = key.rpartition(".")[2] if is_state else ""
+                # A buffer, such as a mask, says nothing about the size of a weight's rounding.
+                sets_scale = is_state or not getattr(tensor, "stop_gradient", True)
+                yield Replica(repr(key), spec.unwrap(tensor), spec.layout, cause, kind, sets_scale=sets_scale)
 
     def _compare_bits(self) -> None:
         for name, local, layout, *_ in self._replicas():
             piece = Piece(name, local, layout.placements)
-            check_replicas(layout.mesh, [piece], "checkpoint.save", "Only one of them would be saved.")
+            check_replicas(
+                layout.mesh, [piece], "checkpoint.save", "Only one of them would be saved.", "saved"
+            )
 
     def _find_drift(self) -> None:
         """The error waits for the commit, since a state that has drifted is better than none."""
+
+        def compare() -> None:
+            # On a channel of its own, since a signal's handler may save in the middle of a step's check.
+            replicas.check(list(self._replicas()), "checkpoint.save", channel="saved")
+
         try:
-            coordinator.exchange("save", lambda: replicas.check(list(self._replicas()), "checkpoint.save"))
+            coordinator.exchange("save", compare)
         except LayoutError as error:
             self._drift = error
 

@@ -69,7 +69,9 @@ def global_shapes(
     return list(map(tuple, shapes))
 
 
-def check_replicas(mesh: Mesh, pieces: Sequence[Piece], purpose: str, remedy: str) -> None:
+def check_replicas(
+    mesh: Mesh, pieces: Sequence[Piece], purpose: str, remedy: str, channel: str = "tensors"
+) -> None:
     """Raise on the whole mesh if ranks along a Replicate axis differ in any bit."""
     if world.is_single_process():
         return
@@ -91,7 +93,7 @@ def check_replicas(mesh: Mesh, pieces: Sequence[Piece], purpose: str, remedy: st
                         )
 
     digests = [digest(piece.local) if axes else "" for piece, axes in zip(pieces, replica_axes, strict=True)]
-    control.exchange("tensors", mesh.ranks, digests, purpose=purpose, combine=compare)
+    control.exchange(channel, mesh.ranks, digests, purpose=purpose, combine=compare)
 
 
 def digest(values: paddle.Tensor | np.ndarray) -> str:

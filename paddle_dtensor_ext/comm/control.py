@@ -4,6 +4,7 @@ They travel through the store, apart from the data collectives. So they need no 
 stays away cannot garble a tensor, and the wait is bounded. The store cannot delete, so keys are reused.
 """
 
+import contextlib
 import hashlib
 import json
 import warnings
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import errors
-from ..errors import CommunicationError, DTensorError
+from ..errors import CheckpointError, CommunicationError, DTensorError
 from ..layout import Mesh
 from ..runtime import world
 from . import store
@@ -19,6 +20,7 @@ from . import store
 # Added to a group's counter by a rank that stops waiting; the rounds are out of step from then on.
 _ABANDONED = 1 << 48
 _SECONDS_BEFORE_HINT = 10.0
+_STORE_ERRORS = (OSError, RuntimeError, ValueError)
 
 
 def exchange(
@@ -61,6 +63,16 @@ def exchange_outcome(
     return exchange(channel, ranks, value, purpose=purpose, combine=combine, hint=hint)
 
 
+def abandon(channel: str, ranks: Sequence[int]) -> None:
+    """Make every exchange of `ranks` on this channel raise at once, whether it is waiting or yet to come."""
+    if len(ranks) > 1:
+        _Round(_prefix(channel, ranks), ranks, "", "").abandon()
+
+
+def _prefix(channel: str, ranks: Sequence[int]) -> str:
+    return f"dtx/{channel}/{hashlib.blake2b(repr(sorted(ranks)).encode(), digest_size=12).hexdigest()}"
+
+
 def peers_in(mesh: Mesh) -> list[int]:
     """The ranks with which this one agrees about a tensor on `mesh`, lowest first. Outside it, it is alone."""
     return [world.rank()] if world.is_single_process() or world.rank() not in mesh else sorted(mesh.ranks)
@@ -83,12 +95,11 @@ def _exchange(
         values = [json.loads(text)["value"]]
         return json.loads(json.dumps(combine(values))) if combine else values
     world.require_running(ranks)
-    group = hashlib.blake2b(repr(sorted(ranks)).encode(), digest_size=12).hexdigest()
     try:
-        answer = _Round(f"dtx/{channel}/{group}", ranks, envelope["purpose"], hint).run(text, combine)
+        answer = _Round(_prefix(channel, ranks), ranks, envelope["purpose"], hint).run(text, combine)
     except DTensorError:
         raise
-    except (OSError, RuntimeError, ValueError) as error:
+    except _STORE_ERRORS as error:
         raise CommunicationError(
             f"{envelope['purpose']}: the job's store, which rank 0 hosts, does not answer. "
             "Rank 0 has probably ended; see its log."
@@ -107,6 +118,20 @@ class _Round:
         self._store = store.connection()
 
     def run(self, text: str, combine: Callable[..., Any] | None) -> dict[str, Any]:
+        try:
+            return self._run(text, combine)
+        except BaseException as error:
+            # After a signal's handler has raised, this rank's next exchange would be taken for the rest of this one.
+            if isinstance(error, CheckpointError) or not isinstance(error, _STORE_ERRORS):
+                self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        with contextlib.suppress(*_STORE_ERRORS):  # the store may be gone
+            for counter in ("arrivals", "answered"):
+                self._store.add(f"{self._prefix}/{counter}", _ABANDONED)
+
+    def _run(self, text: str, combine: Callable[..., Any] | None) -> dict[str, Any]:
         prefix, rank = self._prefix, world.rank()
         store.write(f"{prefix}/value/{rank}", text)
         number = self._store.add(f"{prefix}/round/{rank}", 1)
@@ -159,8 +184,7 @@ class _Round:
         if store.poll(answered, remaining):
             return
         absent = self._absent(number)
-        for counter in ("arrivals", "answered"):
-            self._store.add(f"{self._prefix}/{counter}", _ABANDONED)
+        self.abandon()
         raise CommunicationError(
             f"{self._purpose}: waited {timeout:g} s for {absent}. "
             f"{self._hint or 'Every rank must make this call; look in the logs for one that died or skipped it.'} "
@@ -173,7 +197,7 @@ class _Round:
 
     def _abandoned(self) -> CommunicationError:
         return CommunicationError(
-            f"{self._purpose}: a rank gave up waiting for its peers, so they are out of step. "
+            f"{self._purpose}: a rank gave up waiting for its peers or was interrupted, so they are out of step. "
             f"{self._hint + ' ' if self._hint else ''}See that rank's error, and restart the job."
         )
 

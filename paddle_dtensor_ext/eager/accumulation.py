@@ -13,7 +13,7 @@ from ..comm import buckets, trace
 from ..comm.trace import Cause
 from ..comm.transfer import redistribute
 from ..layout import Layout, Mesh, Partial
-from ..runtime import memory, native, tensors
+from ..runtime import backward_errors, memory, native, tensors
 
 _REGISTER_HOOK = vars(paddle.Tensor)["_register_grad_hook"]
 _CAUSE = Cause("backward", "gradients that must stay split are added up, a bucket at a time")
@@ -37,7 +37,8 @@ def accumulate_in_one_layout(tensor: paddle.Tensor | None) -> None:
         return
     identity = id(tensor)
     reference = weakref.ref(tensor, lambda _: _hooked_leaves.pop(identity, None))
-    _hooked_leaves[identity] = reference, _REGISTER_HOOK(tensor, functools.partial(_to_one_layout, reference))
+    hook = backward_errors.kept(functools.partial(_to_one_layout, reference))
+    _hooked_leaves[identity] = reference, _REGISTER_HOOK(tensor, hook)
 
 
 def accumulate_last(tensor: paddle.Tensor) -> None:

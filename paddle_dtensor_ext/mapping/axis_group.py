@@ -18,12 +18,14 @@ from .collectives import Collective
 from .scope import Scope
 
 Axis = int | str | Sequence[int | str]
-_MAX_DIMS = 9
+_MAX_DIMS, _MAX_LOOSE_INPUTS = 9, 4096
 NO_TENSOR: Any = object()
 _ALIKE = "Every rank must make the same reductions, on tensors of one shape and dtype."
-# By their ranks, how many reductions were called outside any mapped function.
+# By their ranks, how many reductions were called outside any mapped function, and what they took.
 _loose_calls: dict[tuple[int, ...], int] = {}
+_loose_inputs: dict[tuple[int, ...], set[Any]] = {}
 os.register_at_fork(after_in_child=_loose_calls.clear)
+os.register_at_fork(after_in_child=_loose_inputs.clear)
 
 
 class AxisGroup(NamedTuple):
@@ -99,18 +101,31 @@ class AxisGroup(NamedTuple):
         return [shape[dim] for shape in shapes]
 
     def check_alike(self, x: paddle.Tensor, call: str) -> None:
-        """A reduction sends no sizes ahead, so they are compared at the calls at which all ranks know to."""
+        """A reduction sends no sizes ahead, so they are compared when they change.
+
+        They were equal before. So if they change on some ranks only, those wait in vain, and rightly raise.
+        """
+        taken = call, x.dtype, memory.shape_of(x)
         if (running := self.running) is None:
             count = _loose_calls[self.ranks] = _loose_calls.get(self.ranks, 0) + 1
-            is_due = not count & (count - 1)
+            known = _loose_inputs.setdefault(self.ranks, set())
+            is_due = not count & (count - 1) or taken not in known
+            if len(known) >= _MAX_LOOSE_INPUTS:
+                known.clear()
+            known.add(taken)
         else:
-            is_due = running.check or running.is_first or running.is_dynamic
+            count = running.reductions[self.ranks] = running.reductions.get(self.ranks, 0) + 1
+            last = running.history.reductions
+            is_due = running.check or running.is_dynamic or last.get((self.ranks, count)) != taken
+            last[self.ranks, count] = taken
         if is_due:
             purpose = f"{call} of {memory.dtype_of(x)} {list(x.shape)}"
             control.exchange("tensors", self.ranks, None, purpose=purpose, hint=_ALIKE)
 
     def run(self, x: paddle.Tensor, collective: Collective) -> paddle.Tensor:
         running = self.running
+        if running is not None:
+            running.has_communicated = True
         if running is not None and running.is_manual:
             if needs_gradient(x):
                 raise scope.manual_mode_error()

@@ -14,7 +14,7 @@ from .first_calls import History
 from .graph import Tape, Tracked
 from .output_shapes import OutputSpecs, shape_cache
 from .plans import CallPlan
-from .results import finish
+from .results import finish, refuse_closed_over
 from .scope import Scope
 
 
@@ -47,7 +47,7 @@ class CachedCall:
 
     @property
     def is_usable(self) -> bool:
-        return self.known.is_current and not self._history.is_due
+        return self.known.is_current and not self._history.has_new_modes
 
     def run(
         self,
@@ -74,12 +74,15 @@ class CachedCall:
                 for index, tracked in self._tracked:
                     tracked_inputs.append(leaves[index])
                     tape.enter(leaves[index], pieces[index], tracked)
+            own_leaves = (*pieces, running.token)
             result = running.run(func, args, keywords, plan.shared_axes)
             values = (result,) if self._is_single else result
             wrapped = self._wrap(values, recording and tape is None) if type(values) is tuple else None
             if wrapped is None or not self.known.is_current:
                 tape = tape or (Tape(running, calls_before) if recording else None)
-                return finish(result, plan, self._signature, running, tracked_inputs, tape)[0]
+                return finish(result, plan, self._signature, running, tracked_inputs, tape, own_leaves)[0]
+            if tape is not None:
+                refuse_closed_over(values, running, plan, own_leaves)
             self._shape_cache.calls += 1
             if tape is not None and self._recorded:
                 results = []

@@ -14,7 +14,7 @@ from ..fill import draws
 from ..layout import Mesh
 from ..runtime import convert, memory, native, tensors
 from ..runtime.tensors import ShardSpec
-from . import first_calls, graph, scope, trees
+from . import closed_over, first_calls, graph, scope, trees
 from .cached_calls import CachedCall, can_cache
 from .gradient_rule import InputGradient
 from .graph import Tape, Tracked
@@ -83,13 +83,19 @@ def _call(
             args, kwargs = trees.rebuild((args, kwargs), iter(pieces))
         else:
             args = trees.refill(args, positional, pieces)
+        is_watched = (running.is_first or history.has_new_modes) and not options.is_manual
+        watch = closed_over.Watch(func, leaves) if is_watched else None
         result = running.run(func, args, kwargs, plan.shared_axes)
         signature = (options, key, *determinants)
         finished, known = finish(
             result, plan, signature, running, tracked_inputs, tape, [*pieces, first_token]
         )
         if running.is_first:
-            first_calls.check_replicas(plan, leaves, finished)
+            first_calls.check_replicas(plan, running, leaves, finished)
+        if watch is not None:
+            watch.check(mesh, first_calls.PURPOSE, first_calls.HINT)
+            history.layers = watch.layers
+            history.checked_modes.add(history.modes)
         history.calls += 1
         is_plain = not (
             options.check or plan.must_reshard or running.has_empty_inputs or options.out_shapes == "dynamic"

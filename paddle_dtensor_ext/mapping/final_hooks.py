@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle.base import core
 
-from ..runtime import hooks
+from ..runtime import backward_errors, hooks
 from ..runtime.patcher import Patcher
 
 # For each inner backward that is running, the hooks that it has set off. Paddle's list is the process's too.
@@ -16,7 +16,7 @@ _waiting: list[list[Callable[[], Any]]] = []
 @hooks.FINAL_HOOKS.implement
 def _apply(patcher: Patcher) -> None:
     def add(stock: Any, hook: Callable[[], Any]) -> None:
-        stock(lambda: _waiting[-1].append(hook) if _waiting else hook())
+        stock(backward_errors.kept(lambda: _waiting[-1].append(hook) if _waiting else hook()))
 
     patcher.wrap(core.eager, "_add_backward_final_hook", add)
 

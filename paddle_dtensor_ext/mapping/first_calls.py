@@ -1,22 +1,27 @@
 """The checks of a mapped function at its first call with each signature. Later calls do not communicate for them."""
 
+import functools
+import math
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ..comm import replicas
-from ..comm.replicas import Replica
+from ..comm.replicas import Replica, Rounding
 from ..fill import draws
-from ..layout import Mesh
-from ..runtime import tensors
+from ..layout import Layout, Mesh
+from ..runtime import memory, tensors
 from . import trees
 from .options import Options
 from .plans import CallPlan
+from .scope import Scope
 
 _MAX_SIGNATURES = 4096
+PURPOSE = "the first call of a local_map"
 HINT = 'If an integer that the function is given depends on the data, pass out_shapes="dynamic" to local_map.'
 _OF_OUTPUTS = "Place it Partial() or Shard, or all_reduce it inside the function."
 _OF_ARGUMENTS = (
@@ -31,11 +36,19 @@ class History:
 
     calls: int = 0
     has_unused: dict[Hashable, bool] = field(default_factory=dict)
+    # By its ranks and its number among theirs, what each reduction took in the last call.
+    reductions: dict[Hashable, Hashable] = field(default_factory=dict)
+    # Weak references to the closed-over Layers that have statistics, and the `modes` that have been checked.
+    layers: Sequence[Any] = ()
+    checked_modes: set[Hashable] = field(default_factory=set)
 
     @property
-    def is_due(self) -> bool:
-        """Whether the next call is number 1, 2, 4, 8 and so on, at which a rank makes the checks that it can alone."""
-        return not self.calls & (self.calls + 1)
+    def modes(self) -> Hashable:
+        return tuple(getattr(layer(), "training", None) for layer in self.layers)
+
+    @property
+    def has_new_modes(self) -> bool:
+        return bool(self.layers) and self.modes not in self.checked_modes
 
 
 # The ranks of a mesh make the same calls, so they also forget the same signatures.
@@ -56,7 +69,7 @@ def history_of(
             known.pop(next(iter(known)))
         known[signature] = History()
         # Now, while all ranks are here: only some of them may draw.
-        draws.agree_on_seed(mesh, "the first call of a local_map", HINT)
+        draws.agree_on_seed(mesh, PURPOSE, HINT)
     return known[signature]
 
 
@@ -64,17 +77,53 @@ def _flat(identity: Any) -> list[Hashable]:
     return [leaf for each in identity for leaf in _flat(each)] if isinstance(identity, tuple) else [identity]
 
 
-def check_replicas(plan: CallPlan, arguments: Sequence[Any], result: Any) -> None:
+def check_replicas(plan: CallPlan, running: Scope, arguments: Sequence[Any], result: Any) -> None:
     """Of the outputs, and of the arguments that no optimizer checks, such as buffers."""
     results: list[Any] = []
     outputs = plan.outputs(trees.flatten(result, results))
-    named = [(output.name, value, _OF_OUTPUTS) for output, value in zip(outputs, results, strict=True)]
-    for each, value in zip(plan.inputs, arguments, strict=True):
-        if tensors.is_dist(value) and value.stop_gradient:
-            named.append((each.name, value, _OF_ARGUMENTS))
     found = [
-        Replica(name, value, tensors.layout_of(value), cause, name)
-        for name, value, cause in named
+        _output(output.name, value, plan, running, arguments)
+        for output, value in zip(outputs, results, strict=True)
         if tensors.is_dist(value)
     ]
-    replicas.check(found, "the first call of a local_map", HINT)
+    for each, value in zip(plan.inputs, arguments, strict=True):
+        if tensors.is_dist(value) and value.stop_gradient:
+            found.append(Replica(each.name, value, tensors.layout_of(value), _OF_ARGUMENTS, each.name))
+    replicas.check(found, PURPOSE, HINT)
+
+
+def meets_split_data(plan: CallPlan, layout: Layout) -> bool:
+    """Whether an output may lack an all_reduce. The ranks' sums over a large batch are close, so that takes care."""
+    return not plan.varying_axes.isdisjoint(layout.replica_axes)
+
+
+def _output(
+    name: str, value: paddle.Tensor, plan: CallPlan, running: Scope, arguments: Sequence[Any]
+) -> Replica:
+    layout = tensors.layout_of(value)
+    is_suspect = meets_split_data(plan, layout)
+    # Split data can rightly reach it only through a collective.
+    sources = [
+        each
+        for each in arguments
+        if tensors.is_dist(each)
+        and (running.has_communicated or {*layout.replica_axes} <= {*tensors.layout_of(each).replica_axes})
+    ]
+    is_tight = is_suspect and (memory.on_host(value) or not running.has_communicated)
+    noise = functools.partial(_noise, value, sources, is_suspect)
+    return Replica(
+        name, value, layout, _OF_OUTPUTS, name, Rounding.SUMS if is_tight else Rounding.KERNELS, noise=noise
+    )
+
+
+def _noise(output: paddle.Tensor, sources: Sequence[paddle.Tensor], is_suspect: bool, size: float) -> float:
+    """The rounding of a sum whose terms cancel, which follows from their size and not from the sum's."""
+    norms = [0.0]
+    for source in sources:
+        own = replicas.sketch(Replica("", source, tensors.layout_of(source), "")).size
+        terms = max(math.prod(memory.shape_of(source)) / math.prod(memory.shape_of(output)), 1)
+        # A mask of huge numbers must not excuse a missing all_reduce.
+        norms.append((min(own, 1) if is_suspect else own) * math.sqrt(terms))
+    summed_in = np.float64 if memory.dtype_of(output) in (np.float64, np.complex128) else np.float32
+    noise = 64 * float(np.finfo(summed_in).eps) * max(norms)
+    return 0 if is_suspect and size > noise else noise

@@ -8,7 +8,7 @@ import paddle
 from ..comm.agreement import Piece, check_replicas
 from ..eager.gradients import is_differentiable, needs_gradient
 from ..errors import ArgumentTypeError, GradientError
-from ..runtime import native, tensors
+from ..runtime import native
 from ..runtime.autograd import reaches_other_leaves
 from ..runtime.tensors import ShardSpec
 from . import trees
@@ -26,7 +26,7 @@ def finish(
     running: Scope,
     tracked_inputs: list[paddle.Tensor],
     tape: Tape | None,
-    own_leaves: Sequence[Any] | None = None,
+    own_leaves: Sequence[Any],
 ) -> tuple[Any, OutputSpecs]:
     """The result with its placed values wrapped and on the tape, and what is known of them."""
     options = plan.options
@@ -37,9 +37,9 @@ def finish(
         check_outputs(outputs, values, running)
         _check_claims(outputs, values, running)
     known, wrapped = _wrap_outputs((signature, tree), outputs, values, running, _shape_mode(plan, running))
-    if own_leaves is not None and (options.check or running.history.is_due):
-        _refuse_closed_over(outputs, values, running, plan, own_leaves)
     if tape is not None:
+        placed = [value for value, spec in zip(values, known.specs, strict=True) if spec]
+        refuse_closed_over(placed, running, plan, own_leaves)
         running.varying_axes |= plan.varying_axes
         _record(tape, tracked_inputs, known.specs, values, wrapped)
     return trees.refill(result, tree, wrapped), known
@@ -135,15 +135,10 @@ def _check_claims(outputs: Sequence[Output], values: Sequence[Any], running: Sco
     check_replicas(running.mesh, pieces, "checking the outputs of a local_map", remedy)
 
 
-def _refuse_closed_over(
-    outputs: Sequence[Output], values: Sequence[Any], running: Scope, plan: CallPlan, leaves: Sequence[Any]
-) -> None:
+def refuse_closed_over(placed: Sequence[Any], running: Scope, plan: CallPlan, leaves: Sequence[Any]) -> None:
     """Where the ranks all do the same, such a tensor's gradient is whole."""
     assert running.mesh is not None
-    differs = running.mesh.size(sorted(running.varying_axes | plan.varying_axes)) > 1
-    if paddle.is_grad_enabled() and not running.is_manual and (differs or running.check):
-        placed = [value for output, value in zip(outputs, values, strict=True) if is_placed(output, value)]
-        if reaches_other_leaves(
-            placed, [leaf for leaf in leaves if tensors.is_dense(leaf) and not leaf.stop_gradient]
-        ):
-            raise unplaced_input_error()
+    if running.is_manual or not reaches_other_leaves(placed, leaves):
+        return
+    if running.check or running.mesh.size(sorted(running.varying_axes | plan.varying_axes)) > 1:
+        raise unplaced_input_error()

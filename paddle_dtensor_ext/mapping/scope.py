@@ -24,12 +24,14 @@ class Scope:
     __slots__ = (
         "check",
         "collectives",
+        "has_communicated",
         "has_empty_inputs",
         "history",
         "inputs",
         "is_dynamic",
         "is_manual",
         "mesh",
+        "reductions",
         "token",
         "varying_axes",
     )
@@ -41,7 +43,9 @@ class Scope:
         self.mesh, self.is_manual, self.check = mesh, is_manual, check
         # The axes along which the ranks may compute different things.
         self.varying_axes = varying_axes
-        self.has_empty_inputs = self.is_dynamic = False
+        self.has_communicated = self.has_empty_inputs = self.is_dynamic = False
+        # How many there have been, by their ranks.
+        self.reductions: dict[tuple[int, ...], int] = {}
         self.token: paddle.Tensor | None = None
         # For each collective in the chain: stand-ins for its input and its token.
         self.collectives: list[tuple[paddle.Tensor, paddle.Tensor]] = []

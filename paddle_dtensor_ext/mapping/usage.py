@@ -30,6 +30,8 @@ def _exchange(scope: Scope, value: Any) -> list[Any]:
 def unused_arguments(scope: Scope, seeded: Hashable, used: Sequence[bool]) -> list[bool]:
     """`seeded` tells which outputs got a gradient, and `used` which arguments did on this rank."""
     question = "arguments", seeded, len(used)
+    if not scope.is_manual and scope.mesh is not None and scope.mesh.size(sorted(scope.varying_axes)) == 1:
+        return [not each for each in used]  # the ranks all do the same
     if not _asks(scope, question):
         return [False] * len(used)
     by_rank = _exchange(scope, used)

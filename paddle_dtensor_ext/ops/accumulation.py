@@ -9,7 +9,7 @@ import paddle
 from paddle.autograd import PyLayer
 
 from ..eager.accumulation import accumulate_in_one_layout, accumulate_last
-from ..runtime import hooks, tensors
+from ..runtime import backward_errors, hooks, tensors
 from ..runtime.autograd import APPLY
 from ..runtime.patcher import Patcher
 
@@ -29,6 +29,6 @@ def _apply_layer(layer: type, *args: Any, **kwargs: Any) -> Any:
 
 def _register_hook(stock: Any, self: paddle.Tensor, hook: Any) -> int:
     """A user's hook may return another layout, so ours must run after it."""
-    number = stock(self, hook)
+    number = stock(self, backward_errors.kept(hook))
     accumulate_last(self)
     return number

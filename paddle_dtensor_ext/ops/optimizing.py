@@ -14,12 +14,14 @@ from ..comm import buckets, trace
 from ..comm.trace import Cause
 from ..eager import accumulation, resharding
 from ..layout import Layout
-from ..params import choices, drift, optimizers
+from ..params import choices, drift, optimizers, updates
 from ..runtime import convert, hooks, native, tensors
 from ..runtime.patcher import Patcher
 from .gate import decomposes
 
 _CAUSE = Cause("optimizer", "the ranks' gradients are added up, once in a step")
+# Attributes of an optimizer: the group of parameters that it took last, and whether it is still at it.
+_GROUP, _IS_STEPPING = "_last_group", "_is_stepping"
 
 
 def reduce_gradients(gradients: Iterable[tuple[Any, Any]], optimizer: Any = None) -> None:
@@ -42,7 +44,6 @@ def reduce_gradients(gradients: Iterable[tuple[Any, Any]], optimizer: Any = None
 
 @hooks.GRADIENT_BUCKETS.implement
 def _apply(patcher: Patcher) -> None:
-    patcher.wrap(Optimizer, "_apply_optimize", _check)
     patcher.wrap(Optimizer, "_apply_optimize", _step)
     patcher.wrap(Optimizer, "_create_optimization_pass", _update)
     if "_apply_optimize" in vars(api._ShardOptimizer):
@@ -64,38 +65,47 @@ def _step(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Paddle comes here once for each group of parameters, and a second time from a sharding optimizer."""
     choices.follow_names(self, of_parameters=paddle.in_dynamic_mode())
+    attributes = vars(optimizers.inner_of(self))
+    is_outermost = paddle.in_dynamic_mode() and not attributes.get(_IS_STEPPING)
+    if is_outermost:
+        attributes[_GROUP] = optimizers.group_of(self, params_grads, attributes.get(_GROUP, -1))
+        # Before a sharding stage cuts the gradients, which leaves no replicas to compare.
+        _check(self, _pairs(params_grads), attributes[_GROUP])
     if paddle.in_dynamic_mode() and not optimizers.fuses_tensors(self):
         reduce_gradients(_pairs(params_grads), self)
-    return stock(self, loss, startup_program, params_grads, *args, **kwargs)
+    try:
+        attributes[_IS_STEPPING] = True
+        return stock(self, loss, startup_program, params_grads, *args, **kwargs)
+    finally:
+        attributes[_IS_STEPPING] = False
 
 
 def _pairs(params_grads: Any) -> Any:
     return params_grads["params"] if isinstance(params_grads, dict) else params_grads
 
 
-def _check(
-    stock: Callable[..., Any],
-    self: Any,
-    loss: Any,
-    startup_program: Any,
-    params_grads: Any,
-    *args: Any,
-    **kwargs: Any,
+def _check(optimizer: Any, pairs: Sequence[tuple[Any, Any]], group: int) -> None:
+    if step := drift.is_due(optimizers.inner_of(optimizer), group):
+        frozen = [(p, None) for p in optimizers.parameters_of(optimizer) if p.stop_gradient and step == 1]
+        drift.check([*pairs, *frozen], step)
+    drift.forget_batches(parameter for parameter, _ in pairs)
+
+
+def _update(
+    stock: Callable[..., Any], self: Any, parameters_and_grads: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Paddle comes here once for each group of parameters."""
-    group = str(args[0] if args else kwargs.get("param_group_idx", 0))
-    if paddle.in_dynamic_mode() and (step := drift.is_due(self, group)):
-        frozen = [(p, None) for p in optimizers.parameters_of(self) if p.stop_gradient and step == 1]
-        drift.check([*_pairs(params_grads), *frozen], step)
-    return stock(self, loss, startup_program, params_grads, *args, **kwargs)
-
-
-def _update(stock: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """An exception leaves the mark, as it leaves some parameters a step ahead of the others."""
-    vars(self)[optimizers.UPDATING] = paddle.in_dynamic_mode()
-    result = stock(self, *args, **kwargs)
-    vars(self)[optimizers.UPDATING] = False
+    """An update lasts from the first group to the last. An exception leaves it unfinished."""
+    if not paddle.in_dynamic_mode():
+        return stock(self, parameters_and_grads, *args, **kwargs)
+    inner, is_grouped = optimizers.inner_of(self), isinstance(parameters_and_grads, dict)
+    group = vars(inner).get(_GROUP, 0) if is_grouped else 0
+    if not group:
+        updates.begin(optimizers.parameters_of(self))
+    result = stock(self, parameters_and_grads, *args, **kwargs)
+    if not is_grouped or group == len(inner._param_groups) - 1:
+        updates.end(optimizers.parameters_of(self))
     return result
 
 

@@ -18,6 +18,7 @@ from ..errors import ArgumentError, ArgumentTypeError, LayoutError
 from ..layout import Layout
 from ..layout.rules import Operand, Plan, Port
 from ..mapping import scope, trees
+from ..params import drift
 from ..runtime import convert, introspection, memory, native, tensors, world
 from ..runtime.autograd import reaches_other_leaves
 from . import causes, outside, weights, writing
@@ -112,6 +113,7 @@ class OnPieces(Route):
         self.shares = [plan is not None and at not in self.written for at in range(len(operands))]
         self.large_gather = causes.large_gather(self.crossings, self.causes)
         self.derives_weight = plan is not None and weights.derives(name, operands, self.crossings)
+        self.meetings = weights.meetings(operands, self.tracked) if self.is_member else []
         self.regathered = [
             at
             for at, crossing in enumerate(self.crossings)
@@ -139,6 +141,9 @@ class OnPieces(Route):
             _notice(self.large_gather)
         if self._refuses_leaf and operands[self.written[0]].is_leaf:
             raise writing.leaf_error(self.name)
+        for at, other, layout in self.meetings:
+            if (parameter := weights.parameter_of(operands[at])) is not None:
+                drift.note_batch(parameter, operands[other], layout)
         visit = Visit(self.derives_weight) if self.derives_weight or self.regathered else None
         pieces = []
         for x, crossing, cause, tracked, shares in zip(
@@ -162,7 +167,7 @@ class OnPieces(Route):
         for at in self.regathered:
             assert visit is not None
             visit.release(pieces[at], operands[at], self.crossings[at])
-        return weights.mark_derived(results) if self.derives_weight else results
+        return weights.mark_derived(results, operands[0]) if self.derives_weight else results
 
     def run_kernel(self, pieces: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
         if self.attributes is not None:

@@ -19,8 +19,6 @@ from ..runtime import convert, hooks, introspection, version
 from ..runtime.patcher import Patcher
 
 MASTER = "master_weight"
-# The attribute that is true from the first changed parameter of a step to the last.
-UPDATING = "_is_updating"
 
 
 def inner_of(optimizer: Any) -> Any:
@@ -38,6 +36,16 @@ def parameters_of(optimizer: Any) -> list[paddle.Tensor]:
     """Those of all its groups, frozen ones included."""
     groups = vars(inner_of(optimizer)).get("_param_groups") or ()
     return [p for group in groups for p in (group["params"] if isinstance(group, dict) else [group])]
+
+
+def group_of(optimizer: Any, params_grads: Any, last: int) -> int:
+    """The number of the group that Paddle passes on after group `last`. AdamW does not tell it."""
+    if not isinstance(params_grads, dict):
+        return 0
+    groups, pairs = inner_of(optimizer)._param_groups, params_grads["params"]
+    numbers = [(last + ahead) % len(groups) for ahead in range(1, len(groups) + 1)]
+    holding = (n for n in numbers if pairs and any(p is pairs[0][0] for p in groups[n]["params"]))
+    return next(holding, numbers[0])
 
 
 def master_of(optimizer: Any, parameter: paddle.Tensor) -> paddle.Tensor | None:

@@ -43,18 +43,9 @@ def take_gradients(leaves: Sequence[paddle.Tensor]) -> list[paddle.Tensor | None
     return taken
 
 
-def reaches_other_leaves(outputs: Sequence[paddle.Tensor], leaves: Sequence[paddle.Tensor]) -> bool:
+def reaches_other_leaves(outputs: Sequence[Any], leaves: Sequence[Any]) -> bool:
     """Whether the outputs depend on a tensor that needs a gradient, other than `leaves`."""
-    pending = nodes_of([output for output in outputs if not output.stop_gradient])
-    seen = {node.node_ptr() for node in nodes_of(leaves)}
-    while pending:
-        node = pending.pop()
-        if node.node_ptr() not in seen:
-            if node.name().startswith("GradNodeAccumulation"):
-                return True
-            seen.add(node.node_ptr())
-            pending += filter(None, node.next_functions)
-    return False
+    return native.load().reaches_other_leaves(outputs, leaves)
 
 
 def nodes_of(tensors: Sequence[paddle.Tensor]) -> list[Any]:

@@ -89,6 +89,11 @@ ACCUMULATION = Hook(
     "PyLayer.apply Tensor._register_grad_hook",
     "Paddle adds up a leaf's gradients whatever their placements.",
 )
+BACKWARD_ERRORS = Hook(
+    When.FIRST_USE,
+    "run_backward run_partial_grad PyLayerBackward.backward Tensor._register_backward_hook",
+    "Paddle turns every exception in a backward into an OSError, Ctrl-C's and a signal handler's too.",
+)
 FINAL_HOOKS = Hook(
     When.FIRST_USE, "_add_backward_final_hook", "The backward inside a mapped call would set them off early."
 )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -17,6 +18,7 @@ from . import devices, hooks
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_calls = threading.local()
 
 # The attributes that keep dy2static from rewriting a function.
 UNCONVERTED: dict[str, Any] = vars(paddle.jit.not_to_static(lambda: None))
@@ -63,10 +65,20 @@ def eager_entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def eagerly(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with dygraph():
-            return function(*args, **kwargs)
+        outer = running_calls()
+        try:
+            _calls.running = (*outer, {})
+            with dygraph():
+                return function(*args, **kwargs)
+        finally:
+            _calls.running = outer
 
     return entry_point(eagerly)
+
+
+def running_calls() -> tuple[dict[str, Any], ...]:
+    """A place for notes in each of this thread's unfinished `eager_entry_point`s, outermost first."""
+    return getattr(_calls, "running", ())
 
 
 def dygraph() -> contextlib.AbstractContextManager[Any]:

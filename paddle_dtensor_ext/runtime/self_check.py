@@ -51,7 +51,9 @@ def _knows_nodes(module: Any) -> bool:
     )
     with paddle.enable_grad():
         output = Probe.apply(leaf, module.detached(leaf))
-    return module.study_node(output, contexts[0], lambda: output.register_hook(lambda _: None))
+    if not module.study_node(output, contexts[0], lambda: output.register_hook(lambda _: None)):
+        return False
+    return module.reaches_other_leaves([output], []) and not module.reaches_other_leaves([output], [leaf])
 
 
 def _comparisons(module: Any) -> Iterator[_Comparison]:

@@ -82,7 +82,7 @@ def from_piece(
     *,
     shares: Callable[[], int] | None = None,
     check: bool = False,
-    check_once: bool = False,
+    check_once: replicas.Rounding | None = None,
     after: Value | None = None,
 ) -> Value:
     """The distributed value of which `local` is a piece. Its gradient is divided by `shares()` on the way back."""
@@ -95,8 +95,10 @@ def from_piece(
         if check:
             check_replicas(layout.mesh, [Piece(name, piece, layout.placements)], function, remedy)
         elif check_once:
-            check_once = False
-            replicas.check([replicas.Replica(name, piece, layout, remedy)], f"the first run of {function}")
+            rounding, check_once = check_once, None
+            replicas.check(
+                [replicas.Replica(name, piece, layout, remedy, "", rounding)], f"the first run of {function}"
+            )
         return piece
 
     def backward(x: Value, gradient: Value, token: Value) -> StepResult:

@@ -13,7 +13,7 @@ from ..eager.gradients import GradientRule, needs_gradient
 from ..errors import ArgumentTypeError, UnsupportedError, about
 from ..layout import REPLICATE, Layout, Mesh
 from ..layout.placement import is_sharded, varying_axes
-from ..mapping import scope, trees
+from ..mapping import first_calls, scope, trees
 from ..mapping.gradient_rule import (
     InputGradient,
     input_rule,
@@ -26,7 +26,7 @@ from ..mapping.options import Options
 from ..mapping.plans import CallPlan, Input, Output
 from ..mapping.results import check_outputs
 from ..mapping.scope import closed_over_error
-from ..runtime import world
+from ..runtime import devices, world
 from . import crossing, programs, steps, values
 from .boundary import reshard
 from .collectives import TracedScope
@@ -209,6 +209,8 @@ class _Call:
         after = self.scope.token if dtypes.is_differentiable(values.dtype_of(value)) else None
         # What a collective has just made is alike on its ranks, and is spared a step on every run.
         is_suspect = replicas.has_replicas(layout) and steps.step_of(value.get_defining_op()) is None
+        is_tight = first_calls.meets_split_data(self.plan, layout) and devices.current().is_host
+        rounding = replicas.Rounding.SUMS if is_tight else replicas.Rounding.KERNELS
         return crossing.from_piece(
             value,
             name,
@@ -216,6 +218,6 @@ class _Call:
             "local_map",
             shares=shares,
             check=self.options.check,
-            check_once=is_suspect,
+            check_once=rounding if is_suspect else None,
             after=after,
         )

@@ -16,7 +16,7 @@ from ..eager.boundary import full_tensor
 from ..eager.sharding import shard_tensor
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..fill import shards
-from ..params import drift, optimizers
+from ..params import drift, optimizers, updates
 from ..runtime import convert, devices, hooks, memory, modes, native, tensors, version, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
@@ -167,8 +167,11 @@ def _call(stock: Any, self: Any, *batch: Any) -> Any:
             "DistModel: Paddle's PIR programs fetch only a loss, and so cannot predict. Save the DistModel, and load "
             "that into a Layer."
         )
+    trained = [self] if self._mode == "train" else []
+    updates.begin(trained)
     with steps.own_errors():
         result = stock(self, *batch)
+    updates.end(trained)
     if self._in_pir_mode and self._mode == "train" and (step := drift.is_due(self)):
         with modes.dygraph():
             held = dist_model.persistent_tensors(self.dist_main_program("train"))

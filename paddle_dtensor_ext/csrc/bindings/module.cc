@@ -4,8 +4,8 @@ namespace dtx {
 
 using Binder = void(py::module_&);
 Binder BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
-    BindForks, BindGate, BindGloo, BindHandle, BindMemory, BindPieces, BindSteps, BindStructs,
-    BindWatchdog;
+    BindExceptions, BindForks, BindGate, BindGloo, BindHandle, BindMemory, BindPieces, BindSteps,
+    BindStructs, BindWatchdog;
 
 }  // namespace dtx
 
@@ -13,8 +13,8 @@ PYBIND11_MODULE(dtx_native, module) {
   using namespace dtx;
   module.attr("checks") = py::dict();
   for (Binder* bind : {BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor,
-                       BindEntryPoints, BindForks, BindGate, BindGloo, BindHandle, BindMemory,
-                       BindPieces, BindSteps, BindStructs, BindWatchdog}) {
+                       BindEntryPoints, BindExceptions, BindForks, BindGate, BindGloo, BindHandle,
+                       BindMemory, BindPieces, BindSteps, BindStructs, BindWatchdog}) {
     bind(module);
   }
 }

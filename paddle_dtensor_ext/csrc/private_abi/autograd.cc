@@ -15,9 +15,12 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <typeinfo>
+#include <unordered_set>
 #include <utility>
 
 #include "bindings/common.h"
+#include "bindings/layouts.h"
 #include "paddle/utils/small_vector.h"
 
 #pragma GCC visibility push(default)
@@ -30,6 +33,7 @@ class GradNodeBase {
   // Per argument, a vector of records. All that is used of a record is its first byte, the
   // stop_gradient flag, which StudyNode checks.
   paddle::small_vector<std::vector<char>, 15>& MutableOutputMeta();
+  std::vector<std::shared_ptr<GradNodeBase>> NextFunctions();
 
   void** vtable;
 };
@@ -199,6 +203,31 @@ py::object WithoutData(py::handle object) {
   return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
 }
 
+bool IsLeafNode(const Node* node) {
+  const auto* type = static_cast<const std::type_info*>(node->vtable[-1]);
+  return std::strstr(type->name(), "GradNodeAccumulation");
+}
+
+// Whether `outputs` depend on a tensor that needs a gradient, other than through `leaves`. Both may
+// hold anything. It is quick enough for every call of a mapped function.
+bool ReachesOtherLeaves(const py::sequence& outputs, const py::sequence& leaves) {
+  const auto node_of = [](py::handle value) {
+    return TensorOrNull(value) && NeedsGradient(value.ptr()) ? NodeOf(value) : nullptr;
+  };
+  std::unordered_set<const Node*> seen = {nullptr};
+  for (const py::object leaf : leaves) seen.insert(node_of(leaf));
+  std::vector<Node*> pending;
+  for (const py::object output : outputs) pending.push_back(node_of(output));
+  while (!pending.empty()) {
+    Node* node = pending.back();
+    pending.pop_back();
+    if (!seen.insert(node).second) continue;
+    if (IsLeafNode(node)) return true;
+    for (const auto& next : node->NextFunctions()) pending.push_back(next.get());
+  }
+  return false;
+}
+
 // The edge from the node of `output` to that of its first input, taken out until it is mended.
 // A record of an argument holds its edge's node in a shared_ptr, which is found by its value.
 class CutEdge {
@@ -233,6 +262,7 @@ void BindAutograd(py::module_& module) {
   py::class_<CutEdge>(module, "cut_edge", py::module_local())
       .def(py::init<py::handle, py::handle>())
       .def("mend", &CutEdge::Mend);
+  module.def("reaches_other_leaves", &ReachesOtherLeaves);
   module.def("study_node", &StudyNode);
   module.def("mend_node", [](py::handle output) { Mend(NodeOf(output)); });
 }

@@ -248,3 +248,18 @@ def test_an_optimizer_of_loose_parameters_loads_in_their_order_and_raises_in_ano
     parameters, fresh = build(1)
     checkpoint.load({"opt": fresh}, tmp_path)
     assert [fresh._accumulators["velocity"][p.name].tolist()[0] for p in parameters] == list(range(12))
+
+
+def test_the_new_keys_of_a_dict_that_grew_keep_their_type(tmp_path):
+    def worker():
+        names = [(1, 2), (2, 3), ("a.b", (0.5, None)), np.int64(7), 2j]
+        arrays = {name: np.full(2, at) for at, name in enumerate(names)}
+        dtx.checkpoint.save({"seen": dict.fromkeys(names, 4), "arrays": arrays}, tmp_path)
+        state = {"seen": {(1, 2): 0}, "arrays": {(1, 2): np.ones(2, int)}}
+        dtx.checkpoint.load(state, tmp_path)
+        assert state["seen"] == dict.fromkeys(names, 4)
+        assert {name: array[0] for name, array in state["arrays"].items()} == dict(
+            zip(names, range(5), strict=True)
+        )
+
+    run_ranks(worker, 1)

@@ -241,7 +241,6 @@ def test_a_repeated_call_notices_whatever_has_changed():
             (lambda y: (y, y + 1), rows(3), 1.0, [1, 2, 3]),
             (lambda y: [y], rows(3), 1.0, [0, 1, 2]),
             (lambda y: y, rows(3, grad=True), 1.0, [0, 1, 2]),
-            (lambda y: y * closed_over, rows(3), 1.0, [0, 2, 4]),
         ]
         # Each case must follow the one before, so they are one test.
         for index, (inner, x, scale, expected) in [*enumerate(cases)] * 2:
@@ -252,6 +251,10 @@ def test_a_repeated_call_notices_whatever_has_changed():
                     assert type(result) is type(inner(dense([1.0], "float32")))
                     last = result if isinstance(result, paddle.Tensor) else result[-1]
                     assert (whole(last).tolist(), last.stop_gradient) == (expected, index < 7)
+        returns.append(lambda y: y * closed_over)
+        for x in (rows(3), rows(3, grad=True)):
+            with pytest.raises(dtx.DTensorError, match="Pass it in"):
+                function(x, 1.0)
 
     run_ranks(worker)
 

@@ -1,5 +1,12 @@
 """The corners of local_map, with default settings."""
 
+import functools
+import os
+import sys
+import types
+import warnings
+from unittest import mock
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -39,10 +46,12 @@ def test_what_trains_and_is_closed_over_is_refused(kind):
 def test_it_is_also_refused_when_it_starts_to_train_later_and_allowed_where_no_rank_differs():
     w, x = dense(np.ones((2, 1), "float32")), sharded(ROWS, mesh_of(), S(0), grad=True)
     mapped = dtx.local_map(lambda x: (x @ w).sum(), [[P()]])
-    with pytest.raises(dtx.DTensorError, match="Pass it in"):
-        for number in range(1, 9):
-            w.stop_gradient = number < 6
-            mapped(x)
+    for _ in range(70):
+        mapped(x)
+    w.stop_gradient = False
+    for argument in (x, x.detach(), x.detach()):
+        with pytest.raises(dtx.DTensorError, match="Pass it in"):
+            mapped(argument)
     dtx.local_map(lambda x: (x @ w).sum(), [[R()]])(sharded(ROWS, mesh_of(), R())).backward()
     assert local(w.grad).tolist() == [[12], [16]]
 
@@ -234,17 +243,23 @@ def test_an_argument_that_no_rank_uses_gets_no_gradient_and_does_not_decay():
 @pytest.mark.skipif(version.NUMBERS < (3,), reason="Paddle 2.6 has no master gradients for a DistTensor")
 @pytest.mark.on_ranks
 def test_final_hooks_run_at_the_end_so_master_gradients_are_wide():
-    weight, calls = sharded([1, 2], mesh_of(), R(), dtype="bfloat16", grad=True), []
-
-    def widen():  # what amp.decorate(master_grad=True) has auto_cast register, which it does on no CPU
-        calls.append(weight.grad is not None)
-        core.eager.set_master_grads([weight])
-
-    core.eager._add_backward_final_hook(widen)
+    layer = dtx.shard_parameters(nn.Linear(1, 2, nn.initializer.Constant(1), bias_attr=False), mesh_of(), {})
+    optimizer = paddle.optimizer.AdamW(parameters=layer.parameters())
+    # On a CPU it returns at once, so it is shown a tracer that claims a GPU.
+    claimed = mock.Mock(**{"_expected_place.is_xpu_place": bool, "_expected_place.is_custom_place": bool})
+    module = sys.modules["paddle.amp.auto_cast"]
+    with mock.patch.multiple(module, _dygraph_tracer=lambda: claimed, _is_gpu_float16_supported=lambda: True):
+        paddle.amp.decorate(layer, optimizer, "O2", "float16", master_grad=True)
+    assert layer.weight.dtype == paddle.float16
     mapped = dtx.local_map(lambda w: w.astype("float32") * 3, [[R()]])
-    mapped(mapped(weight)).sum().backward()
-    assert calls == [True] and weight.grad.dtype == paddle.float32
-    assert_allclose(whole(weight.grad), [9, 9])
+    # On a CPU it casts nothing, but registers the hook that widens the gradients all the same.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "amp_guard can only be enabled")
+        with paddle.amp.auto_cast(level="O2"):
+            loss = mapped(mapped(layer.weight)).sum()
+    loss.backward()
+    assert layer.weight.grad.dtype == paddle.float32
+    assert_allclose(whole(layer.weight.grad), [[9, 9]])
 
 
 @pytest.mark.on_ranks
@@ -252,3 +267,111 @@ def test_a_uint16_array_with_another_dtype_holds_numbers():
     values = np.uint16([1, 40000])
     assert whole(dtx.shard_tensor(values, mesh_of(), [S(0)], dtype="int64")).tolist() == [1, 40000]
     assert dtx.shard_tensor(values, mesh_of(), [S(0)]).dtype == paddle.bfloat16
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.on_ranks
+def test_a_loss_without_its_all_reduce_raises_though_the_ranks_values_are_close(reduction, dtype):
+    def loss(x, labels, w, mask):
+        return F.cross_entropy(x @ w + 0 * mask[0, 0], labels, reduction=reduction)
+
+    arguments = (
+        sharded(normal(0, 512, 16), mesh_of(), S(0), dtype=dtype),
+        sharded(np.random.default_rng(0).integers(0, 1000, 512), mesh_of(), S(0), dtype="int64"),
+        sharded(normal(9, 16, 1000) * 0.002, mesh_of(), R(), dtype=dtype, grad=True),
+        sharded(np.triu(np.full((64, 64), -1e9), 1), mesh_of(), R(), dtype=dtype),
+    )
+    first, second = everyones(dtx.local_map(loss, [None])(*(a.detach() for a in arguments)))
+    assert 0 < abs(first / second - 1) < 1e-3
+    with pytest.raises(dtx.DTensorError, match="output 0 is placed Replicate.*all_reduce"):
+        dtx.local_map(loss, [[R()]])(*arguments)
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.on_ranks
+def test_a_sum_that_cancels_passes_in_any_order(is_split):
+    def function(x):
+        x = collectives.all_gather(x, "x") if is_split else x
+        x = x.flip(0) if world.rank() else x
+        return (x - x.mean()).sum()
+
+    x = sharded(normal(0, 1000), mesh_of(), S(0) if is_split else R())
+    first, second = everyones(dtx.local_map(function, [[R()]])(x))
+    assert first != second and max(abs(first), abs(second)) < 1e-3
+
+
+HOLDERS = {
+    "a closure": lambda norm: lambda x: norm(x),
+    "the function itself": lambda norm: norm,
+    "a method": lambda norm: nn.Sequential(norm).forward,
+    "a partial": lambda norm: functools.partial(lambda layer, x: layer(x), norm),
+    "an object": lambda norm: (lambda held: lambda x: held.layers[0](x))(
+        types.SimpleNamespace(layers=[norm])
+    ),
+    "a global": lambda norm: eval("lambda x: norm(x)", {"norm": norm}),
+    "bare tensors": lambda norm: (
+        lambda mean, variance: lambda x: F.batch_norm(x, mean, variance, None, None, training=True)
+    )(norm._mean, norm._variance),
+}
+
+
+@pytest.mark.filterwarnings("ignore:When training, we now always track")
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.on_ranks
+def test_closed_over_statistics_that_a_split_batch_drives_apart_raise(holder):
+    norm = nn.BatchNorm1D(2, weight_attr=False, bias_attr=False)
+    mapped = dtx.local_map(HOLDERS[holder](norm), [[R()]])
+    mapped(sharded(ROWS, mesh_of(), R()))
+    assert_allclose(local(norm._mean), [0.3, 0.4], rtol=1e-5)
+    with pytest.raises(dtx.DTensorError, match="closed-over dense tensor '.*mean'.*batch_norm"):
+        dtx.local_map(HOLDERS[holder](norm), [[S(0)]])(sharded(ROWS, mesh_of(), S(0)))
+
+
+@pytest.mark.filterwarnings("ignore:When training, we now always track")
+@pytest.mark.on_ranks
+def test_they_also_raise_when_their_layer_starts_to_train_later():
+    norm, x = nn.BatchNorm1D(2, weight_attr=False, bias_attr=False), sharded(ROWS, mesh_of(), S(0))
+    mapped = dtx.local_map(lambda x: norm(x), [[S(0)]])
+    norm.eval()
+    for _ in range(5):
+        assert_allclose(whole(mapped(x)), ROWS, rtol=1e-4)
+    norm.train()
+    with pytest.raises(dtx.DTensorError, match="closed-over dense tensor 'norm._mean'"):
+        mapped(x)
+
+
+@pytest.mark.on_ranks
+def test_a_reduction_compares_shapes_again_when_they_change_and_only_then():
+    exchanges, exchange = [], control._exchange
+    mapped = dtx.local_map(lambda x, piece: collectives.all_reduce(piece, "x").sum(), [[R()]])
+    x = sharded(ROWS, mesh_of(), S(0))
+    mapped(x, paddle.ones([4, 3]))
+    control._exchange = lambda *args: exchanges.append(args) or exchange(*args)
+    assert [float(mapped(x, paddle.ones([rows, 3]))) for rows in (4, 4, 2, 2, 2)] == [24, 24, 12, 12, 12]
+    assert len(exchanges) == 1
+    with pytest.raises(dtx.DTensorError, match=r"\[4, 3\].*\[3, 4\].*one shape"):
+        mapped(x, paddle.ones([[4, 3], [3, 4]][world.rank()]))
+
+
+@pytest.mark.on_ranks
+def test_a_shape_that_changes_on_one_rank_alone_is_not_added():
+    mapped = dtx.local_map(lambda x, piece: collectives.all_reduce(piece, "x").sum(), [[R()]])
+    x = sharded(ROWS, mesh_of(), S(0))
+    mapped(x, paddle.ones([4, 3]))
+    os.environ["PADDLE_DTENSOR_TIMEOUT"] = "1"
+    with pytest.raises(dtx.CommunicationError, match=["rank 1", r"\[3, 4\].*one shape"][world.rank()]):
+        mapped(x, paddle.ones([[4, 3], [3, 4]][world.rank()]))
+
+
+@pytest.mark.on_ranks
+def test_where_no_rank_differs_an_argument_that_falls_out_of_use_gets_no_gradient():
+    mapped = dtx.local_map(lambda x, b: x + b if x.sum() > 0 else x * 2, [[R()]])
+    for sign in (1, -1):
+        x, bias = (sharded([value], mesh_of(), R(), grad=True) for value in (sign, 1))
+        mapped(x, bias).sum().backward()
+        assert (bias.grad is None) == (sign < 0)

@@ -1,0 +1,26 @@
+// Seeing the exception of a Python function whose caller, in Paddle, keeps only its text.
+#include "bindings/common.h"
+
+namespace dtx {
+namespace {
+
+// Native, since a pending signal raises as a Python function is entered, before any `try` in it.
+// The result binds `self` when it stands in a class.
+py::object Reporting(py::object function, py::object report) {
+  const py::cpp_function wrapper([function, report](const py::args& arguments) -> py::object {
+    try {
+      return function(*arguments);
+    } catch (py::error_already_set& error) {
+      if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+      report(error.value());
+      throw;
+    }
+  });
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(wrapper.ptr()));
+}
+
+}  // namespace
+
+void BindExceptions(py::module_& module) { module.def("reporting", &Reporting); }
+
+}  // namespace dtx
