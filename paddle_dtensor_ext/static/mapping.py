@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from .. import dtypes
-from ..comm import replicas
+from ..comm import control, replicas
 from ..comm.agreement import Piece
 from ..eager.gradients import GradientRule, needs_gradient
 from ..errors import ArgumentTypeError, UnsupportedError, about
@@ -208,7 +208,14 @@ class _Call:
         # Another rank's output may need a gradient where this one's does not, so the token decides too.
         after = self.scope.token if dtypes.is_differentiable(values.dtype_of(value)) else None
         # What a collective has just made is alike on its ranks, and is spared a step on every run.
-        is_suspect = replicas.has_replicas(layout) and steps.step_of(value.get_defining_op()) is None
+        # The ranks agree on that, since they may have taken different branches.
+        is_suspect = replicas.has_replicas(layout) and control.exchange(
+            "tensors",
+            control.peers_in(layout.mesh),
+            steps.step_of(value.get_defining_op()) is None,
+            purpose="planning the check of a local_map's output",
+            combine=any,
+        )
         is_tight = first_calls.meets_split_data(self.plan, layout) and devices.current().is_host
         rounding = replicas.Rounding.SUMS if is_tight else replicas.Rounding.KERNELS
         return crossing.from_piece(
