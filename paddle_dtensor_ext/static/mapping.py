@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import paddle
 
 from .. import dtypes
-from ..comm import replicas
+from ..comm import control, replicas
 from ..comm.agreement import Piece
 from ..eager.gradients import GradientRule, needs_gradient
 from ..errors import ArgumentTypeError, UnsupportedError, about
 from ..layout import REPLICATE, Layout, Mesh
 from ..layout.placement import is_sharded, varying_axes
-from ..mapping import scope, trees
+from ..mapping import first_calls, scope, trees
 from ..mapping.gradient_rule import (
     InputGradient,
     input_rule,
@@ -26,7 +26,7 @@ from ..mapping.options import Options
 from ..mapping.plans import CallPlan, Input, Output
 from ..mapping.results import check_outputs
 from ..mapping.scope import closed_over_error
-from ..runtime import world
+from ..runtime import devices, world
 from . import crossing, programs, steps, values
 from .boundary import reshard
 from .collectives import TracedScope
@@ -208,7 +208,16 @@ class _Call:
         # Another rank's output may need a gradient where this one's does not, so the token decides too.
         after = self.scope.token if dtypes.is_differentiable(values.dtype_of(value)) else None
         # What a collective has just made is alike on its ranks, and is spared a step on every run.
-        is_suspect = replicas.has_replicas(layout) and steps.step_of(value.get_defining_op()) is None
+        # The ranks agree on that, since they may have taken different branches.
+        is_suspect = replicas.has_replicas(layout) and control.exchange(
+            "tensors",
+            control.peers_in(layout.mesh),
+            steps.step_of(value.get_defining_op()) is None,
+            purpose="planning the check of a local_map's output",
+            combine=any,
+        )
+        is_tight = first_calls.meets_split_data(self.plan, layout) and devices.current().is_host
+        rounding = replicas.Rounding.SUMS if is_tight else replicas.Rounding.KERNELS
         return crossing.from_piece(
             value,
             name,
@@ -216,6 +225,6 @@ class _Call:
             "local_map",
             shares=shares,
             check=self.options.check,
-            check_once=is_suspect,
+            check_once=rounding if is_suspect else None,
             after=after,
         )
