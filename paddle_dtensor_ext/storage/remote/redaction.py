@@ -8,13 +8,16 @@ from urllib.parse import quote, unquote
 # A password may hold a slash, which a port is told from by its digits.
 _USER = re.compile(r"(?<=:/)(/?)((?:[^/@:\s]*:(?![0-9]+/)[^@\s]*|[^/@\s]+)(?:@[^/@\s]*)*?)@(?![^/@\s]*@)")
 _QUERY = re.compile(r"\?(\S*?)(?=::|[\s'\"]|$)")
+_CHAIN = re.compile("::(?=[a-z0-9]+:)")
 _SHORTEST_SECRET = 4
 
 
 def redacted(text: object) -> str:
     """Without the user, the password and the query, if it is a URL."""
     text = str(text)
-    return _QUERY.sub("", _USER.sub(r"\1", text)) if ":/" in text else text
+    if ":/" not in text:
+        return text
+    return "::".join(_QUERY.sub("", _USER.sub(r"\1", link)) for link in _CHAIN.split(text))
 
 
 def secrets_in(value: Any) -> Iterator[str]:

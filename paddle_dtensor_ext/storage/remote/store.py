@@ -127,7 +127,12 @@ class Store:
     def require_bucket(self) -> None:
         """A mistyped bucket must not pass for a run that has saved nothing yet, nor be created."""
         bucket = self.root.partition("/")[0]
-        if bucket and ":" not in bucket and "://" + bucket in self.url and self.entry(bucket) is None:
+        if (
+            bucket
+            and ":" not in bucket
+            and f"://{bucket}" in self.url.rpartition("::")[2]
+            and self.entry(bucket) is None
+        ):
             raise OSError(errno.ENXIO, f"there is no bucket {redacted(bucket)!r}")
 
     def fetch(self, path: str, start: int, stop: int) -> bytes:

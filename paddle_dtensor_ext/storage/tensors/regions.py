@@ -66,9 +66,10 @@ def stretches_of(found: Iterable[Region], count: int) -> list[list[Region]]:
 
 def boxes_to_read(tensor: StoredTensor, itemsize: int) -> list[Box]:
     """Bounded boxes that tile all of `tensor`, in the order that is cheapest to read."""
+    itemsize = max(itemsize, tensor.dtype.itemsize)
     if not tensor.is_remote:
         return list(tiles(tensor, itemsize))
-    found = regions(0, tensor, Box.whole(tensor.shape), max(itemsize, tensor.dtype.itemsize))
+    found = regions(0, tensor, Box.whole(tensor.shape), itemsize)
     return [region.box for region in found]
 
 

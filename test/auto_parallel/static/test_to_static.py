@@ -215,7 +215,7 @@ def test_set_state_dict_reshards_and_refuses_another_shape():
         static.set_state_dict({"down": sharded(values, mesh, S(1)), "bias": np.ones(4, "float32")})
         with pytest.raises(LayoutError, match=r"set_state_dict: 'up' is float32 of shape \[8, 4\]"):
             static.set_state_dict({"bias": np.zeros(4, "float32"), "up": sharded(values, mesh, S(0))})
-        with pytest.warns(UserWarning, match=r"no tensors named \['other'\]"):
+        with pytest.warns(UserWarning, match=r"no tensors named:\s+other"):
             static.set_state_dict({"other": values})
         state = static.state_dict()
         assert placements_of(state["down"]) == "[Shard(0)]"
