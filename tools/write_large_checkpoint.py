@@ -3,11 +3,12 @@
     python tools/write_large_checkpoint.py FOLDER [--ranks 1024] [--tensors 1000]
 
 Tensor `layer.N.weight` is float32 zeros of shape [8 * ranks, ranks + N % 50], sharded on dim 0. The data
-files are sparse and have no header, so they take no room. The manifest is true, and the checkpoint loads.
+files are sparse and have blank headers, so they take next to no room. The hashes are true, and the checkpoint loads.
 """
 
 import argparse
 import functools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,10 @@ import xxhash
 from paddle_dtensor_ext.layout import Layout, Mesh, Shard
 from paddle_dtensor_ext.storage.formats.native.folder import claim_of
 from paddle_dtensor_ext.storage.formats.native.manifest import Stamp, encode_manifest
-from paddle_dtensor_ext.storage.formats.native.planning import Receipt, SavePlan
+from paddle_dtensor_ext.storage.formats.native.pieces import HASH, masked
+from paddle_dtensor_ext.storage.formats.native.planning import SavePlan
 from paddle_dtensor_ext.storage.formats.native.series import commit_time
+from paddle_dtensor_ext.storage.formats.native.writing import header_and_size
 
 ROWS_PER_RANK = 8
 
@@ -27,9 +30,21 @@ def shapes(ranks: int, tensors: int) -> dict[str, tuple[int, int]]:
 
 
 @functools.cache
-def hashes_of_zeros(nbytes: int, block_bytes: int) -> str:
-    sizes = [min(block_bytes, nbytes - start) for start in range(0, nbytes, block_bytes)]
-    return "".join(xxhash.xxh3_64_hexdigest(bytes(size)) for size in sizes)
+def digest_of_zeros(nbytes: int) -> int:
+    return xxhash.xxh3_64_intdigest(bytes(nbytes))
+
+
+def write_zeros(paths: list[Path], plan: SavePlan, rank: int) -> int:
+    """Data files whose pieces are all zeros, and have the sizes of those of `rank`. Gives the size of one."""
+    pieces, block = plan.pieces_of(rank), plan.block_bytes
+    header, size = header_and_size(pieces, block)
+    sizes = [piece.box.size * piece.dtype.itemsize for piece in pieces]
+    blocks = [len(header), *(min(block, nbytes - at) for nbytes in sizes for at in range(0, nbytes, block))]
+    digests = np.array(list(map(digest_of_zeros, blocks)), HASH)
+    for path in paths:
+        with path.open("wb") as file:
+            os.pwrite(file.fileno(), masked(digests, path.name), size - digests.nbytes)
+    return size
 
 
 def write_large_checkpoint(folder: Path, ranks: int = 1024, tensors: int = 1000) -> None:
@@ -37,19 +52,12 @@ def write_large_checkpoint(folder: Path, ranks: int = 1024, tensors: int = 1000)
     plan = SavePlan(
         {key: (dtype, Layout.of(shape, mesh, [Shard(0)])) for key, shape in shapes(ranks, tensors).items()}
     )
-    sizes = [piece.box.size * dtype.itemsize for piece in plan.pieces_of(0)]
-    *offsets, size = np.cumsum([0, *sizes]).tolist()
-    hashes = [hashes_of_zeros(nbytes, plan.block_bytes) for nbytes in sizes]
-    claim, receipts = claim_of(folder), {}
+    claim = claim_of(folder)
     try:
         claim.take()
-        for rank in range(ranks):
-            with claim.data(rank).open("wb") as file:
-                file.truncate(size)
-            header = {"header_size": 0, "header_hash": xxhash.xxh3_64_hexdigest(b"")}
-            receipts[rank] = Receipt({"name": claim.data(rank).name, "size": size, **header}, offsets, hashes)
+        write_zeros(list(map(claim.data, range(ranks))), plan, 0)
         stamp = Stamp(commit_time(folder), claim.save_id)
-        claim.write_draft(encode_manifest(stamp, plan.manifest_body(receipts, {}, {})))
+        claim.write_draft(encode_manifest(stamp, plan.manifest_body({}, {})))
         claim.commit()
         claim.remove_stale()
     finally:

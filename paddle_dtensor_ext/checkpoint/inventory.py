@@ -1,7 +1,8 @@
 """What the ranks of a save hold, told to each other and merged. Claims that contradict each other are refused."""
 
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..comm import control
 from ..comm.agreement import digest
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
+from ..layout.runs import Runs, count_of, from_runs, to_runs
 from ..params import updates
 from ..runtime import convert, memory, tensors, world
 from ..storage import flat_key
@@ -60,7 +62,7 @@ def describe(entries: Entries) -> tuple[Inventory, Inventory]:
                 claim["hash"] = digest(tensor)
         (own if key in entries.own else shared)["tensors"][key] = claim
     shared["layouts"] = [
-        [layout.shape, layout.mesh.shape, layout.mesh.ranks, convert.encode(layout.placements)]
+        [layout.shape, layout.mesh.shape, _runs_of(layout.mesh), convert.encode(layout.placements)]
         for layout in layout_numbers
     ]
     shared["values"] = {
@@ -136,9 +138,24 @@ def fingerprint(inventory: Inventory) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(inventory).encode())
 
 
+def first_alike(fingerprints: Iterable[str]) -> list[int]:
+    """For each rank, the first with the same inventory. Only that one sends it, which keeps large jobs quick."""
+    firsts: dict[str, int] = {}
+    return [firsts.setdefault(each, rank) for rank, each in enumerate(fingerprints)]
+
+
+def grouped(told: Sequence[Sequence[Any]]) -> list[tuple[Sequence[int], Inventory]]:
+    """Each rank's message starts with its `first_alike`, and then has its inventory if it is that rank."""
+    groups: dict[int, list[int]] = {}
+    for rank, (first, *_) in enumerate(told):
+        groups.setdefault(first, []).append(rank)
+    return [(ranks, told[first][1]) for first, ranks in groups.items()]
+
+
 def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
     """One inventory out of those of several groups of ranks. In it, every tensor has a layout or a tie."""
     _require_one_step(inventories)
+    # A claim's holders are kept as the numbers of their groups, which may have thousands of ranks.
     claims: dict[str, dict[str, tuple[Any, list[int]]]] = {}
     ties: dict[str, set[str | None]] = {}
     layout_numbers: dict[str, int] = {}
@@ -146,10 +163,15 @@ def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
     def number(layout: Any) -> int:
         return layout_numbers.setdefault(json.dumps(layout), len(layout_numbers))
 
-    def add(key: str, claim: Any, ranks: Sequence[int]) -> None:
-        claims.setdefault(key, {}).setdefault(repr(claim), (claim, []))[1].extend(ranks)
+    def add(key: str, claim: Any, group: int) -> None:
+        claims.setdefault(key, {}).setdefault(repr(claim), (claim, []))[1].append(group)
 
-    for ranks, inventory in inventories:
+    @functools.cache
+    def ranks_of(*groups: int) -> list[int]:
+        return sorted(rank for group in groups for rank in inventories[group][0])
+
+    runs_of = functools.cache(lambda *groups: to_runs(ranks_of(*groups)))
+    for group, (_, inventory) in enumerate(inventories):
         numbers = list(map(number, inventory["layouts"]))
         for key, claim in inventory["tensors"].items():
             if claim is None:
@@ -157,18 +179,18 @@ def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
                 continue
             ties.setdefault(key, set()).add(claim.get("same_as"))
             claim = inventory["tensors"][claim.get("same_as", key)]
-            add(key, {**claim, "layout": numbers[claim["layout"]]} if "layout" in claim else claim, ranks)
+            add(key, {**claim, "layout": numbers[claim["layout"]]} if "layout" in claim else claim, group)
         for key, entry in inventory["values"].items():
-            add(key, entry, ranks)
+            add(key, entry, group)
 
     layouts = list(map(json.loads, layout_numbers))
     merged: Inventory = {"tensors": {}, "ties": {}, "values": {}}
     conflicts = []
     for key, found in claims.items():
-        if conflict := _conflict(list(found.values()), layouts):
+        if conflict := _conflict([(claim, ranks_of(*groups)) for claim, groups in found.values()], layouts):
             conflicts.append(f"{key!r} {conflict}")
             continue
-        ((claim, holders),) = found.values()
+        ((claim, groups),) = found.values()
         tie, *other_ties = ties.get(key, (None,))
         if "value" in claim:
             merged["values"][key] = claim
@@ -179,7 +201,7 @@ def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
         else:
             merged["tensors"][key] = (
                 claim["dtype"],
-                number([claim["shape"], [len(holders)], sorted(holders), []]),
+                number([claim["shape"], [len(ranks_of(*groups))], runs_of(*groups), []]),
             )
     if conflicts:
         raise CheckpointError("the ranks disagree about the state; nothing was saved." + listed(conflicts))
@@ -195,7 +217,18 @@ def tensors_of(merged: Inventory) -> dict[str, tuple[np.dtype, Layout]]:
 
 def _layout(described: Sequence[Any]) -> Layout:
     shape, mesh_shape, ranks, codes = described
-    return convert.layout_from(tuple(shape), Mesh.of(mesh_shape, ranks), convert.decode(codes))
+    return convert.layout_from(tuple(shape), _mesh(json.dumps([mesh_shape, ranks])), convert.decode(codes))
+
+
+@functools.lru_cache(16)
+def _runs_of(mesh: Mesh) -> Runs:
+    return to_runs(mesh.ranks)
+
+
+@functools.lru_cache(16)
+def _mesh(described: str) -> Mesh:
+    shape, runs = json.loads(described)
+    return Mesh.of(shape, from_runs(runs))
 
 
 def _conflict(found: list[tuple[Any, list[int]]], layouts: list[Any]) -> str | None:
@@ -205,12 +238,12 @@ def _conflict(found: list[tuple[Any, list[int]]], layouts: list[Any]) -> str | N
         )
     claim, holders = found[0]
     if len(found) == 1:
-        mesh_ranks = layouts[claim["layout"]][2] if "layout" in claim else ()
-        if len(holders) >= len(mesh_ranks):
+        mesh_ranks = layouts[claim["layout"]][2] if "layout" in claim else []
+        if len(holders) >= count_of(mesh_ranks):
             return None
-        absent = control.name_ranks(sorted({*mesh_ranks} - {*holders}))
+        absent = control.name_ranks(sorted({*from_runs(mesh_ranks)} - {*holders}))
         return f"is a DistTensor that is not in the state of {absent}. Every rank of its mesh must save it."
-    views = [(_in_words(claim, layouts), control.name_ranks(sorted(ranks))) for claim, ranks in found[:3]]
+    views = [(_in_words(claim, layouts), control.name_ranks(ranks)) for claim, ranks in found[:3]]
     if "value" not in claim and len({text for text, _ in views}) == 1:
         return (
             f"is a dense tensor with different values on {views[0][1]} and on {views[1][1]}. {_IF_MEANT}. If "
@@ -239,7 +272,7 @@ def _check_readable(key: str, tensor: Any, spec: tensors.ShardSpec | None) -> No
 
 def _needs_layout(layout: Layout) -> bool:
     """A single process may name ranks that do not exist, and can save what it holds whole."""
-    if max(layout.mesh.ranks) < world.size():
+    if layout.mesh.highest_rank < world.size():
         return True
     if world.is_single_process() and layout.mesh.size([*layout.shard_axes, *layout.partials]) == 1:
         return False

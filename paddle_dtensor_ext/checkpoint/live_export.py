@@ -1,6 +1,7 @@
 """Export tensors that the ranks hold. Rank 0 sees them as lazy tensors, and asks the holders for one tile at a time."""
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable, Mapping
@@ -36,17 +37,19 @@ def export_live(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]
         write({key: alone[id(each)] for key, each in entries.tensors.items()} | stored)
         return
 
-    def merge(told: list[inventory.Inventory]) -> inventory.Inventory:
-        return inventory.merge([([rank], each) for rank, each in enumerate(told)])
+    def exchange(compute: Callable[[], Any], combine: Callable[[list[Any]], Any]) -> Any:
+        ranks = range(world.size())
+        return control.exchange_outcome(
+            "checkpoint", ranks, compute, purpose="checkpoint.export", combine=combine, hint=_HINT
+        )
 
-    ranks = range(world.size())
-    merged = control.exchange_outcome(
-        "checkpoint",
-        ranks,
-        lambda: inventory.describe(entries)[0],
-        purpose="checkpoint.export",
-        combine=merge,
-        hint=_HINT,
+    held = functools.cache(lambda: inventory.describe(entries)[0])
+    like = exchange(
+        lambda: inventory.fingerprint(held()), lambda told: control.ByRank(inventory.first_alike(told))
+    )
+    merged = exchange(
+        lambda: (like, held() if like == world.rank() else None),
+        lambda told: inventory.merge(inventory.grouped(told)),
     )
     described = inventory.tensors_of(merged)
     pieces = _Pieces({key: _held(key, entries.tensors[key]) for key in described if key in entries.tensors})

@@ -11,6 +11,7 @@ from .. import dtypes
 from ..errors import CheckpointError
 from ..fill import shards
 from ..layout import Box, Shape
+from ..layout.runs import Runs
 from ..params import masters, optimizers
 from ..runtime import memory, tensors, world
 from ..storage import StoredTensor, can_cast, near_keys
@@ -87,7 +88,7 @@ class LoadPlan:
     def shared(self) -> SharedReads:
         return SharedReads([read for read in self._reads if read.is_shared], self._entries.own)
 
-    def read(self, verify: bool, teams: dict[str, list[int]]) -> None:
+    def read(self, verify: bool, teams: dict[str, Runs]) -> None:
         with progress("load", 0 if self._rank else self._nbytes) as advance:
 
             def read_box(stored: StoredTensor, box: Box, out: np.ndarray) -> None:

@@ -20,8 +20,8 @@ from . import async_save, coordinator, same_source, unused
 from .entries import Entries
 from .handlers import HANDLERS
 from .load_plan import LoadPlan
+from .read_teams import teams_by_rank
 from .shared_opening import SharedOpening
-from .shared_reads import teams_of
 from .source import DRAWS, Source
 
 
@@ -158,14 +158,15 @@ def _used_by_any(findings: list[dict[str, Any]]) -> dict[str, str]:
     return {keys: bits.tobytes().hex() for keys, bits in used.items()}
 
 
-def _survey(findings: list[dict[str, Any]]) -> dict[str, Any]:
-    if openers := teams_of(found.get("url", ()) for found in findings):
-        return {"openers": openers}
-    comparison = same_source.plan_comparison([found["source"] for found in findings])
-    return {"used": _used_by_any(findings), "comparison": comparison}
+def _survey(findings: list[dict[str, Any]]) -> control.ByRank:
+    if any("url" in found for found in findings):
+        teams = teams_by_rank([found.get("url", ()) for found in findings])
+        return control.ByRank({"openers": own} for own in teams)
+    comparisons = same_source.plan_comparison([found["source"] for found in findings])
+    return control.ByRank(({"comparison": own} for own in comparisons), {"used": _used_by_any(findings)})
 
 
-def _agree(findings: list[dict[str, Any]]) -> dict[str, Any]:
+def _agree(findings: list[dict[str, Any]]) -> control.ByRank:
     problems: dict[str, list[int]] = collections.defaultdict(list)
     for rank, found in enumerate(findings):
         for problem in found["problems"]:
@@ -184,8 +185,9 @@ def _agree(findings: list[dict[str, Any]]) -> dict[str, Any]:
             + listed(lines, max(len(lines), *(found["count"] for found in findings)))
             + (advice if any(problem.startswith(("'", '"')) for problem in problems) else "")
         )
-    return {
+    common = {
         "missing": list(dict.fromkeys(key for found in findings for key in found["missing"])),
         "used": _used_by_any(findings),
-        "teams": teams_of(found["batches"] for found in findings),
     }
+    teams = teams_by_rank([found["batches"] for found in findings])
+    return control.ByRank(({"teams": own} for own in teams), common)

@@ -1,14 +1,14 @@
 """Ranks that open different files must find the same content there, or their replicas would differ."""
 
 import collections
+import itertools
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import xxhash
 
 from ..errors import ArgumentTypeError, CheckpointError
-from ..runtime import world
 from ..storage.formats.native import values
 from ..storage.formats.native.reading import NativeCheckpoint
 from ..storage.limits import brief
@@ -31,17 +31,17 @@ def describe(source: Source, used: Collection[str]) -> dict[str, Any]:
     }
 
 
-def plan_comparison(described: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """None if all ranks opened the same files. Otherwise those that did share the hashing."""
+def plan_comparison(described: list[dict[str, Any]]) -> list[dict[str, Any] | None]:
+    """By rank. None if all opened the same files. Otherwise those that did share the hashing."""
     if len({each["origins"] for each in described}) == 1:
-        return None
-    groups = collections.defaultdict(list)
-    for rank, each in enumerate(described):
-        groups[each["origins"], each["keys"]].append(rank)
-    return {"groups": list(groups.values()), "views": any(each["has_own_entries"] for each in described)}
+        return [None] * len(described)
+    groups = [(each["origins"], each["keys"]) for each in described]
+    sizes, views = collections.Counter(groups), any(each["has_own_entries"] for each in described)
+    places: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)
+    return [{"place": next(places[group]), "count": sizes[group], "views": views} for group in groups]
 
 
-def compare(source: Source, used: Collection[str], groups: list[list[int]], views: bool) -> None:
+def compare(source: Source, used: Collection[str], place: int, count: int, views: bool) -> None:
     """Raise on every rank if a checkpoint, or a key of a mapping, has other content on another rank."""
 
     def digests() -> Any:
@@ -53,8 +53,7 @@ def compare(source: Source, used: Collection[str], groups: list[list[int]], view
                 names = sorted([*checkpoint, *checkpoint.plain_values])
                 found[prefix] = fingerprint(names)
                 keys.update(prefix + name for name in names)
-        group = next(ranks for ranks in groups if world.rank() in ranks)
-        share = sorted(keys)[group.index(world.rank()) :: len(group)]
+        share = sorted(keys)[place::count]
         return source.label, found, {key: _digest(source, key) for key in share}
 
     coordinator.exchange("load", digests, _require_equal)

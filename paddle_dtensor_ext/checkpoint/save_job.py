@@ -22,7 +22,7 @@ from ..storage.formats.native import pruning, series
 from ..storage.formats.native.folder import Claim, SaveFiles, appears, claim_of
 from ..storage.formats.native.manifest import Stamp, encode_manifest
 from ..storage.formats.native.metric import Metric
-from ..storage.formats.native.planning import Receipt, SavePlan, WriteItem
+from ..storage.formats.native.planning import SavePlan, WriteItem
 from ..storage.formats.native.writing import write_pieces
 from ..storage.paths import Place
 from . import coordinator, inventory
@@ -64,9 +64,7 @@ class SaveJob:
         return message
 
     def agree(self, begin: Callable[[], dict[str, Any]]) -> None:
-        """Only one of the ranks that hold the same sends its inventory, which keeps large jobs quick."""
         rank, first = world.rank(), coordinator.exchange("save", begin, _group_alike)
-        groups = {ranks[0]: ranks for ranks in first["groups"]}
         self._files = SaveFiles(self.path, first["save_id"])
 
         def tell() -> Any:
@@ -77,13 +75,9 @@ class SaveJob:
                     f"the ranks do not share the folder: a file that rank 0 made in {first['path']} is not in "
                     f"{self.path}. {_SHARE} Nothing was saved."
                 )
-            return self._shared if rank in groups else None, self._own
+            return first["like"], self._shared if first["like"] == rank else None, self._own
 
-        def merge(told: list[Any]) -> inventory.Inventory:
-            shared = [(ranks, told[sender][0]) for sender, ranks in groups.items()]
-            return inventory.merge(shared + [([sender], own) for sender, (_, own) in enumerate(told)])
-
-        self._merged = coordinator.exchange("save", tell, merge)
+        self._merged = coordinator.exchange("save", tell, _merge)
         self._plan = SavePlan(inventory.tensors_of(self._merged))
         if world.checks_replicas(None):
             coordinator.exchange("save", self._compare_bits)
@@ -169,17 +163,16 @@ class SaveJob:
                     yield from memory.runs_of(tensor, wanted)
 
     def _write(self) -> Any:
-        receipt = None
+        size = 0
         with _drained(self._runs):
             if self._pieces:
                 path = self._files.data(world.rank())
-                receipt = write_pieces(path, self._pieces, self._runs, self._plan.block_bytes)
-        return receipt, self._own_values
+                size = write_pieces(path, self._pieces, self._runs, self._plan.block_bytes)
+        return size, self._own_values
 
     def _write_draft(self, told: list[Any]) -> None:
         """Runs on whichever rank was the last to finish. Only the coordinator can make the draft count."""
-        receipts = {rank: Receipt(*receipt) for rank, (receipt, _) in enumerate(told) if receipt}
-        sizes = {self._files.data(rank): receipt.file["size"] for rank, receipt in receipts.items()}
+        sizes = {self._files.data(rank): size for rank, (size, _) in enumerate(told) if size}
 
         def require(path: Place) -> None:
             if not appears(path, sizes[path]):
@@ -191,7 +184,7 @@ class SaveJob:
 
         for_each(require, sizes)
         values = self._merged["values"] | {key: entry for _, own in told for key, entry in own.items()}
-        body = self._plan.manifest_body(receipts, self._merged["ties"], values)
+        body = self._plan.manifest_body(self._merged["ties"], values)
         body["types"] = self._merged["types"]
         self._files.write_draft(
             encode_manifest(Stamp(series.commit_time(self.path), self._files.save_id), body)
@@ -233,14 +226,18 @@ def _require_number(entries: Entries, key: str) -> None:
         )
 
 
-def _group_alike(told: list[dict[str, Any]]) -> dict[str, Any]:
+def _group_alike(told: list[dict[str, Any]]) -> control.ByRank:
+    """Each rank learns the save's id, and the first rank whose inventory is like its own."""
     if len({message["blocking"] for message in told}) > 1:
         ranks = control.name_ranks([rank for rank, message in enumerate(told) if not message["blocking"]])
         raise ArgumentError(f"blocking is False only on {ranks}. Pass the same on every rank.")
-    groups: dict[str, list[int]] = {}
-    for rank, message in enumerate(told):
-        groups.setdefault(message["inventory"], []).append(rank)
-    return {**told[coordinator.COORDINATOR], "groups": list(groups.values())}
+    common = {name: told[coordinator.COORDINATOR][name] for name in ("save_id", "path")}
+    firsts = inventory.first_alike(message["inventory"] for message in told)
+    return control.ByRank(({"like": first} for first in firsts), common)
+
+
+def _merge(told: list[Any]) -> inventory.Inventory:
+    return inventory.merge(inventory.grouped(told) + [([rank], own) for rank, (*_, own) in enumerate(told)])
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..comm.transport import host_bytes
 from ..errors import CheckpointError
+from ..layout.runs import Runs, from_runs
 from ..runtime import world
 from ..storage import Checkpoint, StoredTensor
 from ..storage.folders import snapshot_of
@@ -36,8 +37,8 @@ class SharedOpening:
         self._url = place
         return {"url": [fingerprint([place.store.url, place.path, repr(place.store.options)])]}
 
-    def share(self, teams: dict[str, list[int]]) -> None:
-        team = next((ranks for ranks in teams.values() if world.rank() in ranks), [])
+    def share(self, teams: dict[str, Runs]) -> None:
+        team = list(from_runs(next(iter(teams.values()), [])))
 
         def ask() -> None:
             if team[:1] == [world.rank()]:

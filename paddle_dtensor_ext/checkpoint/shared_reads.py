@@ -1,12 +1,13 @@
 """The ranks share out the reads of remote tensors, so that the job fetches each byte once.
 
-Ranks that want the same views form a team. Each member reads one stretch of the files, a window at a time, and
-hands every other member the part of the window that lies in its box.
+Ranks that want the same bytes form a team. Each of its readers takes one stretch of the files, a window at a time, and
+hands every other the part of the window that lies in its box.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,14 +18,14 @@ import xxhash
 from ..comm.transport import host_bytes
 from ..comm.transport.links import in_pair_order
 from ..layout import Box, Layout
+from ..layout.runs import Runs, from_runs
 from ..runtime import memory, tensors, world
 from ..runtime.tensors import ShardSpec
 from ..storage import StoredTensor
 from ..storage.tensors.ranges import read_in_range
 from ..storage.tensors.regions import REGION_BYTES, Region, fetching_boxes, regions, stretches_of
+from .read_teams import Roles, Shares, roles_in
 
-# Smaller tensors are planned with the whole mesh, since the requests for them must be joined.
-_MIN_ALIGNED_BYTES = 1 << 20
 _ALIGNMENT = 16
 
 
@@ -53,33 +54,25 @@ class _Task(NamedTuple):
     layout: Layout | None
 
 
-def teams_of(names_by_rank: Iterable[Iterable[str]]) -> dict[str, list[int]]:
-    teams = collections.defaultdict(list)
-    for rank, names in enumerate(names_by_rank):
-        for name in names:
-            teams[name].append(rank)
-    return teams
-
-
 class SharedReads:
     """`batches` has this rank's tasks, under names that are equal on the ranks that have the same."""
 
     def __init__(self, reads: list[Read], own_keys: Container[str]) -> None:
         batches: dict[Any, list[_Task]] = collections.defaultdict(list)
+        shares = Shares(world.rank())
         for read in sorted(reads, key=lambda read: read.key):
             layout = read.spec.layout if read.spec else None
             if layout is None or layout.partials:
                 batches[layout, read.key in own_keys].append(_Task(read, read.box, None))
-            elif _is_aligned(read.stored, layout):
-                batches[layout.mesh, layout.shard_axes].append(_Task(read, read.box, None))
             else:
-                batches[layout.mesh, None].append(_Task(read, Box.whole(layout.shape), layout))
+                box, is_one_shard, team = shares.of(read.stored, layout)
+                batches[team].append(_Task(read, box, None if is_one_shard else layout))
         self.batches = {_name(tasks): tasks for tasks in batches.values()}
 
-    def run(self, teams: dict[str, list[int]], verify: bool, advance: Callable[[int], object]) -> None:
+    def run(self, teams: dict[str, Runs], verify: bool, advance: Callable[[int], object]) -> None:
         by_team: dict[tuple[int, ...], list[_Task]] = collections.defaultdict(list)
         for name in sorted(self.batches):
-            by_team[tuple(teams[name])] += self.batches[name]
+            by_team[tuple(from_runs(teams[name]))] += self.batches[name]
         handover = _Handover(verify, advance)
         # One order on all ranks, so that no teams wait for each other in a circle.
         for team in sorted(by_team):
@@ -88,19 +81,12 @@ class SharedReads:
             raise handover.fault
 
 
-def _is_aligned(stored: StoredTensor, layout: Layout) -> bool:
-    """Whether each shard is made of whole stored pieces. Then only its replicas need to know of it."""
-    edges = (
-        set(itertools.accumulate(layout.sizes(dim))) - {0, size} for dim, size in enumerate(layout.shape)
-    )
-    is_large = stored.nbytes >= _MIN_ALIGNED_BYTES
-    return is_large and all(ours <= {*theirs} for ours, theirs in zip(edges, stored.cuts(), strict=True))
-
-
 def _name(tasks: list[_Task]) -> str:
     state = xxhash.xxh3_128()
+    in_words = functools.cache(ascii)  # a layout's text has every rank
     for read, box, layout in tasks:
-        state.update(ascii((read.key, read.stored.signature(), read.dtype.name, box, layout)).encode())
+        state.update(ascii((read.key, read.stored.signature(), read.dtype.name, box)).encode())
+        state.update(in_words(layout).encode())
     return state.hexdigest()
 
 
@@ -115,6 +101,14 @@ class _Handover:
     def run(self, team: tuple[int, ...], tasks: list[_Task]) -> None:
         self._tasks, rank = tasks, world.rank()
         self._locals = self._attempt(lambda: [_writable(task.read.target) for task in tasks])
+        roles = roles_in(team, filter(None, (task.layout for task in tasks)), rank)
+        if roles.parent is None:
+            self._read_together(roles.readers)
+        if roles.parent is not None or roles.children:
+            self._relay(roles)
+
+    def _read_together(self, team: list[int]) -> None:
+        tasks, rank = self._tasks, world.rank()
         found = (
             region
             for number, (read, box, _) in enumerate(tasks)
@@ -135,6 +129,29 @@ class _Handover:
                     self._swap(
                         peer, self._parts(windows[rank], peer), values, self._parts(windows[peer], rank)
                     )
+
+    def _relay(self, roles: Roles) -> None:
+        """This rank's boxes come from its parent, if it has one, and go on to its children."""
+        parts = [
+            Region("", 0, 0, number, part)
+            for number, (read, _, _) in enumerate(self._tasks)
+            for part in read.box.chunks(REGION_BYTES // read.dtype.itemsize)
+        ]
+        for window in self._windows(parts):
+            whole = [(region, region.box) for region in window]
+            if roles.parent is not None:
+                self._swap(roles.parent, [], {}, whole)
+            values = roles.children and self._attempt(self._held, window)
+            for child in roles.children:
+                self._swap(child, whole, values or {}, [])
+
+    def _held(self, window: Iterable[Region]) -> dict[Region, np.ndarray]:
+        values = {}
+        for region in window:
+            box = region.box.relative_to(self._tasks[region.number].read.box)
+            runs = [run.reshape(-1).copy() for run in memory.runs_of(self._locals[region.number], box)]
+            values[region] = np.concatenate(runs).reshape(box.shape)
+        return values
 
     def _attempt(self, step: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -1,26 +1,21 @@
 """The control plane: small values that ranks compare on the host, such as shapes, keys, hashes and faults.
 
 They travel through the store, apart from the data collectives. So they need no device sync, a rank that
-stays away cannot garble a tensor, and the wait is bounded. The store cannot delete, so keys are reused.
+stays away cannot garble a tensor, and the wait is bounded.
 """
 
-import contextlib
-import hashlib
+import functools
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import errors
-from ..errors import CheckpointError, CommunicationError, DTensorError
+from ..errors import CommunicationError, DTensorError
 from ..layout import Mesh
 from ..runtime import world
-from . import store
-
-# Added to a group's counter by a rank that stops waiting; the rounds are out of step from then on.
-_ABANDONED = 1 << 48
-_SECONDS_BEFORE_HINT = 10.0
-_STORE_ERRORS = (OSError, RuntimeError, ValueError)
+from .rounds import STORE_ERRORS, Round
+from .rounds import ByRank as ByRank
+from .rounds import name_ranks as name_ranks
 
 
 def exchange(
@@ -36,6 +31,7 @@ def exchange(
 
     Every rank of `ranks` calls this, with the same `purpose`. Channels count their rounds apart; one
     channel serves one thread. `hint` explains a rank's absence, in a warning and then in the error.
+    Every rank reads the answer, so for thousands it must not grow with their number, unless it is a `ByRank`.
     """
     return _exchange(channel, ranks, {"purpose": purpose, "value": value}, combine, hint)
 
@@ -63,24 +59,20 @@ def exchange_outcome(
     return exchange(channel, ranks, value, purpose=purpose, combine=combine, hint=hint)
 
 
+def meet(channel: str, ranks: Sequence[int], *, purpose: str, hint: str = "") -> None:
+    """Wait for all of `ranks`, and raise on all unless they have the same `purpose`."""
+    exchange(channel, ranks, None, purpose=purpose, combine=len, hint=hint)
+
+
 def abandon(channel: str, ranks: Sequence[int]) -> None:
     """Make every exchange of `ranks` on this channel raise at once, whether it is waiting or yet to come."""
     if len(ranks) > 1:
-        _Round(_prefix(channel, ranks), ranks, "", "").abandon()
-
-
-def _prefix(channel: str, ranks: Sequence[int]) -> str:
-    return f"dtx/{channel}/{hashlib.blake2b(repr(sorted(ranks)).encode(), digest_size=12).hexdigest()}"
+        Round(channel, ranks).abandon()
 
 
 def peers_in(mesh: Mesh) -> list[int]:
     """The ranks with which this one agrees about a tensor on `mesh`, lowest first. Outside it, it is alone."""
     return [world.rank()] if world.is_single_process() or world.rank() not in mesh else sorted(mesh.ranks)
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 
 def _exchange(
@@ -92,14 +84,17 @@ def _exchange(
 ) -> Any:
     text = json.dumps(envelope)
     if len(ranks) == 1:
-        values = [json.loads(text)["value"]]
-        return json.loads(json.dumps(combine(values))) if combine else values
-    world.require_running(ranks)
+        value = [json.loads(text)["value"]]
+        if combine and isinstance(value := combine(value), ByRank):
+            value = _joined(value.common, value[0])
+        return json.loads(json.dumps(value)) if combine else value
     try:
-        answer = _Round(_prefix(channel, ranks), ranks, envelope["purpose"], hint).run(text, combine)
+        answer, own = Round(channel, ranks, envelope["purpose"], hint).run(
+            text, functools.partial(_answer, ranks, combine, hint)
+        )
     except DTensorError:
         raise
-    except _STORE_ERRORS as error:
+    except STORE_ERRORS as error:
         raise CommunicationError(
             f"{envelope['purpose']}: the job's store, which rank 0 hosts, does not answer. "
             "Rank 0 has probably ended; see its log."
@@ -107,99 +102,37 @@ def _exchange(
     if "fault" in answer:
         kind, message = answer["fault"]
         raise getattr(errors, kind, DTensorError)(message)
-    return answer["value"]
+    return answer["value"] if "value" in answer else _joined(answer["common"], own)
 
 
-class _Round:
-    """The last rank to arrive reads every value and posts the answer, so the store's work is linear."""
+def _joined(common: dict[str, Any] | None, own: Any) -> Any:
+    return own if common is None else common | own
 
-    def __init__(self, prefix: str, ranks: Sequence[int], purpose: str, hint: str) -> None:
-        self._prefix, self._ranks, self._purpose, self._hint = prefix, ranks, purpose, hint
-        self._store = store.connection()
 
-    def run(self, text: str, combine: Callable[..., Any] | None) -> dict[str, Any]:
-        try:
-            return self._run(text, combine)
-        except BaseException as error:
-            # After a signal's handler has raised, this rank's next exchange would be taken for the rest of this one.
-            if isinstance(error, CheckpointError) or not isinstance(error, _STORE_ERRORS):
-                self.abandon()
-            raise
-
-    def abandon(self) -> None:
-        with contextlib.suppress(*_STORE_ERRORS):  # the store may be gone
-            for counter in ("arrivals", "answered"):
-                self._store.add(f"{self._prefix}/{counter}", _ABANDONED)
-
-    def _run(self, text: str, combine: Callable[..., Any] | None) -> dict[str, Any]:
-        prefix, rank = self._prefix, world.rank()
-        store.write(f"{prefix}/value/{rank}", text)
-        number = self._store.add(f"{prefix}/round/{rank}", 1)
-        arrivals = self._store.add(f"{prefix}/arrivals", 1)
-        if arrivals >= _ABANDONED:
-            raise self._abandoned()
-        if arrivals == number * len(self._ranks):
-            envelopes = [json.loads(store.read(f"{prefix}/value/{peer}")) for peer in self._ranks]
-            store.write(f"{prefix}/answer", self._answer(envelopes, combine))
-            self._store.add(f"{prefix}/answered", 1)
-        else:
-            self._wait(number)
-        return json.loads(store.read(f"{prefix}/answer"))
-
-    def _answer(self, envelopes: list[dict[str, Any]], combine: Callable[..., Any] | None) -> str:
-        calls: dict[str, list[int]] = {}
-        faults: dict[tuple[str, str], list[int]] = {}
-        for rank, envelope in zip(self._ranks, envelopes, strict=True):
-            calls.setdefault(envelope["purpose"], []).append(rank)
-            if "fault" in envelope:
-                faults.setdefault(tuple(envelope["fault"]), []).append(rank)
-        if faults:
-            lines = [f"{message} (on {name_ranks(ranks)})" for (_, message), ranks in faults.items()]
-            return json.dumps({"fault": [next(iter(faults))[0], "\n".join(lines[:8])]})
-        try:
-            if len(calls) > 1:
-                places = "; ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in calls.items())
-                remedy = self._hint or "All ranks of a mesh must make the same calls in the same order."
-                raise CommunicationError(f"the ranks are in different calls: {places}. {remedy}")
-            values = [envelope["value"] for envelope in envelopes]
-            return json.dumps({"value": combine(values) if combine else values})
-        except Exception as error:
-            return json.dumps({"fault": _fault(error)})
-
-    def _wait(self, number: int) -> None:
-        def answered() -> bool:
-            count = self._store.add(f"{self._prefix}/answered", 0)
-            if count % _ABANDONED < number and count >= _ABANDONED:
-                raise self._abandoned()
-            return count % _ABANDONED >= number
-
-        timeout = remaining = world.timeout()
-        if self._hint and timeout > _SECONDS_BEFORE_HINT:
-            if store.poll(answered, _SECONDS_BEFORE_HINT):
-                return
-            remaining -= _SECONDS_BEFORE_HINT
-            warnings.warn(
-                f"{self._purpose}: still waiting for {self._absent(number)}. {self._hint}", stacklevel=2
-            )
-        if store.poll(answered, remaining):
-            return
-        absent = self._absent(number)
-        self.abandon()
-        raise CommunicationError(
-            f"{self._purpose}: waited {timeout:g} s for {absent}. "
-            f"{self._hint or 'Every rank must make this call; look in the logs for one that died or skipped it.'} "
-            "PADDLE_DTENSOR_TIMEOUT sets the wait, in seconds."
-        )
-
-    def _absent(self, number: int) -> str:
-        absent = [rank for rank in self._ranks if self._store.add(f"{self._prefix}/round/{rank}", 0) < number]
-        return name_ranks(absent) if absent else "the answer of the last rank to arrive"
-
-    def _abandoned(self) -> CommunicationError:
-        return CommunicationError(
-            f"{self._purpose}: a rank gave up waiting for its peers or was interrupted, so they are out of step. "
-            f"{self._hint + ' ' if self._hint else ''}See that rank's error, and restart the job."
-        )
+def _answer(
+    ranks: Sequence[int], combine: Callable[..., Any] | None, hint: str, envelopes: list[dict[str, Any]]
+) -> tuple[str, ByRank | None]:
+    calls: dict[str, list[int]] = {}
+    faults: dict[tuple[str, str], list[int]] = {}
+    for rank, envelope in zip(ranks, envelopes, strict=True):
+        calls.setdefault(envelope["purpose"], []).append(rank)
+        if "fault" in envelope:
+            faults.setdefault(tuple(envelope["fault"]), []).append(rank)
+    if faults:
+        lines = [f"{message} (on {name_ranks(some)})" for (_, message), some in faults.items()]
+        return json.dumps({"fault": [next(iter(faults))[0], "\n".join(lines[:8])]}), None
+    try:
+        if len(calls) > 1:
+            places = "; ".join(f"{name_ranks(some)} in {call}" for call, some in list(calls.items())[:8])
+            remedy = hint or "All ranks of a mesh must make the same calls in the same order."
+            raise CommunicationError(f"the ranks are in different calls: {places}. {remedy}")
+        values = [envelope["value"] for envelope in envelopes]
+        value = combine(values) if combine else values
+        if isinstance(value, ByRank):
+            return json.dumps({"common": value.common}), value
+        return json.dumps({"value": value}), None
+    except Exception as error:
+        return json.dumps({"fault": _fault(error)}), None
 
 
 def _fault(error: Exception) -> list[str]:

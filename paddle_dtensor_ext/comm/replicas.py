@@ -119,7 +119,7 @@ def _check_on(mesh: Mesh, replicas: Sequence[Replica], purpose: str, hint: str, 
 
 
 def _first(mesh: Mesh, rank: int, axis: int) -> int:
-    return mesh.ranks_along(rank, [axis])[0]
+    return mesh.rank_at([0 if each == axis else at for each, at in enumerate(mesh.coordinates(rank))])
 
 
 def _compare(mesh: Mesh, replicas: Sequence[Replica], found: list[list[list[object]]]) -> None:

@@ -18,6 +18,8 @@ from paddle.base import core
 from ..errors import CommunicationError
 from ..runtime import world
 
+# Of the whole job, whatever its size: about a third of what the store's one thread can serve.
+POLLS_PER_SECOND = 16_000
 _USERS = "dtx/users"
 _MIN_REPLY_SECONDS = 2
 _PART_SIZE = 8 << 20
@@ -35,12 +37,12 @@ def connection() -> Any:
             core.create_or_get_global_tcp_store()
         # Ours is apart from Paddle's, whose gloo groups race without Nagle's delay, and whose waits are its own.
         with _opening:
-            before = {link.getsockname() for link in _sockets_on(port)}
+            before = set(map(_inode, _sockets_on(port)))
             # A world size of 0 skips the roll call that the job's own connections take part in.
             _connections.store, _connections.timeout = core.TCPStore(host, port, False, 0), None
             for link in _sockets_on(port):
-                is_server = link.getsockname()[1] == port
-                if is_server or link.getsockname() not in before:
+                is_server = _is_server(link, port)
+                if is_server or _inode(link) not in before:
                     # Paddle sends a message in pieces, so Nagle's algorithm would hold each for 40 ms.
                     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     if not is_server:
@@ -91,8 +93,17 @@ def read(key: str) -> bytes:
 def set_no_delay(port: int, enabled: bool) -> None:
     """For the store's clients, which send a request in pieces, so that Nagle's algorithm holds each for 40 ms."""
     for link in _sockets_on(port):
-        if link.getsockname()[1] != port:
+        if not _is_server(link, port):
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, enabled)
+
+
+def _is_server(link: socket.socket, port: int) -> bool:
+    """The port alone does not tell: on another machine, the system may give a client's end that very number."""
+    return world.rank() == 0 and link.getsockname()[1] == port
+
+
+def _inode(link: socket.socket) -> int:
+    return os.fstat(link.fileno()).st_ino
 
 
 def _address() -> tuple[str, int]:
@@ -125,13 +136,16 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
 
 
 def poll(done: Callable[[], bool], seconds: float) -> bool:
-    """Whether `done` came true in time. The store's own wait has no timeout per call."""
-    start = time.monotonic()
+    """Whether `done` came true in time.
+
+    The store's own wait has no timeout, hears no signal, and needs a new key each time, which it never frees.
+    """
+    start, shortest = time.monotonic(), (world.size() - 1) / POLLS_PER_SECOND
     while not done():
         waited = time.monotonic() - start
         if waited > seconds:
             return False
-        time.sleep(min(waited / 8, 0.05))
+        time.sleep(max(min(waited / 8, 0.05), shortest))
     return True
 
 

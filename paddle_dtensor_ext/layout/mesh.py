@@ -56,6 +56,10 @@ class Mesh:
     def _hash(self) -> int:
         return hash((self.shape, self.ranks))
 
+    @functools.cached_property
+    def highest_rank(self) -> int:
+        return max(self.ranks)
+
     def __hash__(self) -> int:
         return self._hash
 

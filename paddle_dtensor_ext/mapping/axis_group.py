@@ -120,7 +120,7 @@ class AxisGroup(NamedTuple):
             last[self.ranks, count] = taken
         if is_due:
             purpose = f"{call} of {memory.dtype_of(x)} {list(x.shape)}"
-            control.exchange("tensors", self.ranks, None, purpose=purpose, hint=_ALIKE)
+            control.meet("tensors", self.ranks, purpose=purpose, hint=_ALIKE)
 
     def run(self, x: paddle.Tensor, collective: Collective) -> paddle.Tensor:
         running = self.running

@@ -21,9 +21,14 @@ def _asks(scope: Scope, question: Hashable) -> bool:
 
 
 def _exchange(scope: Scope, value: Any) -> list[Any]:
+    """The distinct values of the ranks."""
     assert scope.mesh is not None
     return control.exchange(
-        "usage", control.peers_in(scope.mesh), value, purpose="the backward of a local_map"
+        "usage",
+        control.peers_in(scope.mesh),
+        value,
+        purpose="the backward of a local_map",
+        combine=lambda found: list({repr(each): each for each in found}.values()),
     )
 
 

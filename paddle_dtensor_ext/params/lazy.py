@@ -1,5 +1,6 @@
 """Parameters made under LazyGuard, which have an initializer in place of data."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -52,10 +53,14 @@ def agree_on(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose
             ):
                 doubtful.setdefault(tuple(sorted(ranks)), []).append(parameter)
     for members, among in doubtful.items():
-        seen = control.exchange("tensors", members, list(map(_has_values, among)), purpose=purpose)
-        for parameter, answers in zip(among, zip(*seen, strict=True), strict=True):
-            if set(answers) - {None} == {True}:
-                tensors.cancel_initializer(parameter)
+        told = list(map(_has_values, among))
+        filled = control.exchange("tensors", members, told, purpose=purpose, combine=_filled_wherever_known)
+        for parameter in itertools.compress(among, filled):
+            tensors.cancel_initializer(parameter)
+
+
+def _filled_wherever_known(told: list[list[bool | None]]) -> list[bool]:
+    return [set(answers) - {None} == {True} for answers in zip(*told, strict=True)]
 
 
 def _has_values(parameter: paddle.Tensor) -> bool | None:

@@ -120,6 +120,11 @@ TRAINING = Hook(
     "_ShardOptimizer.state_dict _ShardOptimizer._shard_accumulator",
     "Paddle builds lazy parameters and optimizer state whole on every rank.",
 )
+BATCH_SHAPES = Hook(
+    When.FIRST_USE,
+    "ShardDataloader._get_batch _dtensors_from_list_input",
+    "A shard_dataloader takes every rank's piece to have its own shape, unchecked.",
+)
 DATA_LOADER = Hook(
     When.FIRST_USE,
     "ShardDataloader.__iter__ ShardDataloader.__call__ ShardDataloader.__next__ BatchSampler.__iter__ "

@@ -67,9 +67,7 @@ class TracedAxisGroup(AxisGroup):
     def check_alike(self, x: Value, call: str) -> None:
         """Always, since it is paid once, when the program is built."""
         if not self._is_alone:
-            control.exchange(
-                "tensors", self.ranks, None, purpose=f"{call} of {values.dtype_of(x)} {list(x.shape)}"
-            )
+            control.meet("tensors", self.ranks, purpose=f"{call} of {values.dtype_of(x)} {list(x.shape)}")
 
     def run(self, x: Value, collective: kinds.Collective) -> Value:
         running = self.running

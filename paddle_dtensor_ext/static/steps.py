@@ -129,7 +129,7 @@ def _run(number: int, x: paddle.Tensor, saved: paddle.Tensor) -> paddle.Tensor:
         raise DTensorError("this program was built by another process. Build it again in this one.")
     try:
         if len(step.peers) > 1:
-            control.exchange("programs", sorted(step.peers), None, purpose=step.purpose)
+            control.meet("programs", sorted(step.peers), purpose=step.purpose)
             step.peers = ()
         with modes.dygraph():
             result = x if step.run is None else step.run(x, saved)

@@ -109,10 +109,13 @@ def _tensors(
     return tensors, skipped
 
 
-def encode_header(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+def encode_header(
+    tensors: Mapping[str, Any], metadata: Mapping[str, str], size: int = 0
+) -> tuple[bytes, dict[str, int]]:
     """The header for `tensors` (anything with a shape and a dtype), and each one's offset in the file.
 
-    The data follows in the order of the offsets: widest type first, which keeps every tensor aligned.
+    The data follows in the order of the offsets: widest type first, which keeps every tensor aligned. The header
+    is padded to `size`.
     """
     entries: dict[str, Any] = {METADATA: dict(metadata)}
     starts, end = {}, 0
@@ -131,7 +134,7 @@ def encode_header(tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> tu
             "data_offsets": (starts[key], end),
         }
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text = text.ljust(max(size - 8, len(text) + -len(text) % 8))
     if len(text) > MAX_HEADER_BYTES or len(tensors) > MAX_TENSORS:
         raise CheckpointError(
             f"{len(tensors):,} tensors are too many for one safetensors file. Split them up."

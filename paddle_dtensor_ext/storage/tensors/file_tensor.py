@@ -64,11 +64,14 @@ class FileTensor(StoredTensor):
         return self.file.identity, self.offset
 
     def spans(self, box: Box, verify: bool) -> Iterable[Span]:
+        return [self.span(box, self.hashes.block_bytes if self.hashes and verify else 1)]
+
+    def span(self, box: Box, block: int) -> Span:
+        """In whole blocks of that many bytes."""
         start = flat_index(box.start, self.shape) * self.dtype.itemsize
         stop = (flat_index(tuple(end - 1 for end in box.stop), self.shape) + 1) * self.dtype.itemsize
-        block = self.hashes.block_bytes if self.hashes and verify else 1
         start, stop = start - start % block, min(stop + -stop % block, self.nbytes)
-        return [Span(self.file, self.offset + start, self.offset + stop)]
+        return Span(self.file, self.offset + start, self.offset + stop)
 
     def _read(self, box: Box, out: np.ndarray, verify: bool) -> None:
         strides: Shape = ()

@@ -16,6 +16,8 @@ from support import MIB, P, R, S, local, mesh_of, peak_memory, read_placements, 
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, cli
+from paddle_dtensor_ext.checkpoint import read_teams
+from paddle_dtensor_ext.comm import rounds
 from paddle_dtensor_ext.testing import run_ranks
 
 SECRET = "made-up/Secret+0123456789"
@@ -264,3 +266,42 @@ def test_no_secret_is_stored_or_shown(bucket):
     found = checkpoint.latest(f"{bucket.url}/run", storage_options=options)
     stored = b"".join(bucket.files.cat(bucket.url, recursive=True, on_error="omit").values())
     assert SECRET not in f"{found} {found!r} {checkpoint.open(found)!r} {stored}" and b"save_id" in stored
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded"), [("S0 S0", "R R"), ("S0 R", "S1 R"), ("S0 R", "S0 S1"), ("R R", "S0 S0")]
+)
+def test_the_way_of_large_jobs_fetches_each_byte_once_too(bucket, server, saved, loaded):
+    url, shapes = f"{bucket.url}/step", {"a": (3001, 2047), "b": (7, 5), "c": (1, 3), "d": (0, 2)}
+
+    def save():
+        mesh, placements = mesh_of(2, 2), read_placements(saved)
+        checkpoint.save({k: sharded(values(1, s), mesh, *placements) for k, s in shapes.items()}, url)
+
+    def load():
+        read_teams.MAX_READERS, read_teams._MIN_RUN_BYTES, rounds.BRANCH_RANKS = 1, 4 << 20, 3
+        state = {key: blank(shape, mesh_of(2, 2), read_placements(loaded)) for key, shape in shapes.items()}
+        checkpoint.load(state, url)
+        for key, shape in shapes.items():
+            np.testing.assert_array_equal(whole(state[key]), values(1, shape))
+
+    run_ranks(save, 4)
+    with server.counting() as count:
+        run_ranks(load, 4)
+    assert 0.99 < count.bytes / bucket.files.du(url) <= 1.2
+
+
+def test_a_reader_that_fails_leaves_no_replica_waiting(bucket):
+    url = f"{bucket.url}/step"
+    checkpoint.save({"a": values(1)}, url)
+    (name,) = bucket.files.glob(f"{url}/*.safetensors")
+    data = bytearray(bucket.files.cat(name))
+    data[-5000] ^= 1
+    bucket.files.pipe(name, bytes(data))
+
+    def load():
+        read_teams.MAX_READERS = 1
+        with pytest.raises(dtx.DTensorError, match="fails its hash"):
+            checkpoint.load({"a": blank([1024, 1536], mesh_of(), [R()])}, url)
+
+    run_ranks(load, 4)

@@ -22,6 +22,7 @@ from ...remote.store import Entry
 from ...remote.url import Url
 from ..safetensors import PIECE_FILE_PREFIX
 from .manifest import MANIFEST_NAME, read_stamp
+from .pieces import data_file_name
 from .writing import SyncedFile, writing
 
 # Network file systems may show another machine's new file late.
@@ -45,7 +46,7 @@ class SaveFiles:
         self.draft = folder / f"{self.prefix}.draft"
 
     def data(self, rank: int) -> Place:
-        return self.folder / f"{self.prefix}-{rank:05}.safetensors"
+        return self.folder / data_file_name(self.save_id, rank)
 
     def write_draft(self, manifest: bytes) -> None:
         with writing(self.draft):

@@ -18,14 +18,14 @@ from ...paths import Place
 
 MANIFEST_NAME = "dtx-manifest.json"
 FORMAT = "paddle_dtensor_ext.checkpoint"
-VERSION = 1
+VERSION = 2
 MAX_MANIFEST_BYTES = 1 << 30
-# A job of a thousand ranks has a million pieces, which must not take a Python object each, nor a second text.
+# Version 1 lists every piece. A million must not take a Python object each, nor a second text.
 _MANY_PIECES = 32
 _ENTRIES_AT_A_TIME = 32
 
 _HEAD = re.compile(
-    rb'\{\n"format":"%b",\n"version":%d,\n"save_id":"([0-9a-f]+)",\n"committed_us":([0-9]{1,18}),'
+    rb'\{\n"format":"%b",\n"version":[1-%d],\n"save_id":"([0-9a-f]+)",\n"committed_us":([0-9]{1,18}),'
     % (FORMAT.encode(), VERSION)
 )
 
@@ -37,6 +37,12 @@ class NewerFormatError(FileError):
 class Stamp(NamedTuple):
     committed_us: int
     save_id: str
+
+
+def field_of(entry: Any, name: str, kind: type) -> Any:
+    if not isinstance(entry, dict) or name not in entry or not isinstance(entry[name], kind):
+        raise CheckpointError(f"{name!r} is absent or of the wrong type")
+    return entry[name]
 
 
 def checksum(manifest: dict[str, Any]) -> str:
@@ -115,7 +121,7 @@ def read_manifest(path: Place) -> dict[str, Any]:
         if not sound:
             raise CheckpointError("its content does not match its checksum")
         if (
-            version != VERSION
+            version not in range(1, VERSION + 1)
             or type(manifest.get("committed_us")) is not int
             or type(manifest.get("save_id")) is not str
         ):

@@ -1,7 +1,8 @@
 """Who writes which piece of a save. Every rank works out the same plan, and the manifest follows from it."""
 
-import collections
+import functools
 import itertools
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,31 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....errors import CheckpointError
-from ....layout import Box, Layout, SplitRule
-from ...hashing import BLOCK_BYTES, MAX_BLOCK_BYTES
+from ....layout import Box, Layout, Mesh, SplitRule
+from ...hashing import BLOCK_BYTES
 from ...limits import MAX_TENSORS
-from .grid import Grid
+from .grid import Grid, encode_grids
 
 # A replicated shard is cut up among its holders as long as each slab has this size.
 MIN_SLAB_BYTES = 8 << 20
-# Beyond this many, blocks grow instead, which keeps the manifest of terabytes small.
-_MAX_BLOCKS = 1 << 20
+# A piece's entry in a header, without its key, its box, its shape and its offsets.
+_ENTRY_TEXT = '"":{"dtype":"F8_E4M3","shape":[,2],"data_offsets":[,]},'
 
 
 class WriteItem(NamedTuple):
-    """A box of the global tensor `key`."""
+    """A box of the global tensor `key`, and the room for its entry in the file's header."""
 
     key: str
     dtype: np.dtype
     box: Box
+    entry_bytes: int
 
 
-class Receipt(NamedTuple):
-    """One rank's data file: its entry in the manifest, and its pieces' offsets and hashes, in order."""
-
-    file: dict[str, Any]
-    offsets: list[int]
-    hashes: list[str]
+def printable(key: str) -> str:
+    """Python's strings can hold lone surrogates, which safetensors readers refuse."""
+    return key if key.isascii() else key.encode("utf-8", "backslashreplace").decode()
 
 
 def number_type(dtype: np.dtype) -> np.dtype:
@@ -53,9 +52,8 @@ class SavePlan:
         self._tensors = tensors
         self.order = sorted(tensors, key=lambda key: -number_type(tensors[key][0]).itemsize)
         sizes = {key: math.prod(layout.shape) * dtype.itemsize for key, (dtype, layout) in tensors.items()}
-        self.block_bytes, total = BLOCK_BYTES, sum(sizes.values())
-        while self.block_bytes < MAX_BLOCK_BYTES and total > self.block_bytes * _MAX_BLOCKS:
-            self.block_bytes *= 2
+        self.block_bytes = BLOCK_BYTES
+        self._offset_digits = len(str(sum(sizes.values())))
         self.grids: dict[str, Grid] = {}
         shared: dict[tuple[Layout, tuple[int, ...]], Grid] = {}
         loads: dict[Any, np.ndarray] = {}
@@ -65,45 +63,44 @@ class SavePlan:
             if choice not in shared:
                 shared[choice] = _grid(*choice)
             self.grids[key] = shared[choice]
+        # For the longest box and shape that a piece can have.
+        self._box_bytes = {
+            grid: len(f"{Box(grid.shape, grid.shape)}{','.join(map(str, grid.shape))}")
+            for grid in shared.values()
+        }
 
     def pieces_of(self, rank: int) -> list[WriteItem]:
-        grids = {grid for grid in set(self.grids.values()) if rank in grid.files}
-        boxes = {grid: grid.box(grid.files.index(rank)) for grid in grids}
+        boxes = {grid: grid.box(grid.files.index(rank)) for grid in self._box_bytes if rank in grid.files}
         return [
-            WriteItem(key, self._tensors[key][0], boxes[self.grids[key]])
+            WriteItem(key, self._tensors[key][0], boxes[self.grids[key]], self._entry_bytes(key))
             for key in self.order
             if self.grids[key] in boxes
         ]
 
-    def manifest_body(
-        self, receipts: Mapping[int, Receipt], ties: Mapping[str, str], values: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def manifest_body(self, ties: Mapping[str, str], values: Mapping[str, Any]) -> dict[str, Any]:
         """`ties` maps a key to that of the same tensor; `values` holds entries in the manifest's form."""
-        file_numbers = {rank: number for number, rank in enumerate(receipts)}
-        offsets = {rank: iter(receipt.offsets) for rank, receipt in receipts.items()}
-        hashes = {rank: iter(receipt.hashes) for rank, receipt in receipts.items()}
-        grid_numbers: dict[Grid, int] = collections.defaultdict(itertools.count().__next__)
-        entries = {}
-        for key in self.order:
-            grid = self.grids[key]
-            entries[key] = {
-                "dtype": self._tensors[key][0].name,
-                "shape": grid.shape,
-                "grid": grid_numbers[grid],
-                "offsets": [next(offsets[rank]) for rank in grid.files],
-                "hashes": "".join([next(hashes[rank]) for rank in grid.files]),
+        numbers = {grid: number for number, grid in enumerate(self._box_bytes)}
+        places = {key: place for place, key in enumerate(self.order)}
+        entries = {
+            key: {
+                "dtype": dtype.name,
+                "shape": layout.shape,
+                "grid": numbers[self.grids[key]],
+                "place": places[key],
+                "entry_bytes": self._entry_bytes(key),
             }
+            for key, (dtype, layout) in self._tensors.items()
+        }
         return {
             "block_bytes": self.block_bytes,
-            "files": [receipt.file for receipt in receipts.values()],
-            "grids": [
-                {"edges": grid.edges, "files": [file_numbers[rank] for rank in grid.files]}
-                for grid in grid_numbers
-            ],
-            "tensors": {key: entries[key] for key in self._tensors}
-            | {key: {"same_as": other} for key, other in ties.items()},
+            "grids": encode_grids(list(numbers)),
+            "tensors": entries | {key: {"same_as": other} for key, other in ties.items()},
             "values": values,
         }
+
+    def _entry_bytes(self, key: str) -> int:
+        fixed = len(_ENTRY_TEXT) + 2 * self._offset_digits + self._box_bytes[self.grids[key]]
+        return fixed + len(json.dumps(printable(key))) - len('""')
 
 
 def _choose_replicas(layout: Layout, nbytes: int, loads: dict[Any, np.ndarray]) -> tuple[int, ...]:
@@ -119,12 +116,17 @@ def _choose_replicas(layout: Layout, nbytes: int, loads: dict[Any, np.ndarray]) 
     return tuple(chosen.tolist())
 
 
+@functools.lru_cache(16)
+def _rank_grid(mesh: Mesh) -> np.ndarray:
+    return np.reshape(mesh.ranks, mesh.shape)
+
+
 def _grid(layout: Layout, replicas: Sequence[int]) -> Grid:
     """The shards with elements, each cut into one slab for each of `replicas`."""
     mesh, ndim = layout.mesh, len(layout.shape)
     sizes = [layout.sizes(dim) for dim in range(ndim)]
     axes = [*itertools.chain(*layout.dim_axes), *layout.replica_axes]
-    holders = np.reshape(mesh.ranks, mesh.shape).transpose(axes).reshape(*map(len, sizes), -1)
+    holders = _rank_grid(mesh).transpose(axes).reshape(*map(len, sizes), -1)
     longest = [max(along) for along in sizes]
     cut = max(range(ndim), key=lambda dim: min(longest[dim], len(replicas)), default=None)
     edges, shards = [], []

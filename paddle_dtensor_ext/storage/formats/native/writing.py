@@ -18,7 +18,8 @@ from ...remote.writing import Upload
 from ...tensors.file_tensor import row_major_bytes
 from ..safetensors import PIECE_MARKER, encode_header
 from .manifest import VERSION
-from .planning import Receipt, WriteItem, number_type
+from .pieces import HASH, HASHES_NAME, header_size_for, masked
+from .planning import WriteItem, number_type, printable
 
 _WRITE_BYTES = 1 << 20
 # Pieces under this size are gathered, to save system calls.
@@ -90,28 +91,28 @@ class SyncedFile:
 
 def write_pieces(
     path: Place, pieces: Sequence[WriteItem], runs: Iterable[np.ndarray], block_bytes: int
-) -> Receipt:
-    """Write and sync a data file. `runs` gives the pieces' elements in order; no run spans two pieces."""
-    entries = {f"{_printable(piece.key)}{piece.box}": _entry(piece) for piece in pieces}
-    header, offsets = encode_header(entries, {PIECE_MARKER: str(VERSION)})
-    assert list(offsets) == list(entries) and len(entries) == len(pieces)
-    sizes = [piece.box.size * piece.dtype.itemsize for piece in pieces]
-    size, runs = len(header) + sum(sizes), iter(runs)
+) -> int:
+    """Write and sync a data file, and give its size. `runs` has the pieces' elements in order; none spans two."""
+    sizes, runs = [piece.box.size * piece.dtype.itemsize for piece in pieces], iter(runs)
+    header, size = header_and_size(pieces, block_bytes)
+    digests = [xxhash.xxh3_64_intdigest(header)]
     with writing(path), Upload(path, size) if isinstance(path, Url) else SyncedFile(path) as file:
         file.write(header)
-        hashes = [_write_piece(file, runs, nbytes, block_bytes) for nbytes in sizes]
-    described = {
-        "name": path.name,
-        "size": size,
-        "header_size": len(header),
-        "header_hash": xxhash.xxh3_64_hexdigest(header),
-    }
-    return Receipt(described, list(offsets.values()), hashes)
+        for nbytes in sizes:
+            digests += _write_piece(file, runs, nbytes, block_bytes)
+        file.write(masked(np.array(digests, HASH), path.name).tobytes())
+    return size
 
 
-def _printable(key: str) -> str:
-    """Python's strings can hold lone surrogates, which safetensors readers refuse."""
-    return key if key.isascii() else key.encode("utf-8", "backslashreplace").decode()
+def header_and_size(pieces: Sequence[WriteItem], block_bytes: int) -> tuple[bytes, int]:
+    entries = {f"{printable(piece.key)}{piece.box}": _entry(piece) for piece in pieces}
+    blocks = sum(-(-piece.box.size * piece.dtype.itemsize // block_bytes) for piece in pieces)
+    hash_bytes = (1 + blocks) * HASH.itemsize
+    entries[HASHES_NAME] = _Entry((hash_bytes,), np.dtype(np.uint8))
+    size = header_size_for(sum(piece.entry_bytes for piece in pieces))
+    header, offsets = encode_header(entries, {PIECE_MARKER: str(VERSION)}, size)
+    assert list(offsets) == list(entries) and len(entries) == len(pieces) + 1 and len(header) == size
+    return header, offsets[HASHES_NAME] + hash_bytes
 
 
 def _entry(piece: WriteItem) -> _Entry:
@@ -120,7 +121,9 @@ def _entry(piece: WriteItem) -> _Entry:
     return _Entry(piece.box.shape, piece.dtype)
 
 
-def _write_piece(file: SyncedFile | Upload, runs: Iterator[np.ndarray], nbytes: int, block_bytes: int) -> str:
+def _write_piece(
+    file: SyncedFile | Upload, runs: Iterator[np.ndarray], nbytes: int, block_bytes: int
+) -> Sequence[int]:
     hasher = BlockHasher(block_bytes)
     while nbytes:
         run = next(runs)
@@ -128,4 +131,4 @@ def _write_piece(file: SyncedFile | Upload, runs: Iterator[np.ndarray], nbytes: 
         for chunk in row_major_bytes(run):
             hasher.update(chunk)
             file.write(chunk)
-    return "".join([f"{digest:016x}" for digest in hasher.finish().digests])
+    return hasher.finish().digests
