@@ -1,5 +1,6 @@
 """What `doctor` tries under the launcher: the real ranks, devices, network and shared folder, against NumPy."""
 
+import contextlib
 import functools
 import os
 import secrets
@@ -20,9 +21,21 @@ from ..comm import control
 from ..comm.transport import current_transport
 from ..errors import CommunicationError, DTensorError
 from ..runtime import build, devices, memory, native, world
+from . import model_checks
 from .output import counted
 
 _TIMEOUT = "30"
+# By name, since a report is made public, and the rest of an environment may hold secrets.
+_SETTINGS = (
+    "PADDLE_DTENSOR_TIMEOUT",
+    "PADDLE_DTENSOR_CHECK",
+    "PADDLE_DISTRI_BACKEND",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "CUDA_VISIBLE_DEVICES",
+    "FLAGS_allocator_strategy",
+    "OMP_NUM_THREADS",
+)
 # A tensor, and what this rank should hold of it. A check compares only after its last collective.
 _Results = list[tuple[paddle.Tensor, np.ndarray]]
 
@@ -33,12 +46,18 @@ def check_cluster(say: Callable[[str, str], None]) -> bool:
     os.environ.setdefault("PADDLE_DTENSOR_TIMEOUT", _TIMEOUT)
     dist.init_parallel_env()
     job, passed = _Job(), True
-    places = job.share([socket.gethostname(), build.module_path().name], "the job")
-    machines, modules = (set(column) for column in zip(*places, strict=True))
+    machines, modules = control.exchange(
+        "doctor",
+        job.ranks,
+        [socket.gethostname(), build.module_path().name],
+        purpose="the job",
+        combine=lambda told: [len({host for host, _ in told}), sorted({module for _, module in told})],
+    )
     transport = current_transport().name
-    say("job", f"{counted(job.size, 'rank')} on {counted(len(machines), 'machine')}, over {transport}")
+    say("job", f"{counted(job.size, 'rank')} on {counted(machines, 'machine')}, over {transport}")
+    say("settings", " ".join(f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ))
     if len(modules) > 1:
-        say("builds", f"FAILED: the ranks differ in Paddle, Python or this package: {sorted(modules)}")
+        say("builds", f"FAILED: the ranks differ in Paddle, Python or this package: {modules}")
         passed = False
     for name, check in job.checks():
         start = time.monotonic()
@@ -54,8 +73,8 @@ def check_cluster(say: Callable[[str, str], None]) -> bool:
     return passed
 
 
-def _compare(check: Callable[[], _Results]) -> None:
-    for tensor, expected in check():
+def _compare(check: Callable[[], _Results | None]) -> None:
+    for tensor, expected in check() or ():
         if devices.device_of(tensor) != devices.current():
             raise DTensorError(f"a result is on {tensor.place}, not on {paddle.get_device()}")
         found = _array(tensor)
@@ -76,10 +95,7 @@ class _Job:
         shape = (self.size * -(-2048 // self.size) + 1, self.size * -(-1024 // self.size) + 1)
         self.values = np.random.default_rng(0).random(shape, np.float32)
 
-    def share(self, value: Any, purpose: str) -> list[Any]:
-        return control.exchange("doctor", self.ranks, value, purpose=purpose)
-
-    def checks(self) -> Iterator[tuple[str, Callable[[], _Results]]]:
+    def checks(self) -> Iterator[tuple[str, Callable[[], _Results | None]]]:
         size, rank = self.size, self.rank
         ring = [(source, (source + 1) % size) for source in self.ranks]
         collectives: dict[str, tuple[Callable[..., Any], Callable[[np.ndarray], np.ndarray]]] = {
@@ -92,8 +108,12 @@ class _Job:
         for name, (collective, oracle) in collectives.items():
             yield name, functools.partial(self._collective, collective, oracle)
         yield "reshard", self._reshard
-        yield "random bits", self._random_bits
+        yield "random bits", functools.partial(self._bits_of_the_cpu, self._random_values)
         yield "checkpoint", self._checkpoint
+        yield "operators", functools.partial(model_checks.check_operators, self.mesh)
+        yield "dropout", functools.partial(self._bits_of_the_cpu, self._dropped)
+        yield "training", functools.partial(model_checks.check_training, self.mesh)
+        yield "resume", self._resume
 
     def _collective(
         self, collective: Callable[..., Any], oracle: Callable[[np.ndarray], np.ndarray]
@@ -115,32 +135,51 @@ class _Job:
         scattered = api.reshard(addends, self.mesh, [dist.Shard(1)])
         return [(api.full_tensor(tensor), self.values) for tensor in (columns, turned, scattered)]
 
-    def _random_bits(self) -> _Results:
-        def draw(function: Callable[..., Any], mesh: Any) -> paddle.Tensor:
-            paddle.seed(0)
-            return api.dtensor_from_fn(function, mesh, [dist.Shard(1)], list(self.values.shape))
-
-        functions, device = (paddle.rand, paddle.randn), paddle.get_device()
+    def _bits_of_the_cpu(self, draw: Callable[[Any], list[paddle.Tensor]]) -> _Results:
+        device = paddle.get_device()
         paddle.set_device("cpu")
         try:
             # Whole on each rank's own CPU, so that the bits are also compared across layouts and machines.
-            alone = dist.ProcessMesh([self.rank])
-            expected = [_array(draw(function, alone)) for function in functions]
+            paddle.seed(0)
+            expected = list(map(_array, draw(dist.ProcessMesh([self.rank]))))
         finally:
             paddle.set_device(device)
-        found = [api.full_tensor(draw(function, self.mesh)) for function in functions]
-        return list(zip(found, expected, strict=True))
+        paddle.seed(0)
+        return list(zip(map(api.full_tensor, draw(self.mesh)), expected, strict=True))
+
+    def _random_values(self, mesh: Any) -> list[paddle.Tensor]:
+        shape = list(self.values.shape)
+        return [
+            api.dtensor_from_fn(each, mesh, [dist.Shard(1)], shape) for each in (paddle.rand, paddle.randn)
+        ]
+
+    def _dropped(self, mesh: Any) -> list[paddle.Tensor]:
+        x = api.shard_tensor(self.values, mesh, [dist.Shard(1)], stop_gradient=False)
+        dropped = paddle.nn.functional.dropout(x, 0.5)
+        dropped.sum().backward()
+        return [dropped.detach(), x.grad]
 
     def _checkpoint(self) -> _Results:
-        folder = Path(self.share(f"paddle-dtensor-doctor-{secrets.token_hex(4)}", "naming a folder")[0])
         loaded = api.dtensor_from_fn(paddle.zeros, self.mesh, [dist.Shard(1)], list(self.values.shape))
-        try:
+        with self._shared_folder() as folder:
             checkpoint.save({"values": api.shard_tensor(self.values, self.mesh, [dist.Shard(0)])}, folder)
             checkpoint.load({"values": loaded}, folder)
+        return [(api.full_tensor(loaded), self.values)]
+
+    def _resume(self) -> None:
+        with self._shared_folder() as folder:
+            model_checks.check_resume(self.mesh, folder)
+
+    @contextlib.contextmanager
+    def _shared_folder(self) -> Iterator[Path]:
+        token = control.exchange(
+            "doctor", self.ranks, secrets.token_hex(4), purpose="naming a folder", combine=min
+        )
+        try:
+            yield Path(f"paddle-dtensor-doctor-{token}")
         finally:
             # Save and load both end with all ranks done, also when they fail.
-            shutil.rmtree(folder, ignore_errors=True)
-        return [(api.full_tensor(loaded), self.values)]
+            shutil.rmtree(f"paddle-dtensor-doctor-{token}", ignore_errors=True)
 
 
 def _array(tensor: paddle.Tensor) -> np.ndarray:

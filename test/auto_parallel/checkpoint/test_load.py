@@ -112,13 +112,14 @@ def test_missing_and_unused_are_those_of_the_whole_job():
 @pytest.mark.parametrize(
     ("damage", "cause", "unchanged"),
     [
+        (lambda data: data[:-17] + bytes([data[-17] ^ 1]) + data[-16:], "fails its hash.*partly filled", False),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "fails its hash.*partly filled", False),
         (lambda data: data[:20] + bytes([data[20] ^ 1]) + data[21:], "header fails its hash", False),
         (lambda data: data[:-4], "is truncated", True),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git-lfs pointer", True),
         (None, "is missing", True),
     ],
-    ids=["flipped data", "flipped header", "truncated", "pointer", "missing"],
+    ids=["flipped data", "flipped hash", "flipped header", "truncated", "pointer", "missing"],
 )
 def test_a_bad_file_that_one_rank_reads_is_raised_on_all(tmp_path, damage, cause, unchanged):
     _, file = saved_by_two_ranks(tmp_path)
@@ -135,7 +136,7 @@ def test_a_bad_file_that_one_rank_reads_is_raised_on_all(tmp_path, damage, cause
 
 def test_without_verification_a_flipped_byte_is_read_as_it_is(tmp_path):
     _, file = saved_by_two_ranks(tmp_path)
-    file.write_bytes(file.read_bytes()[:-4] + np.float32(-1).tobytes())
+    file.write_bytes(file.read_bytes().replace(np.float32(34).tobytes(), np.float32(-1).tobytes(), 1))
     values = np.zeros((5, 7), "float32")
     checkpoint.load({"w": values}, tmp_path, verify=False)
     assert values.ravel().tolist() == [*range(34), -1]

@@ -25,7 +25,8 @@ W = np.arange(35, dtype="float32").reshape(5, 7)
 
 
 def pieces_by_file(path):
-    return [safetensors.numpy.load_file(file) for file in sorted(path.glob("*.safetensors"))]
+    files = map(safetensors.numpy.load_file, sorted(path.glob("*.safetensors")))
+    return [{name: piece for name, piece in file.items() if name != "dtx.hashes"} for file in files]
 
 
 def random_layout(rng, ndim):

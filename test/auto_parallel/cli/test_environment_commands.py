@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import paddle
 import paddle.distributed as dist
 import pytest
 
+from paddle_dtensor_ext import checkpoint
 from paddle_dtensor_ext.cli import main
 from paddle_dtensor_ext.comm.transport import current_transport
 from paddle_dtensor_ext.runtime import build, memory, native, version
@@ -22,6 +24,10 @@ CHECKS = [
     "reshard",
     "random bits",
     "checkpoint",
+    "operators",
+    "dropout",
+    "training",
+    "resume",
 ]
 
 
@@ -91,6 +97,21 @@ def test_doctor_reports_wrong_values_and_an_unshared_folder_on_every_rank(tmp_pa
 
     for code, findings in run_ranks(worker):
         assert code == 1
-        assert [name for name in CHECKS if "FAILED" in findings[name]] == ["all_reduce", "checkpoint"]
+        failed = [name for name in CHECKS if "FAILED" in findings[name]]
+        assert failed == ["all_reduce", "checkpoint", "operators", "training", "resume"]
         assert "wrong values" in findings["all_reduce"] and "rank 1" in findings["all_reduce"]
         assert "share" in findings["checkpoint"]
+
+
+def test_doctor_finds_a_mask_that_follows_the_mesh_and_a_load_that_forgets_the_optimizer(tmp_path):
+    def worker():
+        dropout, load = paddle.nn.functional.dropout, checkpoint.load
+        paddle.nn.functional.dropout = lambda x, p: dropout(
+            x, p if len(x.process_mesh.process_ids) == 1 else 0.4
+        )
+        checkpoint.load = lambda state, folder: load(dict([next(iter(state.items()))]), folder)
+        return doctor_in(tmp_path)
+
+    for code, findings in run_ranks(worker):
+        assert code == 1 and [name for name in CHECKS if "FAILED" in findings[name]] == ["dropout", "resume"]
+        assert "differs from dense" in findings["resume"]
