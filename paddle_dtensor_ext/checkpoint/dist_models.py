@@ -22,7 +22,9 @@ _WEIGHTS_ONLY = "A DistModel includes its optimizer's state. To load only the we
 _awaiting: "weakref.WeakKeyDictionary[Entries, dict[int, Path]]" = weakref.WeakKeyDictionary()
 
 
-def _collect_model(entries: Entries, path: Path, model: Any, _: Assign | None) -> None:
+def _collect_model(
+    entries: Entries, path: Path, model: Any, _: Assign | None, implies_optimizer: bool = True
+) -> None:
     state = dist_model.state_of(model)
     entries.layers.append(path)
     for key, tensor in state.parameters.items():
@@ -31,11 +33,16 @@ def _collect_model(entries: Entries, path: Path, model: Any, _: Assign | None) -
     if entries.source is not None:
         entries.source.open_at(path)
     if (optimizer := dist_model.optimizer_of(model)) is not None:
-        entries.after_walk.insert(0, functools.partial(_add_optimizer, entries, path, optimizer, state))
+        add = functools.partial(_add_optimizer, entries, path, optimizer, state, implies_optimizer)
+        entries.after_walk.insert(0, add)
 
 
-def _add_optimizer(entries: Entries, model_path: Path, optimizer: Any, state: dist_model.State) -> None:
+def _add_optimizer(
+    entries: Entries, model_path: Path, optimizer: Any, state: dist_model.State, is_implied: bool
+) -> None:
     stated = _awaiting.get(entries, {}).pop(id(optimizer), None)
+    if stated is None and not is_implied:
+        return
     path = _implied_path(entries, model_path, state) if stated is None else stated
     states = {id(p): (p, state.optimizer.get(key, {})) for key, p in state.parameters.items()}
     # After the other handlers' turns, in which the parameters may be found under other keys.
@@ -80,6 +87,9 @@ def _refuse(what: str, path: Path) -> None:
         "DistModel's now. Put that DistModel in the state, in place of the layer."
     )
 
+
+# For an export: a DistModel stands for its weights, as a Layer does.
+WEIGHTS_ALONE = Handler(dist_model.is_dist_model, functools.partial(_collect_model, implies_optimizer=False))
 
 HANDLERS = (
     Handler(dist_model.is_dist_model, _collect_model),

@@ -56,9 +56,9 @@ def export(
         )
 
     if _is_live(source):
-        from .live_export import export_live
+        from . import live_export
 
-        export_live(source, write)
+        live_export.export(source, write)
     else:
         write(source)
 

@@ -19,7 +19,7 @@ from ..storage import StoredTensor, flat_key
 from ..storage.limits import MAX_NESTING
 from ..storage.tensors.base import ArrayTensor, copy_cast
 from ..storage.tensors.tiles import TILE_BYTES
-from . import coordinator, inventory
+from . import coordinator, dist_models, inventory
 from .entries import Entries
 from .handlers import HANDLERS
 
@@ -27,9 +27,11 @@ _HINT = "A source with DistTensors is exported by all ranks together."
 
 
 @eager_entry_point
-def export_live(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]) -> None:
+def export(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]) -> None:
     stored: dict[str, StoredTensor] = {}
-    entries = Entries(_without_stored(source, (), stored), HANDLERS, contextlib.ExitStack())
+    entries = Entries(
+        _without_stored(source, (), stored), (dist_models.WEIGHTS_ALONE, *HANDLERS), contextlib.ExitStack()
+    )
     if not any(map(tensors.is_dist, entries.tensors.values())):
         inventory.describe(entries)  # It refuses what has no data.
         alone = {id(each): _Local(key, each) for key, each in entries.tensors.items()}

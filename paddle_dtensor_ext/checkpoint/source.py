@@ -14,7 +14,7 @@ from ..storage import Checkpoint, StoredTensor, flat_key, open_checkpoint
 from ..storage.contents import UNREAD_TENSOR
 from ..storage.formats.native.reading import NativeCheckpoint
 from ..storage.limits import MAX_NESTING
-from ..storage.paths import Options, is_path
+from ..storage.paths import Options, is_path, require_one_recipient
 from ..storage.tensors.base import ArrayTensor
 from ..storage.tensors.scaled import ScaledTensor, scaled_tensors
 from ..storage.weight_map import WeightMap, checked_mapping
@@ -117,6 +117,7 @@ class Source:
         """Where the state has a model or an optimizer, the caller's mapping may give the path of its file."""
         key = flat_key(path)
         if self._from_caller and is_path(self.values.get(key)):
+            require_one_recipient(self.values.values(), self._options)
             self._add(path, open_checkpoint(self.values.pop(key), storage_options=self._options))
             vars(self).pop("keys", None)
 

@@ -13,9 +13,9 @@ from ..layout import Box
 from ..storage import Checkpoint, StoredTensor, open_checkpoint
 from ..storage.export_writing import replaced_files, size_of, write_files
 from ..storage.exporting import plan_export
-from ..storage.files import MissingCheckpointError
+from ..storage.files import MissingCheckpointError, UnreadableError
 from ..storage.limits import brief
-from ..storage.paths import Options
+from ..storage.paths import Options, require_one_recipient
 from ..storage.progress import progress
 from ..storage.remote.redaction import redacted
 from ..storage.tensors.regions import boxes_to_read, fetching_boxes
@@ -85,7 +85,7 @@ def _for_json(value: Any) -> Any:
 def verify(path: str, options: Options) -> int:
     try:
         stored = _open_as_stored(path, options)
-    except MissingCheckpointError:
+    except (MissingCheckpointError, UnreadableError):
         raise
     except CheckpointError as error:
         print(printable(str(error)))
@@ -99,6 +99,8 @@ def verify(path: str, options: Options) -> int:
                 for box in boxes[key] or boxes_to_read(tensor, tensor.dtype.itemsize):
                     tensor.read_into(box, values := np.empty(box.shape, tensor.dtype))
                     advance(values.nbytes)
+            except UnreadableError:  # A refusal or an outage is no sign of damage.
+                raise
             except CheckpointError as error:
                 faults[key] = str(error)
     if faults:
@@ -132,6 +134,7 @@ def convert(
     like: str | None,
     options: Options,
 ) -> int:
+    require_one_recipient((source, target, like), options)
     stored = open_checkpoint(source, storage_options=options).under(prefix)
     format = format or ("pdparams" if target.endswith((".pdparams", ".pdopt")) else "safetensors")
     if max_shard_size and (format == "pdparams" or target.endswith(".safetensors")):

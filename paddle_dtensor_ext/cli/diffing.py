@@ -8,7 +8,7 @@ import numpy as np
 from ..errors import CheckpointError
 from ..storage import Checkpoint, StoredTensor, can_cast, open_checkpoint
 from ..storage.limits import brief
-from ..storage.paths import Options
+from ..storage.paths import Options, require_one_recipient
 from ..storage.progress import progress
 from ..storage.tensors.tiles import TILE_BYTES, tiles
 from .output import FINDING, SUCCESS, counted, printable, type_text
@@ -23,6 +23,7 @@ def diff(
     tensors_only: bool,
     options: Options,
 ) -> int:
+    require_one_recipient((first, second), options)
     left, right = (open_checkpoint(path, storage_options=options) for path in (first, second))
     entries = [_entries(stored, tensors_only) for stored in (left, right)]
     with progress("diff", sum(tensor.nbytes for key, tensor in left.items() if key in right)) as advance:

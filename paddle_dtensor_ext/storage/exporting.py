@@ -20,7 +20,7 @@ from .formats.safetensors import encode_header
 from .json_text import memory_to_parse
 from .limits import MAX_HEADER_MEMORY, MAX_NESTING, brief, listed
 from .opening import open_checkpoint
-from .paths import Options, PathLike, Place, is_path, place_to_write
+from .paths import Options, PathLike, Place, is_path, place_to_write, require_one_recipient
 from .tensors.base import ArrayTensor, StoredTensor
 from .tensors.scaled import ScaledTensor
 from .weight_map import WeightMap, checked_mapping
@@ -47,6 +47,7 @@ def plan_export(
     """Check everything that can be checked without reading, and lay out the files."""
     if format not in FORMATS:
         raise ArgumentError(f"export: format is {format!r}. Use one of {list(FORMATS)}.")
+    require_one_recipient((source, path, like), options)
     place, mapping = place_to_write(path, options), checked_mapping(mapping)
     named = _FORMATS_BY_SUFFIX.get(place.suffix)
     if named is not None and (named == "pdparams") != (format == "pdparams"):
@@ -78,7 +79,7 @@ def plan_export(
     model: Any = source if like is None and is_path(source) and not named else like
     if model is not None and (folder := side_files.folder_of(model, options)):
         if like is not None and strict and format == "safetensors":
-            side_files.require_alike(folder, outputs)
+            side_files.require_alike(like, folder, outputs, options)
         files = side_files.carried_over(folder, outputs, for_paddle=format != "safetensors")
         plan = {place / name: [content] for name, content in files.items()}
     elif like is not None:

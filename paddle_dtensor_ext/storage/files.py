@@ -114,7 +114,8 @@ class DataFile:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.path, self.size, None if self.is_immutable else self._modified
+        place = self.url.address if self.url else self.path
+        return place, self.size, None if self.is_immutable else self._modified
 
     def check(self) -> None:
         """Raise unless the file can be opened, has the right size, and is the one seen before."""

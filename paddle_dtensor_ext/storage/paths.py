@@ -1,8 +1,9 @@
 """The place that a caller means: a local path, or an fsspec URL."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ Options: TypeAlias = Mapping[str, Any] | None
 # `Path` turns s3://bucket into s3:/bucket, so the scheme is all that is left of a URL.
 _SCHEME = re.compile(r"([a-z0-9]+::)*[a-z][a-z0-9+.-]*:", re.IGNORECASE)
 _URL = re.compile(rf"{_SCHEME.pattern}//", re.IGNORECASE)
+_DOUBLED_SLASH = re.compile("(?<=[^/])//+")
 
 
 def is_path(value: object) -> bool:
@@ -32,7 +34,36 @@ def is_url(path: object) -> bool:
 def options_for(path: object, options: Options) -> dict[str, Any]:
     if options is not None and not isinstance(options, Mapping):
         raise ArgumentTypeError(f"storage_options is {kind_of(options)}. Pass a dict for fsspec.")
+    if options and is_url(path) and _are_by_scheme(options):
+        schemes = _schemes(path)
+        options = {scheme: dict(each) for scheme, each in options.items() if scheme in schemes}
+        options = options if len(schemes) > 1 else options.get(schemes[0])
     return {**(path.store.options if isinstance(path, Url) else {}), **(options or {})}
+
+
+def _schemes(url: object) -> list[str]:
+    """Of each link of a chain."""
+    links = (url.store.url if isinstance(url, Url) else str(url)).split("::")
+    return [link.partition("://")[0] for link in links if "://" in link or link.isalnum()]
+
+
+def _are_by_scheme(options: Mapping[str, Any]) -> bool:
+    """As in {"s3": {...}, "hf": {...}}, which is how fsspec takes those of a chained URL."""
+    import fsspec
+
+    known = {"hf", *fsspec.available_protocols(), *fsspec.registry}
+    return all(scheme in known and isinstance(each, Mapping) for scheme, each in options.items())
+
+
+def require_one_recipient(paths: Iterable[object], options: Options) -> None:
+    """For a call with several paths. The hub, S3 and Google each take a `token`, and must not get another's."""
+    schemes = {_schemes(path)[-1] for path in paths if is_url(path)} - {"file", "local"}
+    if len(schemes) > 1 and isinstance(options, Mapping) and options and not _are_by_scheme(options):
+        example = ", ".join(f'"{scheme}": {{...}}' for scheme in sorted(schemes))
+        raise ArgumentError(
+            f"storage_options would go to {' and '.join(sorted(schemes))} alike, credentials included. Put "
+            f"each one's under its scheme, as in {{{example}}}."
+        )
 
 
 def place_of(path: Any, options: Options = None) -> Place:
@@ -45,7 +76,17 @@ def place_of(path: Any, options: Options = None) -> Place:
     if path.startswith(("file://", "local://")):
         return _local_path(path.partition("://")[2])
     store = Store(path, options)
-    return Url(store, store.root)
+    return Url(store, _without_doubled_slashes(store))
+
+
+def _without_doubled_slashes(store: Store) -> str:
+    """A store takes run//step-1 literally, where no listing of run finds it. Another program's files may be there."""
+    plain = store.root if "://" in store.root else _DOUBLED_SLASH.sub("/", store.root)
+    if plain != store.root:
+        with contextlib.suppress(OSError):  # The first use reports it.
+            if store.entry(plain) is None and store.entry(store.root) is not None:
+                return store.root
+    return plain
 
 
 def place_to_write(path: Any, options: Options = None) -> Place:

@@ -3,12 +3,14 @@
 import collections
 import fnmatch
 import json
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from .. import dtypes
 from ..errors import ArgumentError, CheckpointError
-from .files import DataFile, damaged
+from .files import DataFile, UnreadableError, damaged
 from .folders import is_file, is_folder, names_in, snapshot_of
 from .formats.hub import is_leftover
 from .json_text import read_json
@@ -16,6 +18,7 @@ from .limits import listed
 from .opening import open_place
 from .paths import Options, PathLike, Place, options_for, place_of
 from .remote import hub
+from .remote.redaction import redacted
 from .tensors.scaled import ScaledTensor
 
 CONFIG = "config.json"
@@ -69,24 +72,44 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     }
 
 
-def require_alike(folder: Place, tensors: Mapping[str, Any]) -> None:
+def require_alike(like: PathLike, folder: Place, tensors: Mapping[str, Any], options: Options) -> None:
     """A loader fills a missing weight with random numbers, and drops one that it does not know."""
     try:
         original = open_place(folder)
-    except CheckpointError:  # The folder may hold a config alone.
-        return
-    holders = collections.Counter(id(tensor) for key, tensor in original.items() if key in tensors)
-    scales = {id(each.scale) for each in original.values() if isinstance(each, ScaledTensor)}
+    except UnreadableError:
+        raise
+    except CheckpointError:  # The folder may hold a config alone, as the hub's cache does after a resume.
+        if not hub.is_repository(like):
+            return
+        try:
+            shapes = hub.weight_shapes(str(like), options_for(like, options), Path(str(folder)))
+        except CheckpointError as error:
+            warnings.warn(
+                f"export: the keys and shapes are not checked against those of {redacted(like)}, whose weights "
+                f"are not in the cache: {error}.",
+                stacklevel=1,
+            )
+            return
+        spare = {key + ending for key in shapes for ending in ("_scale", "_scale_inv")}
+    else:
+        shapes = {key: tensor.shape for key, tensor in original.items()}
+        covered = {id(tensor) for key, tensor in original.items() if key in tensors}
+        covered |= {id(each.scale) for each in original.values() if isinstance(each, ScaledTensor)}
+        spare = {key for key, tensor in original.items() if id(tensor) in covered}
+    config = read_json(folder / CONFIG)
+    # Some tied models store a copy of the head all the same, which the loader does not need.
+    if isinstance(config, dict) and config.get("tie_word_embeddings") is True:
+        spare.add("lm_head.weight")
     problems = [
         f"{key!r} is missing."
-        for key, tensor in original.items()
-        if not (holders[id(tensor)] or id(tensor) in scales or is_leftover(key, original))
+        for key in shapes
+        if not (key in tensors or key in spare or is_leftover(key, shapes))
     ]
     for key, tensor in tensors.items():
-        if key not in original:
+        if key not in shapes:
             problems.append(f"{key!r} is not one of its tensors.")
-        elif tensor.shape != original[key].shape:
-            problems.append(f"{key!r} has shape {list(tensor.shape)}, not {list(original[key].shape)}.")
+        elif tensor.shape != shapes[key]:
+            problems.append(f"{key!r} has shape {list(tensor.shape)}, not {list(shapes[key])}.")
     if problems:
         raise ArgumentError(
             "export: the tensors are not those of the model in like=, so its config would not describe them. Pass "

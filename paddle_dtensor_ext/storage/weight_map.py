@@ -179,9 +179,10 @@ class WeightMap:
         # A model that shares the tensor has no name of its own for the copy.
         result.optional = {
             _filled(rule.names[_MODEL][0], stars)
-            for key in tensors.keys() - stored.keys()
+            for key, tensor in tensors.items()
             if (found := self._match(key, _STORED))
             for rule, stars in [found]
+            if rule.tied is not None and tensors.get(_filled(rule.tied, stars)) is tensor
         }
         return result
 

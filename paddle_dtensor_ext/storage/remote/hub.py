@@ -1,5 +1,6 @@
 """hf:// repositories, through the hub's own client and its cache."""
 
+import fnmatch
 import json
 import os
 import socket
@@ -12,7 +13,8 @@ import filelock
 import xxhash
 
 from ...errors import CheckpointError, SetupError
-from .redaction import scrubbed
+from ...layout import Shape
+from .redaction import redacted, scrubbed
 
 # A repository often holds its weights in several formats. The first that it has is the one to download.
 _WEIGHTS = (
@@ -45,7 +47,7 @@ def download(url: str, options: Mapping[str, Any], patterns: tuple[str, ...] | N
         import huggingface_hub
     except ImportError:
         raise SetupError(
-            f"{url} needs the package huggingface_hub: pip install 'paddle-dtensor-ext[hub]'."
+            f"{redacted(url)} needs the package huggingface_hub: pip install 'paddle-dtensor-ext[hub]'."
         ) from None
     try:
         if os.environ.get("PADDLE_TRAINERS_NUM", "1") == "1" or huggingface_hub.is_offline_mode():
@@ -53,11 +55,39 @@ def download(url: str, options: Mapping[str, Any], patterns: tuple[str, ...] | N
         asked = repr((url, patterns, sorted(options.items()), huggingface_hub.constants.HF_HUB_CACHE))
         return _once_on_this_machine(asked, lambda: _download(url, options, patterns))
     except Exception as error:  # The client's errors share no base.
-        cause = " ".join(scrubbed(str(error), url, options).split())[:600].rstrip(".")
         raise CheckpointError(
-            f"{url} cannot be had from the hub or its cache: {cause}. Check the name and the revision; a private "
-            "or gated model needs HF_TOKEN, or storage_options={'token': ...}."
+            f"{redacted(url)} cannot be had from the hub or its cache: {_cause(error, url, options)}. Check the "
+            "name and the revision; a private or gated model needs HF_TOKEN, or storage_options={'token': ...}."
         ) from None
+
+
+def _cause(error: Exception, url: str, options: Mapping[str, Any]) -> str:
+    return " ".join(scrubbed(str(error), url, options).split())[:600].rstrip(".")
+
+
+def weight_shapes(url: str, options: Mapping[str, Any], cached: Path) -> dict[str, Shape]:
+    """From the headers of the safetensors files on the hub, at the commit of the folder `cached`."""
+    from huggingface_hub import HfApi, parse_hf_uri
+
+    if options.get("local_files_only"):
+        raise CheckpointError("local_files_only is set")
+    try:
+        uri = parse_hf_uri(url.rstrip("/"))
+        start = f"{uri.path_in_repo}/" if uri.path_in_repo else ""
+        api = HfApi(**{name: options[name] for name in ("endpoint", "token", "headers") if name in options})
+        at = {"repo_type": uri.type, "revision": cached.parts[-1 - start.count("/")]}
+        names = [
+            name.removeprefix(start) for name in api.list_repo_files(uri.id, **at) if name.startswith(start)
+        ]
+        files = fnmatch.filter(names, "model.safetensors") or fnmatch.filter(
+            names, "model-*-of-*.safetensors"
+        )
+        headers = [api.parse_safetensors_file_metadata(uri.id, start + name, **at) for name in files]
+    except Exception as error:
+        raise CheckpointError(_cause(error, url, options)) from None
+    if not headers:
+        raise CheckpointError("it has no safetensors files")
+    return {key: tuple(tensor.shape) for header in headers for key, tensor in header.tensors.items()}
 
 
 def _download(url: str, options: Mapping[str, Any], patterns: tuple[str, ...] | None) -> Path:

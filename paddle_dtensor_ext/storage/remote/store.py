@@ -4,10 +4,13 @@ import contextlib
 import copy
 import datetime
 import errno
+import glob
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import xxhash
 
 from ...errors import ArgumentError, SetupError
 from .redaction import redacted, scrubbed
@@ -76,9 +79,16 @@ class Store:
         store.answers = {} if answers is None else answers
         return store
 
-    def show(self, path: str) -> str:
+    def _spelled(self, path: str) -> str:
         before, found, after = self._plain_url.rpartition(self.root) if self.root else ("", "", "")
-        return redacted(before + path + after.lstrip("/") if found else f"{self.url} at {path}")
+        return before + path + after.lstrip("/") if found else f"{self.url} at {path}"
+
+    def show(self, path: str) -> str:
+        return redacted(self._spelled(path))
+
+    def address(self, path: str) -> str:
+        """A digest of the whole URL. What `show` leaves out may be all that tells two files apart."""
+        return xxhash.xxh3_128_hexdigest(ascii((path, self._spelled(path), self._query)).encode())
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[Any]:
@@ -180,11 +190,22 @@ class Store:
     def move(self, source: str, target: str) -> None:
         """A rename or a copy inside the store: either way, `target` is never seen half written."""
         with self.calling() as system:
-            system.mv(source, target)
+            # fsspec's own mv copies and removes, and takes both paths for patterns.
+            if glob.has_magic(source + target) and (system.async_impl or _has_generic_mv(system)):
+                system.cp_file(source, target)
+                system.rm_file(source)
+            else:
+                system.mv(source, target)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), self.calling() as system:
             system.rm_file(path)
+
+
+def _has_generic_mv(system: Any) -> bool:
+    import fsspec
+
+    return type(system).mv is fsspec.AbstractFileSystem.mv
 
 
 def _entry(info: dict[str, Any]) -> Entry:

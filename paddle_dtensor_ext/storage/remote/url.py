@@ -15,7 +15,7 @@ class Url:
 
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path = store, path
-        self._text = store.show(path)
+        self._text, self.address = store.show(path), store.address(path)
 
     def __truediv__(self, name: str) -> Url:
         return self if name == "." else Url(self.store, f"{self.path}/{name}" if self.path else name)
@@ -54,7 +54,12 @@ class Url:
         return f"Url({self._text!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Url) and self._text == other._text
+        """The options count too, since they may name another server."""
+        return (
+            isinstance(other, Url)
+            and self.address == other.address
+            and (self.store.options is other.store.options or self.store.options == other.store.options)
+        )
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return hash(self.address)

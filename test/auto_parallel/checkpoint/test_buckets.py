@@ -264,3 +264,93 @@ def test_no_secret_is_stored_or_shown(bucket):
     found = checkpoint.latest(f"{bucket.url}/run", storage_options=options)
     stored = b"".join(bucket.files.cat(bucket.url, recursive=True, on_error="omit").values())
     assert SECRET not in f"{found} {found!r} {checkpoint.open(found)!r} {stored}" and b"save_id" in stored
+
+
+def test_a_doubled_slash_does_not_hide_a_step_from_latest_and_keep(bucket, server):
+    root = f"{bucket.url}/run/"
+    for step in (1, 2):
+        checkpoint.save({"step": step}, f"{root}/step-{step}", keep=1)
+    assert checkpoint.latest(root).name == "step-2"
+    assert checkpoint.open(f"{root}/step-2").plain_values == {"step": 2}
+    assert list(server.contents(f"{bucket.url}/run")) == ["step-2/dtx-manifest.json"]
+
+
+def test_another_programs_key_with_a_doubled_slash_is_read(bucket, server, tmp_path):
+    checkpoint.export({"w": np.ones(2)}, tmp_path)
+    server.put_directly({f"{bucket.url}/a//model.safetensors": (tmp_path / "model.safetensors").read_bytes()})
+    assert checkpoint.open(f"{bucket.url}/a//model.safetensors")["w"].numpy().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]", "all*", "why?"])
+def test_a_name_is_not_taken_for_a_pattern(bucket, server, name):
+    def unconditional(request):
+        for header in ("HTTP_IF_MATCH", "HTTP_IF_NONE_MATCH"):
+            request.environ.pop(header, None)
+
+    root = f"{bucket.url}/{name}"
+    checkpoint.export({"w": np.ones(2)}, f"{root}/hub")
+    with server.failing(unconditional):
+        checkpoint.save({"step": 1}, f"{root}/step-1")
+    assert set(server.contents(bucket.url)) == {
+        f"{name}/hub/model.safetensors",
+        f"{name}/step-1/dtx-manifest.json",
+    }
+    assert checkpoint.open(checkpoint.latest(root)).plain_values == {"step": 1}
+    assert list(checkpoint.open(f"{root}/hub")) == ["w"]
+
+
+@pytest.mark.parametrize("how", ["s3", "http"])
+def test_files_whose_urls_differ_in_the_query_alone_are_told_apart(bucket, server, tmp_path, how):
+    name = bucket.url.removeprefix("s3://")
+    bucket.files.call_s3("put_bucket_versioning", Bucket=name, VersioningConfiguration={"Status": "Enabled"})
+    expected, views = {"old": values(0, (200, 200)), "new": values(1, (200, 200))}, {}
+    for key, array in expected.items():
+        checkpoint.export({"w": array}, file := tmp_path / "model.safetensors")
+        put = bucket.files.call_s3(
+            "put_object", Bucket=name, Key=file.name, Body=file.read_bytes(), ACL="public-read"
+        )
+        start, options = (
+            (bucket.url, {"version_aware": True}) if how == "s3" else (f"{server.endpoint}/{name}", {})
+        )
+        views[key] = checkpoint.open(
+            f"{start}/{file.name}?versionId={put['VersionId']}", storage_options=options
+        )["w"]
+    state = {key: np.zeros_like(array) for key, array in expected.items()}
+    checkpoint.load(state, views)
+    checkpoint.export(views, tmp_path / "both")
+    for key, array in expected.items():
+        assert (state[key] == array).all() and (
+            checkpoint.open(tmp_path / "both")[key].numpy() == array
+        ).all()
+
+
+def test_the_same_url_on_two_servers_is_two_files(bucket, server, tmp_path):
+    def from_the_mirror(request):
+        if "mirror" in request.environ.get("HTTP_AUTHORIZATION", ""):
+            for field in ("PATH_INFO", "RAW_URI", "REQUEST_URI"):
+                request.environ[field] = request.environ[field].replace("/own.", "/mirrored.")
+
+    for number, name in enumerate(["own", "mirrored"]):
+        checkpoint.export({"w": values(number, (200, 200))}, f"{bucket.url}/{name}.safetensors")
+    state = {key: np.zeros((200, 200), "float32") for key in ("own", "mirror")}
+    with server.failing(from_the_mirror):
+        url = f"{bucket.url}/own.safetensors"
+        views = {
+            key: checkpoint.open(url, storage_options={"key": key, "secret": SECRET})["w"] for key in state
+        }
+        checkpoint.load(state, views)
+    assert all((array == values(number, (200, 200))).all() for number, array in enumerate(state.values()))
+
+
+@pytest.mark.parametrize("refused", ["", ".safetensors"], ids=["everything", "the data"])
+def test_verify_does_not_take_a_refusal_for_damage(bucket, server, refused):
+    checkpoint.save({"w": values(0, (3,))}, url := f"{bucket.url}/step")
+    with server.failing(lambda request: request.path.endswith(refused) and error(403, "AccessDenied")):
+        assert cli.main(["verify", url]) == 2
+
+
+def test_the_best_step_stays_in_a_bucket(bucket, server):
+    for step, loss in enumerate([0.9, 0.2, 0.5, None]):
+        checkpoint.save({"loss": loss}, f"{bucket.url}/step-{step}", keep=1, keep_best=("loss", "min"))
+    assert checkpoint.best(bucket.url, ("loss", "min")).name == "step-1"
+    assert {key.partition("/")[0] for key in server.contents(bucket.url)} == {"step-1", "step-3"}

@@ -9,6 +9,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 import safetensors
+from programs import batches, needs_pir, to_static
 from stored import assert_holds, counting
 from support import MIB, P, R, S, mesh_of, peak_memory, sharded, whole
 
@@ -60,12 +61,31 @@ def test_no_rank_holds_a_whole_tensor(tmp_path):
 def test_a_fault_on_rank_0_is_raised_on_all_and_they_go_on(tmp_path):
     def export():
         state = {"w": sharded(W * 1e5, mesh_of(), S(0))}
-        with pytest.raises(dtx.CheckpointError, match="overflows float16"):
+        with pytest.raises(dtx.CheckpointError, match="^export: .*overflows float16"):
             checkpoint.export(state, tmp_path, dtype="float16")
         assert not os.listdir(tmp_path)
         assert (whole(state["w"]) == W * 1e5).all()
 
     run_ranks(export, 3)
+
+
+@needs_pir
+def test_a_dist_model_is_written_without_its_optimizer_unless_the_source_has_that(tmp_path):
+    def export():
+        model = dtx.shard_parameters(paddle.nn.Linear(4, 4), mesh_of(), {"weight": [S(1)]})
+        optimizer, data = paddle.optimizer.AdamW(0.1, parameters=model.parameters()), batches(1, mesh_of())
+        program = to_static(model, data, paddle.nn.MSELoss(), optimizer)
+        program(*data[0])
+        checkpoint.save({"model": program}, tmp_path / "saved")
+        checkpoint.export(program, tmp_path / "alone")
+        checkpoint.export({"model": program, "optimizer": optimizer}, tmp_path / "both")
+
+    run_ranks(export, 2)
+    saved = {key: tensor.numpy() for key, tensor in checkpoint.open(tmp_path / "saved").items()}
+    assert_holds(
+        checkpoint.open(tmp_path / "alone"), {key: saved[f"model.{key}"] for key in ("weight", "bias")}
+    )
+    assert_holds(checkpoint.open(tmp_path / "both"), saved)
 
 
 class Tied(paddle.nn.Layer):
@@ -90,6 +110,27 @@ def test_a_tied_weight_is_written_once_and_loads_into_either_model(tmp_path, is_
     for model in (apart, headless):
         checkpoint.load(model, tmp_path, mapping=mapping)
         assert all((parameter.numpy() == W).all() for parameter in model.parameters())
+
+
+def test_a_tied_weight_that_is_stored_under_both_names_need_not_be_taken_twice(tmp_path):
+    mapping = WeightMap(WeightRule("head", "lm_head", tied="wte"), ("words", "wte"))
+    headless = paddle.nn.Layer()
+    headless.words = headless.create_parameter([5, 7])
+    checkpoint.save({"wte": (shared := paddle.to_tensor(W)), "lm_head": shared}, tmp_path / "tied")
+    checkpoint.load(headless, tmp_path / "tied", mapping=mapping)
+    assert (headless.words.numpy() == W).all()
+    checkpoint.export({"wte": W, "lm_head": -W}, tmp_path / "apart")
+    with pytest.raises(dtx.CheckpointError, match="'head' is stored, but"):
+        checkpoint.load(headless, tmp_path / "apart", mapping=mapping)
+
+
+def test_a_head_may_be_left_out_only_if_the_config_ties_it(tmp_path):
+    checkpoint.export({"wte": W, "lm_head.weight": W}, like := tmp_path / "original")
+    (like / "config.json").write_text('{"tie_word_embeddings": false}')
+    with pytest.raises(dtx.DTensorError, match="'lm_head.weight' is missing"):
+        checkpoint.export({"wte": W}, tmp_path / "new", like=like)
+    (like / "config.json").write_text('{"tie_word_embeddings": true}')
+    checkpoint.export({"wte": W}, tmp_path / "new", like=like)
 
 
 @pytest.fixture

@@ -8,11 +8,12 @@ import threading
 from types import SimpleNamespace
 
 import numpy as np
+import paddle
 import pytest
 from support import S, mesh_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext import checkpoint
+from paddle_dtensor_ext import checkpoint, cli
 from paddle_dtensor_ext.testing import run_ranks
 
 TOKEN = "hf_madeUpForTests"
@@ -128,3 +129,42 @@ def test_an_export_takes_the_tokenizer_from_the_hub_and_writes_nothing_there(hub
     }
     with pytest.raises(dtx.DTensorError, match="hf upload"):
         checkpoint.save({}, "hf://team/model", storage_options=hub.options)
+
+
+def test_the_hub_and_a_bucket_each_get_their_own_options(hub, bucket, server, capsys):
+    source, target = "hf://team/model", f"{bucket.url}/model"
+    flat = ["--storage-options", json.dumps(hub.options)]
+    with server.counting() as count:
+        assert cli.main(["convert", source, target, *flat]) == cli.main(["diff", target, source, *flat]) == 2
+        assert capsys.readouterr().err.count("under its scheme") == 2
+        with pytest.raises(dtx.DTensorError, match="under its scheme"):
+            checkpoint.export({"w": np.ones(4)}, target, like=source, storage_options=hub.options)
+        with pytest.raises(dtx.DTensorError, match="under its scheme"):
+            state = {"a": paddle.nn.Layer(), "b": paddle.nn.Layer()}
+            checkpoint.load(state, {"a": target, "b": source}, storage_options=hub.options)
+    assert not hub.asked and not count.requests
+
+    server.requests.clear()
+    options = {"hf": hub.options, "s3": {"key": "someone", "secret": "made-up"}}
+    checkpoint.export(source, target, storage_options=options)
+    assert cli.main(["diff", source, target, "--storage-options", json.dumps(options)]) == 0
+    assert all("someone" in request.environ["HTTP_AUTHORIZATION"] for request in server.requests)
+    assert TOKEN not in str([request.environ for request in server.requests])
+
+
+@pytest.mark.parametrize("like", ["hf://team/model", "hf://team/model@v1/encoder"])
+def test_an_export_is_checked_against_weights_that_are_not_in_the_cache(hub, tmp_path, like):
+    (tmp_path / COMMITS["v1"] / "encoder/config.json").write_text("{}")
+    for tensors, message in [({"v": np.ones(4)}, "'w' is missing"), ({"w": np.ones(5)}, r"not \[4\]")]:
+        with pytest.raises(dtx.DTensorError, match=message):
+            checkpoint.export(tensors, tmp_path / "new", like=like, storage_options=hub.options)
+    checkpoint.export({"w": np.ones(4)}, tmp_path / "new", like=like, storage_options=hub.options)
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_an_export_that_cannot_be_checked_says_so(hub, tmp_path):
+    (tmp_path / COMMITS["main"] / "model.safetensors").unlink()
+    with pytest.warns(UserWarning, match="not checked.*no safetensors"):
+        checkpoint.export(
+            {"v": np.ones(4)}, tmp_path / "new", like="hf://team/model", storage_options=hub.options
+        )
