@@ -13,6 +13,7 @@ from .. import api  # noqa: F401 (it brings the code of the hooks that a first c
 from ..comm import control
 from ..comm.transfer import reduce_over
 from ..comm.transport import host_bytes
+from ..errors import ArgumentError
 from ..layout import Box, Layout
 from ..runtime import memory, tensors, world
 from ..runtime.modes import eager_entry_point
@@ -20,7 +21,7 @@ from ..storage import StoredTensor, flat_key
 from ..storage.limits import MAX_NESTING
 from ..storage.tensors.base import ArrayTensor, copy_cast
 from ..storage.tensors.tiles import TILE_BYTES
-from . import coordinator, inventory
+from . import coordinator, dist_models, inventory
 from .entries import Entries
 from .handlers import HANDLERS
 
@@ -28,9 +29,11 @@ _HINT = "A source with DistTensors is exported by all ranks together."
 
 
 @eager_entry_point
-def export_live(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]) -> None:
+def export(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]) -> None:
     stored: dict[str, StoredTensor] = {}
-    entries = Entries(_without_stored(source, (), stored), HANDLERS, contextlib.ExitStack())
+    entries = Entries(
+        _without_stored(source, (), stored), (dist_models.WEIGHTS_ALONE, *HANDLERS), contextlib.ExitStack()
+    )
     if not any(map(tensors.is_dist, entries.tensors.values())):
         inventory.describe(entries)  # It refuses what has no data.
         alone = {id(each): _Local(key, each) for key, each in entries.tensors.items()}
@@ -43,7 +46,15 @@ def export_live(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]
             "checkpoint", ranks, compute, purpose="checkpoint.export", combine=combine, hint=_HINT
         )
 
-    held = functools.cache(lambda: inventory.describe(entries)[0])
+    @functools.cache
+    def held() -> inventory.Inventory:
+        shared, own = inventory.describe(entries)
+        for key in own["tensors"]:
+            raise ArgumentError(
+                f"{key!r} is per_rank, and an export is one model. Leave it out, or use save."
+            )
+        return shared
+
     like = exchange(
         lambda: inventory.fingerprint(held()), lambda told: control.ByRank(inventory.first_alike(told))
     )

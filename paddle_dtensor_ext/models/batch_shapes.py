@@ -14,12 +14,12 @@ import paddle
 from paddle.distributed.auto_parallel import api
 from paddle.io import DistributedBatchSampler
 
-from ..comm import control
+from ..comm import control, replicas
 from ..comm.agreement import Piece, even_shapes, global_shapes
 from ..eager import boundary
 from ..layout import Mesh, Shape
 from ..layout.placement import is_sharded
-from ..runtime import convert, hooks, memory
+from ..runtime import convert, hooks, memory, tensors
 from ..runtime.patcher import Patcher
 
 _SEEN = "_dtx_shapes"
@@ -27,6 +27,10 @@ _PURPOSE = "a batch of a shard_dataloader"
 _HINT = (
     "The ranks compare shapes at the first batch, and whenever one's batch changes shape. Have every rank take "
     "each batch, and pad them all to the same length."
+)
+_CAUSE = (
+    "If each rank is meant to take other samples, name that axis in shard_dims. Otherwise give those ranks one seed "
+    "for shuffling and augmenting."
 )
 
 
@@ -79,8 +83,16 @@ def _get_batch(stock: Callable[..., Any], loader: Any, data: Any) -> Any:
         own = [each for each in found if each.mesh == mesh]
         for each, shape in zip(own, _shapes(loader, epoch, mesh, [each.piece for each in own]), strict=True):
             made[id(each)] = boundary.from_local(each.piece.local, mesh, each.piece.placements, shape, False)
+    if not epoch.batches:
+        replicas.check([_replica(each.piece.local, made[id(each)]) for each in found], _PURPOSE, _HINT)
     epoch.batches += 1
     return _replaced(batch, lambda each: made[id(each)])
+
+
+def _replica(local: paddle.Tensor, tensor: paddle.Tensor) -> replicas.Replica:
+    return replicas.Replica(
+        _PURPOSE, local, tensors.layout_of(tensor), _CAUSE, rounding=replicas.Rounding.SUMS
+    )
 
 
 def _replaced(item: Any, replace: Callable[[_Pending], Any]) -> Any:

@@ -112,7 +112,11 @@ def test_missing_and_unused_are_those_of_the_whole_job():
 @pytest.mark.parametrize(
     ("damage", "cause", "unchanged"),
     [
-        (lambda data: data[:-17] + bytes([data[-17] ^ 1]) + data[-16:], "fails its hash.*partly filled", False),
+        (
+            lambda data: data[:-17] + bytes([data[-17] ^ 1]) + data[-16:],
+            "fails its hash.*partly filled",
+            False,
+        ),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "fails its hash.*partly filled", False),
         (lambda data: data[:20] + bytes([data[20] ^ 1]) + data[21:], "header fails its hash", False),
         (lambda data: data[:-4], "is truncated", True),

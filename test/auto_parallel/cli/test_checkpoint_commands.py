@@ -84,7 +84,7 @@ def test_the_commands_check_the_hashes_of_our_own_format(run):
     code, text = run("diff", "saved", "other")
     assert code == 1 and text.startswith("step:") and "1 of 2 keys" in text
     (piece,) = Path("saved").glob("*.safetensors")
-    piece.write_bytes(piece.read_bytes()[:-1] + b"\0")
+    piece.write_bytes(piece.read_bytes().replace(np.ones(16, "f4").tobytes(), bytes(64)))
     code, text = run("verify", "saved")
     assert code == 1 and piece.name in text and "fails its hash" in text
     assert run("convert", "saved", "hub")[0] == 2 and not list(Path().glob("hub/*"))

@@ -81,3 +81,13 @@ def test_pieces_of_different_lengths_give_no_value(start, message):
 
     (first, _), (second, error) = run_ranks(check, 2)
     assert first == second == [0.5, 2.5][:start] and message in error
+
+
+def test_a_batch_that_is_marked_as_replicated_but_differs_raises():
+    def check():
+        dtx.shard_tensor(np.zeros(1), mesh_of(), [R()])
+        plain = paddle.io.DataLoader(Rows(8), batch_sampler=paddle.io.DistributedBatchSampler(Rows(8), 2))
+        with pytest.raises(dtx.DTensorError, match="differs between rank 0 and rank 1.*shard_dims"):
+            next(dist.shard_dataloader(plain, mesh_of(), input_keys=["ids", "labels"])())
+
+    run_ranks(check, 2)
