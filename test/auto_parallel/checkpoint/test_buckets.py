@@ -86,6 +86,7 @@ def test_four_ranks_fetch_each_byte_once(bucket, server, saved, loaded):
     run_ranks(save, 4)
     with server.counting() as count:
         run_ranks(load, 4)
+    print(f"Two loads fetched {count.bytes / bucket.files.du(url):.3f} of the checkpoint.")
     assert 0.99 < count.bytes / bucket.files.du(url) <= 1.2
 
 
@@ -127,6 +128,7 @@ def test_2000_tiny_tensors_take_under_100_requests(bucket, server, loaded):
     for step in (save, load):
         with server.counting() as count:
             run_ranks(step, 4)
+        print(f"The {step.__name__} made {count.requests} requests.")
         assert count.requests < 100
     assert count.bytes <= 1.2 * bucket.files.du(url)
 
@@ -177,6 +179,7 @@ def test_memory_is_the_shard_and_a_fixed_buffer(bucket):
         return saving.bytes // MIB, loading.bytes // MIB
 
     peaks = run_ranks(check, 2, timeout=300)
+    print(f"MiB to save and to load, by rank: {peaks}")
     assert np.max(peaks) < 128, peaks
 
 
