@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "dropout.h"
 #include "request.h"
 
 namespace dtx::kernels {
@@ -23,16 +24,19 @@ struct Region {
 
 inline int64_t real(double x) { return bit_cast<int64_t>(x); }
 
+struct NamedType {
+  std::string name;
+  Type type;
+  int size;
+};
+
+const NamedType kTypes[] = {{"float16", Type::kFloat16, 2}, {"bfloat16", Type::kBfloat16, 2},
+                            {"float32", Type::kFloat32, 4}, {"float64", Type::kFloat64, 8},
+                            {"int32", Type::kInt32, 4},     {"int64", Type::kInt64, 8}};
+
 inline std::vector<Case> all_cases() {
   std::vector<Case> cases;
-  const struct {
-    std::string name;
-    Type type;
-    int size;
-  } types[] = {{"float16", Type::kFloat16, 2}, {"bfloat16", Type::kBfloat16, 2},
-               {"float32", Type::kFloat32, 4}, {"float64", Type::kFloat64, 8},
-               {"int32", Type::kInt32, 4},     {"int64", Type::kInt64, 8}};
-  for (const auto& type : types) {
+  for (const auto& type : kTypes) {
     const auto add = [&](const char* name, Kind kind, Sizes parameters) {
       Request request{kind, type.type, type.size, {}};
       for (size_t n = 0; n < parameters.size(); ++n) request.parameters[n] = parameters[n];
@@ -62,6 +66,31 @@ inline std::vector<Case> all_cases() {
     cases.push_back({"eye" + bytes, {Kind::kEye, Type::kOther, size, {1, 2, 30, 33}}});
   }
   return cases;
+}
+
+struct DropoutCase {
+  std::string name;
+  DropoutRequest request;
+  int element_size;
+};
+
+inline std::vector<DropoutCase> all_dropouts() {
+  std::vector<DropoutCase> cases;
+  for (const auto& type : kTypes) {
+    if (type.type == Type::kInt32 || type.type == Type::kInt64) continue;
+    for (const double p : {0.1, 0.0, 0.75, 1.0}) {
+      cases.push_back({"dropout " + type.name, {type.type, p, p < 1 ? 1 / (1 - p) : 1}, type.size});
+    }
+  }
+  return cases;
+}
+
+// Input for a dropout. Any bit pattern occurs, so NaNs, subnormals and overflows do too.
+inline std::vector<unsigned char> noise(size_t size) {
+  std::vector<unsigned char> bytes(size);
+  uint64_t state = 1;
+  for (unsigned char& byte : bytes) byte = (state = state * 0x5851f42d4c957f2d + 1) >> 56;
+  return bytes;
 }
 
 inline std::vector<Region> all_regions() {

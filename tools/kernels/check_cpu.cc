@@ -34,7 +34,7 @@ void fill_slots(RunningSum<Real>, Element, const Runs&, Bytes&) {}
 template <class Formula, class Element>
 void fill_slots(Formula formula, Element, const Runs& runs, Bytes& out) {
   if (!runs.elements()) return;
-  const uint64_t per_run = slots_per_run<Formula>(runs);
+  const uint64_t per_run = slots_per_run<kSlotSize<Formula>>(runs);
   for (uint64_t slot = 0; slot < per_run * runs.count; ++slot) {
     fill_slot(formula, runs, kKey, per_run, slot, reinterpret_cast<Element*>(out.data()));
   }
@@ -97,6 +97,59 @@ void threads_and_paths_agree_on_large_boxes() {
              fill.name + " on 3 threads by " + kSetNames[set]);
     }
   }
+}
+
+template <class Element>
+void dropout_slots(const Dropout<Element>& dropout, const Runs& runs, const Bytes& in, Bytes& out) {
+  if (!runs.elements()) return;
+  const uint64_t per_run = slots_per_run<kDropoutSlotSize<Element>>(runs);
+  for (uint64_t slot = 0; slot < per_run * runs.count; ++slot) {
+    dropout_slot(dropout, runs, kKey, per_run, slot, reinterpret_cast<const Element*>(in.data()),
+                 reinterpret_cast<Element*>(out.data()));
+  }
+}
+
+void every_path_drops_alike() {
+  std::vector<Region> regions = all_regions();
+  regions.push_back({{700, 1031}, {2, 300}, {690, 601}});
+  for (const DropoutCase& drop : all_dropouts()) {
+    int number = 0;
+    for (const Region& region : regions) {
+      const std::string where = drop.name + " in region " + std::to_string(number++) + " by ";
+      const Runs runs = region.runs();
+      const Bytes in = noise(runs.elements() * drop.element_size);
+      Bytes expected(in.size(), 0x5a);
+      visit(drop.request, [&](auto dropout) { dropout_slots(dropout, runs, in, expected); });
+      for (int set = 0; set <= int(best_instruction_set()); ++set) {
+        Bytes found(in.size(), 0xa5);
+        cpu_dropout(drop.request, runs, kKey, in.data(), found.data(), 3, InstructionSet(set));
+        expect(found == expected, where + kSetNames[set]);
+      }
+    }
+  }
+}
+
+void a_word_is_kept_exactly_when_its_chance_is() {
+  for (const double p : {0.0, 1e-9, 0.1, 0.25, 0.5, 0.9, 1 - 1e-9, 1.0}) {
+    visit(DropoutRequest{Type::kFloat32, p, 1}, [&](auto dropout) {
+      for (const uint32_t step : {-257, -256, -1, 0, 255, 256}) {
+        const uint32_t word = (dropout.least << 8) + step;
+        expect(dropout.keeps_word(word) == dropout.keeps_chance(unit<float>(&word)),
+               "the words around a probability of " + std::to_string(p));
+      }
+    });
+  }
+}
+
+void float16_widens_exactly() {
+  bool right = isinf(widen(Float16{0x7c00})) && isnan(widen(Float16{0xfc01}));
+  for (int bits = 0; bits < 0x7c00; ++bits) {
+    const int exponent = bits >> 10, fraction = bits & 1023;
+    const float size = ldexpf(float(fraction + (exponent ? 1024 : 0)), larger(exponent, 1) - 25);
+    right &= widen(Float16{uint16_t(bits)}) == size;
+    right &= widen(Float16{uint16_t(bits | 0x8000)}) == -size;
+  }
+  expect(right, "widening float16");
 }
 
 template <class Real>
@@ -180,6 +233,9 @@ int main() {
   philox_gives_the_random123_vectors();
   every_path_fills_every_box_alike();
   threads_and_paths_agree_on_large_boxes();
+  every_path_drops_alike();
+  a_word_is_kept_exactly_when_its_chance_is();
+  float16_widens_exactly();
   a_running_sum_skips_ahead_exactly<float>();
   a_running_sum_skips_ahead_exactly<double>();
   halves_round_to_nearest_even<Float16>(0x7c00);

@@ -139,6 +139,7 @@ struct Job {
   const CpuPath* path;
   const Runs* runs;
   uint64_t key;
+  const void* in;
   void* out;
   uint64_t begin, end;
 };
@@ -160,6 +161,22 @@ void fill_share(const Job& job) {
   }
 }
 
+template <class Element>
+void dropout_share(const Dropout<Element> dropout, const Job& job) {
+  constexpr uint64_t kChunk = 4096;  // Its chances stay in the nearest cache.
+  alignas(64) float chances[kChunk];
+  for (uint64_t begin = job.begin; begin < job.end; begin += kChunk) {
+    const uint64_t count = smaller(kChunk, job.end - begin);
+    fill_random(Uniform<float>{0, 1, 0, 1}, job.key, *job.path,
+                Cursor(*job.runs, begin, begin + count), chances);
+    const Element* in = static_cast<const Element*>(job.in) + begin;
+    Element* out = static_cast<Element*>(job.out) + begin;
+    for (uint64_t n = 0; n < count; ++n) {
+      out[n] = dropout.apply(in[n], dropout.keeps_chance(chances[n]));
+    }
+  }
+}
+
 // Halves the job until each thread has a share. Where no thread can start, this one does the work.
 void run(const Job& job, uint64_t threads) {
   if (threads <= 1) return job.fill(job);
@@ -176,6 +193,10 @@ void run(const Job& job, uint64_t threads) {
   if (pthread_create(&thread, nullptr, run_half, &far) != 0) return job.fill(job);
   run_half(&near);
   pthread_join(thread, nullptr);
+}
+
+void share_out(const Job& job, int threads) {
+  if (job.end) run(job, smaller<uint64_t>(larger(threads, 1), job.end / kMinElementsPerThread));
 }
 
 const CpuPath& path_within([[maybe_unused]] InstructionSet limit) {
@@ -205,13 +226,22 @@ InstructionSet best_instruction_set() {
 
 void cpu_fill(const Request& request, const Runs& runs, uint64_t key, void* out, int threads,
               InstructionSet limit) {
-  const uint64_t elements = runs.elements();
-  Job job{nullptr, nullptr, &path_within(limit), &runs, key, out, 0, elements};
-  const uint64_t shares = smaller<uint64_t>(larger(threads, 1), elements / kMinElementsPerThread);
   visit(request, [&](auto formula, auto element) {
-    job.fill = fill_share<decltype(element), decltype(formula)>;
-    job.formula = &formula;
-    if (elements) run(job, shares);
+    const auto fill = fill_share<decltype(element), decltype(formula)>;
+    share_out({fill, &formula, &path_within(limit), &runs, key, nullptr, out, 0, runs.elements()},
+              threads);
+  });
+}
+
+void cpu_dropout(const DropoutRequest& request, const Runs& runs, uint64_t key, const void* in,
+                 void* out, int threads, InstructionSet limit) {
+  visit(request, [&](auto dropout) {
+    using Formula = decltype(dropout);
+    const auto fill = [](const Job& job) {
+      dropout_share(*static_cast<const Formula*>(job.formula), job);
+    };
+    share_out({fill, &dropout, &path_within(limit), &runs, key, in, out, 0, runs.elements()},
+              threads);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dropout.h"
 #include "request.h"
 
 namespace dtx::kernels {
@@ -13,5 +14,9 @@ InstructionSet best_instruction_set();
 // than `limit`. Neither affects the bits. Throws std::invalid_argument before writing anything.
 void cpu_fill(const Request& request, const Runs& runs, uint64_t key, void* out, int threads,
               InstructionSet limit = InstructionSet::kAvx512);
+
+// Writes the dropout of the box `in` to `out`. The other arguments are as for cpu_fill.
+void cpu_dropout(const DropoutRequest& request, const Runs& runs, uint64_t key, const void* in,
+                 void* out, int threads, InstructionSet limit = InstructionSet::kAvx512);
 
 }  // namespace dtx::kernels

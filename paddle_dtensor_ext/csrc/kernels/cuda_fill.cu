@@ -24,15 +24,31 @@ __global__ void __launch_bounds__(kThreadsPerBlock)
   }
 }
 
+template <class Element>
+__global__ void __launch_bounds__(kThreadsPerBlock)
+    dropout_kernel(const Dropout<Element> dropout, const Runs runs, uint64_t key, uint64_t per_run,
+                   const Element* in, Element* out) {
+  const uint64_t slots = per_run * runs.count, threads = uint64_t{gridDim.x} * kThreadsPerBlock;
+  for (uint64_t slot = uint64_t{blockIdx.x} * kThreadsPerBlock + threadIdx.x; slot < slots;
+       slot += threads) {
+    dropout_slot(dropout, runs, key, per_run, slot, in, out);
+  }
+}
+
+unsigned blocks_for(uint64_t slots) {
+  return unsigned(smaller((slots + kThreadsPerBlock - 1) / kThreadsPerBlock, kMaxBlocks));
+}
+
 void check(cudaError_t status) {
   if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("a CUDA fill failed: ") + cudaGetErrorString(status));
+    throw std::runtime_error(std::string("a CUDA kernel failed: ") + cudaGetErrorString(status));
   }
 }
 
 struct Launch {
   const Runs& runs;
   uint64_t key;
+  const void* in;
   void* out;
   cudaStream_t stream;
 
@@ -44,10 +60,18 @@ struct Launch {
   template <class Formula, class Element>
   void operator()(Formula formula, Element) const {
     if (!runs.elements()) return;
-    const uint64_t per_run = slots_per_run<Formula>(runs);
-    const uint64_t blocks = (per_run * runs.count + kThreadsPerBlock - 1) / kThreadsPerBlock;
-    fill_kernel<<<unsigned(smaller(blocks, kMaxBlocks)), kThreadsPerBlock, 0, stream>>>(
+    const uint64_t per_run = slots_per_run<kSlotSize<Formula>>(runs);
+    fill_kernel<<<blocks_for(per_run * runs.count), kThreadsPerBlock, 0, stream>>>(
         formula, runs, key, per_run, static_cast<Element*>(out));
+    check(cudaGetLastError());
+  }
+
+  template <class Element>
+  void operator()(Dropout<Element> dropout) const {
+    if (!runs.elements()) return;
+    const uint64_t per_run = slots_per_run<kDropoutSlotSize<Element>>(runs);
+    dropout_kernel<<<blocks_for(per_run * runs.count), kThreadsPerBlock, 0, stream>>>(
+        dropout, runs, key, per_run, static_cast<const Element*>(in), static_cast<Element*>(out));
     check(cudaGetLastError());
   }
 };
@@ -76,7 +100,12 @@ bool cuda_fill_runs_on(int device) {
 }
 
 void cuda_fill(const Request& request, const Runs& runs, uint64_t key, void* out, void* stream) {
-  visit(request, Launch{runs, key, out, static_cast<cudaStream_t>(stream)});
+  visit(request, Launch{runs, key, nullptr, out, static_cast<cudaStream_t>(stream)});
+}
+
+void cuda_dropout(const DropoutRequest& request, const Runs& runs, uint64_t key, const void* in,
+                  void* out, void* stream) {
+  visit(request, Launch{runs, key, in, out, static_cast<cudaStream_t>(stream)});
 }
 
 }  // namespace dtx::kernels

@@ -41,15 +41,6 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-inline float widen(Bfloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
-inline float widen(Float16 x) {
-  const int exponent = x.bits >> 10 & 31, fraction = x.bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                     : exponent     ? ldexpf(float(1024 + fraction), exponent - 25)
-                                    : ldexpf(float(fraction), -24);
-  return x.bits >> 15 ? -size : size;
-}
-
 // The value of the element that `x` is stored as.
 template <class Element>
 Computed<Element> stored(double x) {

@@ -59,6 +59,27 @@ DTX_INLINE T clamp(T x, T least, T most) {
   return smaller(larger(x, least), most);
 }
 
+// An element as the value that is computed with, which is exact.
+template <class Element>
+DTX_INLINE Computed<Element> widen(Element x) {
+  if constexpr (std::is_same_v<Element, Bfloat16>) {
+    return bit_cast<float>(uint32_t{x.bits} << 16);
+  } else if constexpr (std::is_same_v<Element, Float16>) {
+#ifdef __CUDA_ARCH__
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+#else
+    const uint32_t size = x.bits & 0x7fffu, sign = uint32_t{x.bits} >> 15 << 31;
+    const uint32_t normal = (size << 13) + ((size < 0x7c00u ? 112u : 224u) << 23);
+    const uint32_t tiny = bit_cast<uint32_t>(float(int32_t(size)) * 0x1p-24f);
+    return bit_cast<float>((size < 0x400u ? tiny : normal) | sign);
+#endif
+  } else {
+    return x;
+  }
+}
+
 // Drops the low bits of `x`, rounding to nearest and ties to even.
 DTX_INLINE uint32_t round_off(uint32_t x, int bits) {
   return (x + ((1u << (bits - 1)) - 1) + ((x >> bits) & 1)) >> bits;
@@ -73,10 +94,15 @@ DTX_INLINE Element narrow(Value value) {
   } else if constexpr (std::is_same_v<Element, Float16>) {
     const uint32_t bits = bit_cast<uint32_t>(static_cast<float>(value));
     const uint32_t size = bits & 0x7fffffffu;
+#ifdef __CUDA_ARCH__
+    uint16_t number;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(number) : "f"(bit_cast<float>(size)));
+#else
     const uint32_t normal = smaller(round_off(size - (112u << 23), 13), 0x7c00u);
     // Floats just above 0.5 are spaced like float16's subnormals, so this addition rounds for us.
     const uint32_t tiny = bit_cast<uint32_t>(bit_cast<float>(size) + 0.5f) - 0x3f000000u;
     const uint32_t number = size < (113u << 23) ? tiny : normal;
+#endif
     return {static_cast<uint16_t>((size > 0x7f800000u ? 0x7e00u : number) | (bits >> 31 << 15))};
   } else {
     return static_cast<Element>(value);
