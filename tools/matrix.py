@@ -25,6 +25,10 @@ else:
 
 ROOT = Path(__file__).resolve().parents[1]
 SUPPORTED = ("2.6.2", "gpu-2.6.2", "3.0.0", "3.2.2", "3.3.1")
+HAS_KERNELS = """
+from paddle_dtensor_ext.runtime import build
+raise SystemExit(b".nv_fatbin" not in build.module_path().read_bytes())
+"""
 
 
 class Outcome(NamedTuple):
@@ -39,6 +43,10 @@ class Environment:
     def __init__(self, build: str, folder: Path) -> None:
         self.build = build
         self.folder = folder / build
+        # Naming it makes the build take it, even if its version is not that of Paddle's CUDA.
+        self.nvcc = shutil.which(os.environ.get("CUDACXX") or "nvcc") if build.startswith("gpu-") else None
+        # A cache of its own, since the shared one may hold a module that was built without the kernels.
+        self.cache = self.folder / "cache"
 
     def prepare(self, python: str) -> bool:
         wanted, record = requirements(self.build), self.folder / "requirements.txt"
@@ -55,7 +63,17 @@ class Environment:
     def run(self, *arguments: str | Path) -> bool:
         scripts = self.folder / "bin"
         env = os.environ | {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+        if self.nvcc:
+            env |= {"CUDACXX": self.nvcc, "PADDLE_DTENSOR_CACHE": str(self.cache)}
         return subprocess.run([scripts / "python", *arguments], cwd=ROOT, env=env).returncode == 0
+
+    def check_kernels(self) -> Outcome:
+        """The build goes on without them if nvcc does not work, which must not pass here."""
+        if not self.nvcc:
+            return Outcome(True, "there is no nvcc, so the CUDA kernels were NOT built")
+        if self.run("-c", HAS_KERNELS):
+            return Outcome(True, f"built with its CUDA kernels by {self.nvcc}")
+        return Outcome(False, f"{self.nvcc} did not build the CUDA kernels; mend it, and delete {self.cache}")
 
 
 def requirements(build: str) -> list[str]:
@@ -148,6 +166,8 @@ def main() -> int:
             outcomes.append((build, Outcome(False, "the native module does not build or load")))
         else:
             ready.append(environment)
+            if build.startswith("gpu-"):
+                outcomes.append((build, environment.check_kernels()))
             if options.only in (None, "suite"):
                 outcomes.append((build, run_suite(environment, options.pytest_arguments)))
     if options.only in (None, "exchange"):

@@ -68,7 +68,7 @@ class Arange(Formula):
             return "arange", [int(self.start), int(self.step)]
         # Paddle's CPU kernel adds the step up; its GPU kernel, which alone has the half types, multiplies.
         adds_up = on_host and not dtypes.is_narrow_float(dtype)
-        return "running_sum" if adds_up else "arange", _real_bits(self.start, self.step)
+        return "running_sum" if adds_up else "arange", real_bits(self.start, self.step)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Linspace(Formula):
         if dtype.name not in _INTEGERS:
             with np.errstate(over="ignore"):
                 span = float(working_dtype(dtype).type(span))
-        return "linspace", [*_real_bits(self.start, self.stop, float(span) / max(count - 1, 1)), count]
+        return "linspace", [*real_bits(self.start, self.stop, float(span) / max(count - 1, 1)), count]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class SingleLinspace(Linspace):
         (count,) = shape
         with np.errstate(over="ignore"):
             step = np.float32(self.stop - self.start) / np.float32(max(count - 1, 1))
-        return "single_linspace", [*_real_bits(self.start, self.stop, float(step)), count]
+        return "single_linspace", [*real_bits(self.start, self.stop, float(step)), count]
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Logspace(Linspace):
     base: float
 
     def encode(self, dtype: np.dtype, shape: Shape, on_host: bool) -> Encoded:
-        return "logspace", [*super().encode(dtype, shape, on_host)[1], *_real_bits(self.base)]
+        return "logspace", [*super().encode(dtype, shape, on_host)[1], *real_bits(self.base)]
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Uniform(Formula):
             )
 
     def encode(self, dtype: np.dtype, shape: Shape, on_host: bool) -> Encoded:
-        return "uniform", _real_bits(self.low, self.high)
+        return "uniform", real_bits(self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Normal(Formula):
             )
 
     def encode(self, dtype: np.dtype, shape: Shape, on_host: bool) -> Encoded:
-        return "normal", _real_bits(self.mean, self.std / math.sqrt(2) if dtype.kind == "c" else self.std)
+        return "normal", real_bits(self.mean, self.std / math.sqrt(2) if dtype.kind == "c" else self.std)
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class TruncatedNormal(Formula):
             )
 
     def encode(self, dtype: np.dtype, shape: Shape, on_host: bool) -> Encoded:
-        return "truncated_normal", _real_bits(self.mean, self.std, self.low, self.high)
+        return "truncated_normal", real_bits(self.mean, self.std, self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ def fits(dtype: np.dtype, *numbers: float) -> bool:
     return all(abs(number) <= largest for number in numbers)
 
 
-def _real_bits(*numbers: float) -> list[int]:
+def real_bits(*numbers: float) -> list[int]:
     # The attributes of a custom op cannot be doubles on every Paddle.
     return list(struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers)))
 

@@ -9,9 +9,9 @@ import paddle
 
 from ..errors import ArgumentError
 from ..layout import Box, Shape
-from ..runtime import build, devices, memory, native, version, world
+from ..runtime import build, devices, memory, native, streams, version, world
 from ..runtime.devices import Device
-from .formulas import Formula
+from .formulas import Formula, Uniform, real_bits
 
 # In the order of the kernels' InstructionSet.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
@@ -22,20 +22,43 @@ def fill_box(local: paddle.Tensor, shape: Shape, box: Box, formula: Formula, key
     device, dtype = devices.device_of(local), memory.dtype_of(local)
     formula.check(dtype)
     encoded = formula.encode(dtype, shape, device.is_host)
+    if formula.is_random:
+        streams.refuse_draw_in_graph(device)
 
-    def run(target: paddle.Tensor, part: Box) -> None:
-        attributes = (*encoded, list(shape), list(part.start), thread_limit(), _instruction_limit())
-        native.run_op("dtx_fill_", memory.detached(target), _signed(key), *attributes)
+    def run(target: paddle.Tensor, part: Box, where: Device) -> None:
+        native.run_op(
+            "dtx_fill_", memory.detached(target), _signed(key), *encoded, *_site(where, shape, part)
+        )
 
     if not box.size:
         return
     if memory.is_contiguous(local) and (device.is_host or has_kernels(device)):
-        run(local, box)
+        run(local, box, device)
         return
     for part in Box.whole(box.shape).chunks(memory.STAGING_BYTES // dtype.itemsize):
         staging = memory.allocate(part.shape, dtype, devices.HOST)
-        run(staging, part.placed_in(box))
+        run(staging, part.placed_in(box), devices.HOST)
         memory.copy_box(local, part, staging, Box.whole(part.shape))
+
+
+def drop_box(local: paddle.Tensor, shape: Shape, box: Box, key: int, p: float, scale: float) -> paddle.Tensor:
+    """`local`, which is `box` of a tensor, times `scale` where the uniform value is at least `p`, and else zero."""
+    device, local = devices.device_of(local), memory.contiguous(memory.detached(local))
+    streams.refuse_draw_in_graph(device)
+    if device.is_host or has_kernels(device):
+        result = memory.allocate_like(local)
+        native.run_op(
+            "dtx_dropout_", result, local, _signed(key), real_bits(p, scale), *_site(device, shape, box)
+        )
+        return result
+    chances = memory.allocate(box.shape, np.dtype(np.float32), device)
+    fill_box(chances, shape, box, Uniform(), key)
+    return paddle.where(chances >= p, local * scale, paddle.zeros_like(local))
+
+
+def _site(device: Device, shape: Shape, box: Box) -> tuple[list[int], list[int], int, int, int]:
+    """The attributes that end each op's list."""
+    return list(shape), list(box.start), thread_limit(), _instruction_limit(), streams.handle(device)
 
 
 def instruction_set() -> str:

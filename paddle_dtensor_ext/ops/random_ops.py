@@ -1,7 +1,6 @@
 """Random operators whose values do not depend on the mesh: each element comes from a key and its global index."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +11,18 @@ from paddle import _C_ops
 from paddle.nn.initializer import Initializer
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
+from .. import dtypes
 from ..eager import views
-from ..fill import draws, formulas, lazy_parameters, shards
+from ..eager.gradients import needs_gradient
+from ..errors import ArgumentError
+from ..fill import draws, formulas, kernels, lazy_parameters, shards
 from ..fill.formulas import Formula
+from ..layout.rules.pointwise import aligned
 from ..runtime import devices, hooks, memory, tensors, version
+from ..runtime.autograd import Node
 from ..runtime.patcher import Patcher
-from .gate import decomposes
+from .gate import decomposes, operator
+from .routes import Site
 
 _RETURNS_MASK = version.NUMBERS < (3,)
 _SINGLE = np.dtype(np.float32)
@@ -33,17 +38,42 @@ def _chances(like: paddle.Tensor, seed: int = 0) -> paddle.Tensor:
     return _drawn(formulas.Uniform(), like, _SINGLE, seed)
 
 
-@decomposes("dropout", lambda x, seed_tensor, *_: seed_tensor is None)
+class _Drop(Node):
+    """Its own transpose, so the backward draws the mask again, and nothing is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, piece: paddle.Tensor, drop: Callable[..., paddle.Tensor]) -> paddle.Tensor:
+        ctx.drop = drop
+        return drop(piece)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        return _Drop.record(gradient, ctx.drop) if needs_gradient(gradient) else ctx.drop(gradient)
+
+
+@operator(lambda x, _: aligned([x]))
+def _dropped(site: Site, x: paddle.Tensor, drop: Callable[..., paddle.Tensor]) -> paddle.Tensor:
+    """The key is inside `drop`, where it does not make each call a new one for the gate."""
+    if not (box := site.box_of(0)) or not box.size:
+        return x * 1.0
+    drop = functools.partial(drop, box=box)
+    return _Drop.record(x, drop) if needs_gradient(x) else drop(x)
+
+
+@decomposes("dropout", lambda x, seed_tensor, *_: seed_tensor is None and dtypes.is_float(x.dtype))
 def _dropout(op: Any, x: paddle.Tensor, _: None, p: Any, is_test: bool, mode: str, *seed: Any) -> Any:
     p, upscales = p.item() if isinstance(p, paddle.Tensor) else p, mode == "upscale_in_train"
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"dropout: the probability is {p}. Pass one from 0 to 1.")
     if is_test:
-        result, keeps = x * (1.0 if upscales else 1.0 - p), None
+        result = x * (1.0 if upscales else 1.0 - p)
     else:
-        keeps = _chances(x) >= p
-        result = paddle.where(
-            keeps, x * (1 / (1 - p) if upscales and p < 1 else 1.0), paddle.zeros([], x.dtype)
+        layout, scale = tensors.layout_of(x), 1 / (1 - p) if upscales and p < 1 else 1.0
+        key = draws.next_key(layout.mesh)
+        result = _dropped(
+            x, functools.partial(kernels.drop_box, shape=layout.shape, key=key, p=p, scale=scale)
         )
-    return (result, keeps) if _RETURNS_MASK else result
+    return (result, None) if _RETURNS_MASK else result
 
 
 @decomposes("fused_dropout_add", lambda x, y, seed_tensor, *_: seed_tensor is None)
@@ -51,24 +81,6 @@ def _dropout_add(
     op: Any, x: paddle.Tensor, y: paddle.Tensor, _: None, p: Any, is_test: bool, mode: str, *seed: Any
 ) -> Any:
     return F.dropout(x, p, training=not is_test, mode=mode) + y, None
-
-
-@decomposes(
-    "flash_attn", lambda q, k, v, seed, mask, p, causal, gives_softmax, is_test, *_: p and not is_test
-)
-def _attention(
-    op: Any, q: Any, k: Any, v: Any, _: Any, mask: Any, p: float, is_causal: bool, *options: Any
-) -> Any:
-    """The fused kernel's mask follows the piece, so the weights are made and dropped in the open."""
-    k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
-    q, k, v = (each.transpose([0, 2, 1, 3]) for each in (q, k, v))
-    scores = paddle.matmul(q * (1 / math.sqrt(q.shape[-1])), k, transpose_y=True)
-    if is_causal:
-        # The last query sees the last key.
-        future = paddle.triu(paddle.full(scores.shape[-2:], -math.inf), 1 + k.shape[2] - q.shape[2])
-        scores = scores + future.astype(scores.dtype)
-    weights = F.dropout(F.softmax(scores if mask is None else scores + mask), p)
-    return paddle.matmul(weights, v).transpose([0, 2, 1, 3]), weights if options[0] else None, None, None
 
 
 @decomposes("bernoulli")

@@ -1,6 +1,7 @@
 # Adds the CUDA kernels if a toolkit fits Paddle's. Without one, GPUs are filled from the host.
 #
 # A driver that runs Paddle runs any toolkit of the same major version, and perhaps no other.
+# No file sees both Paddle's headers and the toolkit's, so their versions need not fit each other.
 # CUDACXX names a compiler to take regardless; CUDAARCHS names the architectures.
 if("$ENV{CUDACXX}" STREQUAL "")
   string(REGEX MATCH "^[0-9]+" major "${DTX_CUDA_VERSION}")
@@ -36,10 +37,6 @@ if("$ENV{CUDAARCHS}" STREQUAL "" AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER
   target_compile_options(dtx_cuda PRIVATE -arch=all-major --threads=0 -Wno-deprecated-gpu-targets)
 endif()
 
-target_sources(dtx_native PRIVATE ${ops}/cuda_stream.cc)
-set_source_files_properties(
-  ${ops}/cuda_stream.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA
-                                   INCLUDE_DIRECTORIES "${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}")
 target_compile_definitions(dtx_native PRIVATE DTX_CUDA_KERNELS)
 target_link_libraries(dtx_native PRIVATE dtx_cuda)
 # The CUDA runtime is linked in statically, and must not mix with the one that Paddle brings.

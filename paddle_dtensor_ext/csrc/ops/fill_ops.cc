@@ -1,7 +1,9 @@
-// The fills as Paddle custom ops. fill/kernels.py calls them, and checks the arguments first.
+// The fills and dropout as Paddle custom ops. fill/kernels.py calls them, and checks the arguments
+// first.
 //
 // Every fill takes `kind` and `parameters` (see kernels/request.h), the whole tensor's `shape`, the
-// box's `corner`, and the most `threads` and the widest `instruction_set` that it may use.
+// box's `corner`, the most `threads` and the widest `instruction_set` that it may use, and a GPU's
+// `stream`.
 #include <random>
 #include <string>
 #include <vector>
@@ -17,8 +19,6 @@
 #endif
 
 namespace dtx::ops {
-
-void* CurrentStream(const paddle::Tensor& tensor);
 
 namespace {
 
@@ -60,7 +60,8 @@ kernels::Type TypeOf(DataType dtype) {
 bool InHostMemory(const Tensor& tensor) { return tensor.is_cpu() || tensor.is_gpu_pinned(); }
 
 void Fill(Tensor& out, const std::string& kind, const Numbers& parameters, Numbers shape,
-          Numbers corner, uint64_t key, int threads, int instruction_set) {
+          Numbers corner, uint64_t key, int threads, int instruction_set,
+          [[maybe_unused]] int64_t stream) {
   require(out.is_dense_tensor(), "a fill needs a dense tensor");
   const auto& dense = static_cast<const phi::DenseTensor&>(*out.impl());
   Numbers box_shape = out.shape();
@@ -87,20 +88,50 @@ void Fill(Tensor& out, const std::string& kind, const Numbers& parameters, Numbe
   }
 #ifdef DTX_CUDA_KERNELS
   if (out.is_gpu()) {
-    // Paddle hands out the stream of the current device, whatever the tensor's is.
     const kernels::DeviceGuard guard(out.place().GetDeviceId());
-    return kernels::cuda_fill(request, runs, key, out.data(), CurrentStream(out));
+    return kernels::cuda_fill(request, runs, key, out.data(), reinterpret_cast<void*>(stream));
   }
 #endif
   require(false, "the native module has no fill kernels for this device");
 }
 
 void FillInPlace(Tensor& x, int64_t key, const std::string& kind, const Numbers& parameters,
-                 const Numbers& shape, const Numbers& corner, int threads,
-                 int instruction_set) try {
-  Fill(x, kind, parameters, shape, corner, key, threads, instruction_set);
+                 const Numbers& shape, const Numbers& corner, int threads, int instruction_set,
+                 int64_t stream) try {
+  Fill(x, kind, parameters, shape, corner, key, threads, instruction_set, stream);
 } catch (const std::exception& error) {
   PD_THROW(error.what());  // Paddle aborts the process on any exception but its own.
+}
+
+bool IsPacked(const Tensor& tensor) {
+  return tensor.is_dense_tensor() && tensor.initialized() &&
+         static_cast<const phi::DenseTensor&>(*tensor.impl()).meta().is_contiguous();
+}
+
+// `parameters` are the bits of the probability and of the scale.
+void Dropout(Tensor& out, const Tensor& x, int64_t key, const Numbers& parameters,
+             const Numbers& shape, const Numbers& corner, int threads, int instruction_set,
+             [[maybe_unused]] int64_t stream) try {
+  require(IsPacked(x) && IsPacked(out) && x.shape() == out.shape() && x.dtype() == out.dtype() &&
+              x.place() == out.place() && parameters.size() == 2,
+          "a dropout needs two parameters, and two contiguous tensors that are alike");
+  const kernels::DropoutRequest request{TypeOf(x.dtype()), kernels::bit_cast<double>(parameters[0]),
+                                        kernels::bit_cast<double>(parameters[1])};
+  const kernels::Runs runs = kernels::runs_of(shape, corner, x.shape());
+  if (InHostMemory(x)) {
+    return kernels::cpu_dropout(request, runs, key, x.data(), out.data(), threads,
+                                static_cast<kernels::InstructionSet>(instruction_set));
+  }
+#ifdef DTX_CUDA_KERNELS
+  if (x.is_gpu()) {
+    const kernels::DeviceGuard guard(x.place().GetDeviceId());
+    return kernels::cuda_dropout(request, runs, key, x.data(), out.data(),
+                                 reinterpret_cast<void*>(stream));
+  }
+#endif
+  require(false, "the native module has no dropout kernel for this device");
+} catch (const std::exception& error) {
+  PD_THROW(error.what());
 }
 
 std::vector<Tensor> OneNumber(int64_t number) {
@@ -136,8 +167,17 @@ PD_BUILD_OP(dtx_fill_)
     .SetInplaceMap({{"X", "Out"}})
     .Attrs({"key: int64_t", "kind: std::string", "parameters: std::vector<int64_t>",
             "shape: std::vector<int64_t>", "corner: std::vector<int64_t>", "threads: int",
-            "instruction_set: int"})
+            "instruction_set: int", "stream: int64_t"})
     .SetKernelFn(PD_KERNEL(dtx::ops::FillInPlace));
+
+PD_BUILD_OP(dtx_dropout_)
+    .Inputs({"Target", "X"})
+    .Outputs({"Out"})
+    .SetInplaceMap({{"Target", "Out"}})
+    .Attrs({"key: int64_t", "parameters: std::vector<int64_t>", "shape: std::vector<int64_t>",
+            "corner: std::vector<int64_t>", "threads: int", "instruction_set: int",
+            "stream: int64_t"})
+    .SetKernelFn(PD_KERNEL(dtx::ops::Dropout));
 
 // Paddle runs no custom op without an input.
 PD_BUILD_OP(dtx_draw_key)

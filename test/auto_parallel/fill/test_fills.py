@@ -146,5 +146,5 @@ def test_fill_refuses_a_shard_of_the_wrong_shape_or_an_impossible_formula_and_ch
 def test_the_op_itself_refuses_bad_attributes(kind, parameters, shape, corner, message):
     tensor = paddle.ones([4])
     with pytest.raises(Exception, match=message):
-        native.run_op("dtx_fill_", tensor, 0, kind, parameters, shape, corner, 1, 2)
+        native.run_op("dtx_fill_", tensor, 0, kind, parameters, shape, corner, 1, 2, 0)
     assert tensor.tolist() == [1] * 4

@@ -15,7 +15,10 @@ from scipy import stats
 from support import R, S, dense, local, mesh_of, placements_of, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.runtime import world
+from paddle_dtensor_ext import dtypes
+from paddle_dtensor_ext.fill import draws
+from paddle_dtensor_ext.ops import gate
+from paddle_dtensor_ext.runtime import devices, world
 from paddle_dtensor_ext.testing import run_ranks
 
 HALVES = np.full((5, 8), 0.5, "float32")
@@ -200,3 +203,44 @@ def test_a_program_draws_what_dygraph_mode_draws(recomputes):
         assert_allclose([program(*batch) for batch in data], list(map(value_of, expected)), 1e-5)
 
     run_ranks(on_rank, 2)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("p", [0.0, 0.3, 1.0])
+@pytest.mark.on_ranks(3)
+def test_dropout_keeps_the_elements_whose_uniform_value_is_at_least_p(p, dtype):
+    values = np.random.default_rng(0).standard_normal((2, 37)).astype(dtypes.BY_NAME[dtype])
+    values[:, ::5] = np.inf
+    wide = values.astype("float64" if dtype == "float64" else "float32")
+    for placed in ("S0", "S1"):
+        x = dtx.shard_tensor(values, mesh_of(), read_placements(placed))
+        paddle.seed(1)
+        keeps = whole(dtx.shard_tensor(wide.astype("f4"), mesh_of(), [R()]).uniform_(0.0, 1.0)) >= np.float32(
+            p
+        )
+        paddle.seed(1)
+        found = paddle._C_ops.dropout(x, None, p, False, "upscale_in_train", 0, False)
+        expected = np.where(keeps, wide * wide.dtype.type(1 / (1 - p) if p < 1 else 1), 0).astype(
+            values.dtype
+        )
+        assert whole(found[0] if isinstance(found, tuple) else found).tobytes() == expected.tobytes()
+
+
+@pytest.mark.on_ranks
+def test_dropout_has_a_second_derivative_and_one_route_for_all_keys():
+    x = sharded(np.full((5, 8), 3), mesh_of(), S(0), grad=True)
+    dropped = F.dropout(x)
+    (first,) = paddle.grad((dropped * dropped).sum(), x, create_graph=True)
+    (second,) = paddle.grad(first.sum(), x)
+    assert whole(second).tolist() == (8 * (whole(dropped) != 0)).tolist()
+    known = len(gate.routes)
+    F.dropout(x)
+    assert len(gate.routes) == known
+
+
+def test_seeding_on_a_gpu_asks_for_that_gpus_generator(monkeypatch):
+    generators = [object(), object()]
+    monkeypatch.setattr(devices, "current", lambda: devices.Device(devices._GPU, 1))
+    monkeypatch.setattr(paddle.base.core, "default_cuda_generator", generators.__getitem__)
+    assert [draws._is_default(generator) for generator in generators] == [False, True]
