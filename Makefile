@@ -7,6 +7,7 @@ VENV ?= .venv$(if $(filter gpu,$(DEVICE)),-gpu)
 JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(DEVICE)
+NO_GPU_WHEEL = If pip found no paddlepaddle-gpu 3: set PIP_EXTRA_INDEX_URL to the index that Paddle's installation guide gives for your CUDA, or pass DEVICE=cpu.
 NATIVE_SOURCES = $(shell find paddle_dtensor_ext/csrc tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 .PHONY: setup demo test test-install conformance lint format matrix bench
@@ -16,7 +17,8 @@ setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$(DEVICE),examples,test,peers,lint]" $(if $(filter cpu,$(DEVICE)),paddlepaddle==3.3.1)
+	$(BIN)/python -m pip install --quiet --editable ".[$(DEVICE),examples,test,peers,lint]" $(if $(filter cpu,$(DEVICE)),paddlepaddle==3.3.1) \
+	  $(if $(filter gpu,$(DEVICE)),|| { echo "$(NO_GPU_WHEEL)"; exit 1; })
 	touch $@
 
 demo: setup

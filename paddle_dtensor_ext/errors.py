@@ -89,7 +89,7 @@ def needing_paddle(name: str) -> Iterator[None]:
             raise
         raise SetupError(
             f"{name} needs PaddlePaddle, which is not installed. Install paddlepaddle for CPUs or "
-            "paddlepaddle-gpu for GPUs; this package's [cpu] and [gpu] extras do that."
+            "for GPUs paddlepaddle-gpu, as Paddle's installation guide describes."
         ) from error
 
 

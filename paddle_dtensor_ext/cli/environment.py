@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import DTensorError, SetupError
+from . import cards
 from .output import FINDING, SUCCESS
 
 _PADDLE_WHEELS = ("paddlepaddle", "paddlepaddle-gpu")
-_INSTALL_PADDLE = 'pip install "paddle-dtensor-ext[cpu]", or "paddle-dtensor-ext[gpu]" on a machine with GPUs'
+_INSTALL_PADDLE = f'pip install "paddle-dtensor-ext[cpu]", or for GPUs, {cards.INSTALL}'
 _WITHOUT_PADDLE = "inspect, verify, diff and convert work without it"
 _MISSING = "missing"
 
@@ -65,6 +66,13 @@ def _findings() -> Iterator[tuple[str, str]]:
             "one Paddle: both its wheels are installed, and share files. Uninstall both, install one.",
         )
     yield "GPUs", str(startup.gpu_count()) if version.CUDA else "none, as this Paddle is a CPU build"
+    found = cards.visible()
+    if found:
+        yield "cards", ", ".join(dict.fromkeys(map(str, found)))
+    for misfit in cards.misfits(found, version.CUDA, version.gpu_architectures()):
+        yield _MISSING, misfit
+    if (found and not version.CUDA) or (version.CUDA and version.NUMBERS < (3, 3)):
+        yield "advice", f"for every feature on GPUs, {cards.INSTALL}"
     yield "compiler", _tool(build.find_compiler())
     yield "CMake", _tool(build.find_cmake())
     if version.CUDA:

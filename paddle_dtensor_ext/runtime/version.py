@@ -27,5 +27,13 @@ HAS_DISTRIBUTED_PIR = NUMBERS >= (3, 0, 0)
 HAS_EMPTY_OPERANDS = NUMBERS >= (3, 2, 0)
 
 
+def gpu_architectures() -> tuple[int, ...]:
+    """The compute capabilities that the wheel has code for, as 86 for 8.6; none if that is not known."""
+    if hasattr(paddle.version, "cuda_archs"):
+        return tuple(map(int, re.findall(r"\d+", str(paddle.version.cuda_archs()))))
+    # Read from the library of PyPI's 2.6.2, which does not tell, and has no PTX for later cards.
+    return (61, 70, 75, 80, 86) if (NAME, CUDA) == ("2.6.2", "11.8") else ()
+
+
 def describe() -> str:
     return f"Paddle {NAME} ({f'CUDA {CUDA}' if CUDA else 'CPU'}, commit {COMMIT[:10]})"

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 from paths import TOOLS
 
 from paddle_dtensor_ext.runtime import version
@@ -40,3 +41,11 @@ def test_the_matrix_reports_each_failure_and_each_reason_to_skip(tmp_path):
         "1 passed, 3 skipped, 1 failed",
         ("failed: test_some::test_fails", "skipped 2: this Paddle has no wings", "skipped 1: no PIR"),
     )
+
+
+def test_the_gpu_extra_cannot_take_the_old_wheel():
+    extras = matrix.tomllib.loads((TOOLS.parent / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    wheel = Requirement(extras["gpu"][0])
+    assert wheel.name == "paddlepaddle-gpu" and list(wheel.specifier.filter(["2.6.2", "3.3.1"])) == ["3.3.1"]

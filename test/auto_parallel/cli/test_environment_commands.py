@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import paddle.distributed as dist
 import pytest
@@ -94,3 +95,46 @@ def test_doctor_reports_wrong_values_and_an_unshared_folder_on_every_rank(tmp_pa
         assert [name for name in CHECKS if "FAILED" in findings[name]] == ["all_reduce", "checkpoint"]
         assert "wrong values" in findings["all_reduce"] and "rank 1" in findings["all_reduce"]
         assert "share" in findings["checkpoint"]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "architectures", "visible", "missing"),
+    [
+        (
+            "11.8",
+            (61, 70, 75, 80, 86),
+            "0,1",
+            "NVIDIA H200 (compute capability 9.0): this wheel has code for 6.1,",
+        ),
+        ("11.8", (61, 70, 75, 80, 86), "GPU-b", "NVIDIA H200"),
+        ("11.8", (61, 70, 75, 80, 86), "0", None),
+        ("12.6", (80, 90), "0,1", None),
+        ("12.6", (), "0,1", None),
+        ("13.0", (80, 90), "1", "a driver for CUDA 13.0"),
+        ("", (), "0,1", None),
+    ],
+)
+def test_doctor_names_a_wheel_that_does_not_fit_the_card(
+    capsys, monkeypatch, tmp_path, cuda, architectures, visible, missing
+):
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\n"
+        '[ $# = 0 ] && echo "| NVIDIA-SMI 560.35.03   Driver Version: 560.35.03   CUDA Version: 12.6 |" && exit\n'
+        'printf "0, GPU-a1, NVIDIA L4, 8.9\\n1, GPU-b2, NVIDIA H200, 9.0\\n"\n'
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(build, "module_path", mock.Mock(return_value=build.module_path()))
+    monkeypatch.setattr(version, "CUDA", cuda)
+    monkeypatch.setattr(version, "gpu_architectures", lambda: architectures)
+    assert main(["doctor"]) == bool(missing)
+    report = capsys.readouterr().out
+    found = [line for line in report.splitlines() if line.startswith("missing:")]
+    assert [missing in line and "installation guide" in line for line in found] == [True] * bool(missing)
+    assert cuda or "advice:" in report
+
+
+@pytest.mark.core
+def test_a_gpu_wheel_tells_which_cards_it_has_code_for():
+    assert bool(version.gpu_architectures()) == bool(version.CUDA)
