@@ -18,7 +18,7 @@ import xxhash
 from paddle.base import core
 
 from ..layout import Mesh
-from ..runtime import devices, hooks, world
+from ..runtime import devices, hooks, streams, world
 from ..runtime.patcher import Patcher
 from . import keys
 
@@ -91,6 +91,7 @@ def next_key_inside() -> int:
 def seeded(key: int) -> Iterator[None]:
     """Inside, Paddle's generators start from `key`. Afterwards they are where they were."""
     generator, seed = core.default_cpu_generator(), key % 2**31
+    streams.refuse_draw_in_graph(devices.current())
     with contextlib.ExitStack() as restoring:
         restoring.callback(generator.set_state, generator.get_state())
         if not devices.current().is_host:
@@ -108,9 +109,8 @@ def remember(state: Any, found: tuple[Position, int, Inside | None] | None) -> A
 
 
 def _is_default(generator: Any) -> bool:
-    device = devices.current()
-    on_gpu = device.is_gpu and generator is core.default_cuda_generator(device.index)
-    return on_gpu or generator is core.default_cpu_generator()
+    """On a device, recompute saves and restores only that device's generator."""
+    return generator is core.default_cpu_generator() or generator is devices.generator_of(devices.current())
 
 
 @hooks.DRAWS.implement

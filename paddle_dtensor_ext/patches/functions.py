@@ -49,8 +49,10 @@ def shard_tensor(
     if not paddle.in_dynamic_mode() or is_foreign or not can_place(placements):
         given = {} if stop_gradient is None else {"stop_gradient": stop_gradient}
         return stock(data, mesh, placements, dtype, place, **given)
-    if place is None and not tensors.is_parameter(data):
-        place = paddle.framework._current_expected_place()  # as in Paddle, which moves a batch to the device
+    if place is None:
+        place = (
+            paddle.framework._current_expected_place()
+        )  # as in Paddle, which moves batches and parameters there
     if isinstance(data, paddle.Tensor) and data.is_leaf and not tensors.is_parameter(data):
         # As in Paddle, a leaf gives a new leaf.
         data, stop_gradient = data.detach(), data.stop_gradient if stop_gradient is None else stop_gradient

@@ -60,3 +60,12 @@ def device_of(tensor: paddle.Tensor) -> Device:
     """The device of a dense tensor or a DistTensor; the current one while it has no memory."""
     found = native.load().device_of(tensor)
     return current() if found is None else Device(*found)
+
+
+def generator_of(device: Device) -> Any:
+    """The generator from which Paddle's kernels draw there."""
+    if device.custom_name:
+        return core.default_custom_device_generator(core.CustomPlace(device.custom_name, device.number))
+    if device.is_host:
+        return core.default_cpu_generator()
+    return (core.default_cuda_generator if device.is_gpu else core.default_xpu_generator)(device.number)

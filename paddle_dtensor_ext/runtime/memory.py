@@ -214,9 +214,9 @@ def converted(tensor: paddle.Tensor, dtype: np.dtype, device: Device) -> paddle.
     return copy
 
 
-def from_array(array: np.ndarray) -> paddle.Tensor:
-    """A copy on the current device."""
-    tensor = allocate(array.shape, dtype_of_values(array), devices.current())
+def from_array(array: np.ndarray, device: Device | None = None) -> paddle.Tensor:
+    """A copy, by default on the current device."""
+    tensor = allocate(array.shape, dtype_of_values(array), device or devices.current())
     write_array(tensor, array)
     return tensor
 
@@ -333,8 +333,9 @@ def _download(tensor: paddle.Tensor, box: Box) -> Iterator[tuple[Box, np.ndarray
             ahead[2].release()
 
 
-@functools.lru_cache(maxsize=64)
+@functools.cache
 def _pattern(device: Device, dtype: np.dtype, element: bytes) -> paddle.Tensor:
+    """Never freed, since a CUDA graph or another stream may read it. Only zeros, ones and identities occur."""
     values = np.frombuffer(element * (_PATTERN_BYTES // len(element)), dtype)
     pattern = allocate(values.shape, dtype, device)
     write_array(pattern, values)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from paddle.base import core
 
+from ..errors import UnsupportedError
 from . import convert, devices, native
 from .devices import Device
 
@@ -44,6 +45,17 @@ def _current_stream(device: Device) -> Any:
     return None
 
 
+def refuse_in_graph(device: Device, what: str, remedy: str) -> None:
+    """A replay repeats the device's work without the host's, so work that needs both would give stale values."""
+    if not device.is_host and core.is_cuda_graph_capturing():
+        raise UnsupportedError(f"{what} cannot be captured into a CUDA graph. {remedy}")
+
+
+def refuse_draw_in_graph(device: Device) -> None:
+    remedy = "Every replay would repeat its values. Draw them outside the graph, or set the probability to 0."
+    refuse_in_graph(device, "a random draw for a DistTensor, such as dropout's,", remedy)
+
+
 class Buffer:
     """Host bytes for copies to or from one device: pinned for a GPU, whose copies then overlap the host's work."""
 
@@ -56,6 +68,10 @@ class Buffer:
     @classmethod
     def take(cls, device: Device, size: int) -> "Buffer":
         """A buffer that no copy is using. Give it back with `release`, or else `wait` before dropping it."""
+        remedy = (
+            "Run the step once before the capture, and keep reads and assignments of host values outside it."
+        )
+        refuse_in_graph(device, "a copy between the host and the device", remedy)
         idle = _idle[device, size]
         try:
             buffer = idle.popleft() if len(idle) >= _BUFFERS_IN_ROTATION else cls(device, size)

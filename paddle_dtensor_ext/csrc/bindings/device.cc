@@ -154,9 +154,14 @@ py::object Divide(py::handle tensor, int64_t divisor) {
 
 }  // namespace
 
-// From the allocator of Paddle's own kernels, which reuses memory in the order of their stream.
+// As Paddle's own kernels allocate: from the current stream's pool, or from that of the CUDA graph
+// being captured, whose replays go on writing to memory that its tensors have given back.
 std::shared_ptr<phi::Allocation> AllocateOnDevice(const phi::Place& place, size_t bytes) {
-  return const_cast<phi::Allocator&>(Enter(place).GetAllocator()).Allocate(bytes);
+  if (bytes > INT64_MAX) throw std::bad_alloc();
+  const phi::DenseTensorMeta meta(phi::DataType::UINT8, ToDims({static_cast<int64_t>(bytes)}));
+  DenseTensor buffer(std::shared_ptr<phi::Allocation>(), meta);
+  Enter(place).Alloc(&buffer, phi::DataType::UINT8);
+  return buffer.Holder();
 }
 
 void BindDevice(py::module_& module) {

@@ -20,6 +20,7 @@ namespace {
 struct Driver {
   static constexpr int kNotReady = 600;
   static constexpr unsigned kNoTiming = 2;
+  static constexpr int kRelaxedCapture = 2;
 
   explicit Driver(const std::string& name) : library(dlopen(name.c_str(), RTLD_NOW)) {}
 
@@ -37,6 +38,7 @@ struct Driver {
   int (*query)(void*) = Find<void*>("cuEventQuery");
   int (*destroy)(void*) = Find<void*>("cuEventDestroy_v2");
   int (*is_capturing)(void*, int*) = Find<void*, int*>("cuStreamIsCapturing");
+  int (*exchange_capture_mode)(int*) = Find<int*>("cuThreadExchangeStreamCaptureMode");
 };
 
 class Watchdog {
@@ -86,6 +88,9 @@ class Watchdog {
   }
 
   [[noreturn]] void Watch() {
+    // Otherwise a query from here would spoil a capture in the "global" mode on any other thread.
+    int mode = Driver::kRelaxedCapture;
+    driver_.exchange_capture_mode(&mode);
     // The host may run far ahead of the stream, so a call's time counts from the one before it.
     Clock::time_point progress;
     while (true) {

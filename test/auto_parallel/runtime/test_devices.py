@@ -13,8 +13,11 @@ from paddle_dtensor_ext.runtime import native, version
 TESTS = ROOT / "test/auto_parallel"
 CHOSEN = [
     "runtime/check_device_memory.py",
+    "runtime/check_device_rules.py",
     "comm/transport/test_transports.py::test_reductions_equal_numpy_for_every_dtype_order_and_split",
     "comm/transport/test_transports.py::test_gathers_and_all_to_alls_equal_numpy_for_every_dtype_order_and_split[nccl]",
+    "comm/transport/test_transports.py::test_a_first_call_on_a_full_card_goes_through_the_host",
+    "comm/transport/test_transports.py::test_a_save_needs_no_room_on_the_card_and_nccl_takes_over_once_there_is_some",
     "eager/test_reshard.py::test_any_two_layouts_give_the_same_value_and_gradient[0]",
     "mapping/test_collectives.py::test_mapped_functions_have_the_values_and_gradients_of_dense_paddle[0]",
     "eager/test_assignment.py::test_set_value_takes_the_global_value_of_any_source",

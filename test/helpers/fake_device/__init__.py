@@ -27,6 +27,8 @@ def _compiled():
     include = Path(importlib.util.find_spec("paddle").origin).with_name("include")
     source, target = Path(__file__).with_name("plugin.cc"), Path(folder.name, "libfake.so")
     compiler = os.environ.get("CXX", "c++").split()
+    if "cuda_graph_launch" in (include / "paddle/phi/backends/device_ext.h").read_text():
+        compiler.append("-DWITH_GRAPHS")
     subprocess.run(
         [*compiler, "-std=c++17", "-shared", "-fPIC", f"-I{include}", source, "-o", target], check=True
     )
@@ -54,3 +56,8 @@ def counters():
 
 def reset_counters():
     ctypes.memset(ctypes.addressof(counters()), 0, ctypes.sizeof(Counters))
+
+
+def free_bytes():
+    """What the driver says is free, as a value that a test can set."""
+    return ctypes.c_size_t.in_dll(library(), "free_bytes")

@@ -3,12 +3,15 @@
 // The host cannot follow its pointers: they have a bit set that makes any access a segfault. Its
 // stream runs nothing until somebody waits, so a missing wait, or a host buffer that is reused too
 // early, gives wrong values every time. It has no kernels; Paddle runs those on the CPU.
+// Its graphs record copies by address, and replay them.
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <utility>
+#include <vector>
 
 #include "paddle/phi/backends/device_ext.h"
 
@@ -27,6 +30,9 @@ std::deque<Copy> pending;
 uint64_t enqueued = 0;
 bool stalled = false;
 
+using Graph = std::vector<Copy>;
+Graph* capture = nullptr;
+
 void* Reach(const void* pointer) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   if (!(address & kDeviceBit)) std::abort();  // host memory was taken for the device's
@@ -42,6 +48,7 @@ void RunUntil(uint64_t position) {
 
 C_Status Enqueue(void* to, const void* from, size_t size) {
   std::lock_guard lock(mutex);
+  if (capture) return capture->push_back({to, from, size}), C_SUCCESS;
   pending.push_back({to, from, size});
   ++enqueued;
   return C_SUCCESS;
@@ -63,9 +70,12 @@ void* reach(const void* pointer) {
   return Reach(pointer);
 }
 
-// The part of the CUDA driver that the watchdog uses. Events never pass a stalled stream.
+// The part of the CUDA driver that the package uses. Events never pass a stalled stream.
+size_t free_bytes = size_t{8} << 30;
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = free_bytes, 0; }
 void stall() { stalled = true; }
-int cuStreamIsCapturing(void*, int* capturing) { return *capturing = 0; }
+int cuStreamIsCapturing(void*, int* capturing) { return *capturing = capture != nullptr, 0; }
+int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 int cuEventCreate(void** event, unsigned) { return *event = new bool, 0; }
 int cuEventRecord(void* event, void*) { return *static_cast<bool*>(event) = stalled, 0; }
 int cuEventQuery(void* event) { return *static_cast<bool*>(event) ? 600 : 0; }
@@ -77,6 +87,7 @@ namespace {
 int64_t uploads_in_flight = 0;
 
 C_Status Wait(uint64_t position) {
+  if (capture) return C_FAILED;
   ++counters.waits;
   uploads_in_flight = 0;
   RunUntil(position);
@@ -108,6 +119,46 @@ C_Status Blocking(C_Device device, void* to, const void* from, size_t size) {
 
 uint64_t& PositionOf(C_Event event) { return *reinterpret_cast<uint64_t*>(event); }
 
+#ifdef WITH_GRAPHS
+void AddGraphs(C_DeviceInterface& device) {
+  const auto accept = [](auto...) { return C_SUCCESS; };
+  device.cuda_stream_begin_capture = [](auto...) { return capture = new Graph, C_SUCCESS; };
+  device.cuda_stream_end_captrue = [](C_Device, C_Stream, C_CudaGraph* graph) {
+    return *graph = reinterpret_cast<C_CudaGraph>(std::exchange(capture, nullptr)), C_SUCCESS;
+  };
+  device.cuda_stream_capture_info = [](C_Device, C_Stream, C_StreamCaptureStatus* status, auto...) {
+    return *status = capture ? C_StreamCaptureStatusActive : C_StreamCaptureStatusNone, C_SUCCESS;
+  };
+  device.cuda_graph_get_nodes = [](C_CudaGraph graph, C_CudaGraphNode*, size_t* count) {
+    return *count = reinterpret_cast<Graph*>(graph)->size(), C_SUCCESS;
+  };
+  device.cuda_graph_instantiate = [](C_GraphExec* runnable, C_CudaGraph* graph, auto...) {
+    return *runnable = reinterpret_cast<C_GraphExec>(*graph), C_SUCCESS;
+  };
+  device.cuda_graph_launch = [](C_Device, C_GraphExec runnable, C_Stream) {
+    for (const Copy& copy : *reinterpret_cast<Graph*>(runnable))
+      Enqueue(copy.to, copy.from, copy.size);
+    return C_SUCCESS;
+  };
+  device.cuda_graph_destroy = [](C_CudaGraph graph) {
+    return delete reinterpret_cast<Graph*>(graph), C_SUCCESS;
+  };
+  device.get_parameter_setter_for_exec_graph = [](C_CudaGraph, C_GraphHookManager* hooks) {
+    return *hooks = {}, C_SUCCESS;
+  };
+  // Paddle opens its libraries before a capture.
+  const auto open = [](C_Device, auto* handle, auto...) {
+    return *handle = reinterpret_cast<std::decay_t<decltype(*handle)>>(&pending), C_SUCCESS;
+  };
+  device.init_blas_handle = open;
+  device.init_blaslt_handle = open;
+  device.cuda_graph_exec_destroy = accept;
+  device.cuda_thread_exchange_stream_capthure_mode = accept;
+}
+#else
+void AddGraphs(C_DeviceInterface&) {}
+#endif
+
 }  // namespace
 
 void InitPlugin(CustomRuntimeParams* params) {
@@ -117,6 +168,7 @@ void InitPlugin(CustomRuntimeParams* params) {
   C_DeviceInterface& device = *params->interface;
   std::memset(&device, 0, sizeof device);
   device.size = sizeof device;
+  AddGraphs(device);
 
   const auto accept = [](auto...) { return C_SUCCESS; };
   device.init_device = device.set_device = device.deinit_device = accept;

@@ -22,10 +22,11 @@ from paddle_dtensor_ext.runtime.memory import (
     allocate,
 )  # by name, so that tests which count allocations miss ours
 
-from . import library, path
+from . import free_bytes, library, path
 
 NCCL_TYPES = {"int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 COMBINE = {"SUM": np.add, "PRODUCT": np.multiply, "MAX": np.fmax, "MIN": np.fmin}
+BUFFER_BYTES = 300 << 20
 calls = collections.Counter()
 
 
@@ -74,6 +75,7 @@ class StrictGroup:
     def __init__(self, store, index, size, group_id):
         require(isinstance(store, core.Store), "a group needs Paddle's store")
         require(0 <= index < size and 0 < group_id < 2**31, "the index and the id are in range")
+        require(free_bytes().value >= BUFFER_BYTES, "the card has room for a new group's buffers")
         store.set(f"strict_nccl/{group_id}/{index}", str(world.rank()))
         self.ranks = [int(store.get(f"strict_nccl/{group_id}/{member}")) for member in range(size)]
         require(self.ranks[index] == world.rank(), "no two groups share an id")
