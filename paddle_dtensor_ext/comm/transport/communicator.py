@@ -12,6 +12,7 @@ For every call:
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,21 @@ Message = tuple[int, paddle.Tensor]
 
 def reaches(device: Device) -> bool:
     return device.is_gpu and hasattr(core, "ProcessGroupNCCL")
+
+
+def free_bytes() -> int | None:
+    """What the driver could still give NCCL on the current GPU, which leaves out all that Paddle has cached."""
+    memory.fill(
+        memory.allocate([1], np.dtype(np.int32), devices.current()), 0
+    )  # binds this thread to the GPU
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    failed = ctypes.CDLL(_CUDA_DRIVER).cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    return None if failed else free.value
+
+
+def release_cache() -> None:
+    if devices.current().is_gpu:
+        paddle.device.cuda.empty_cache()
 
 
 class Communicator:

@@ -19,6 +19,7 @@ from .. import control
 from .base import Ranks, Transport
 from .communicator import DTYPES, Communicator
 from .groups import gloo_connects
+from .room import suits_nccl
 
 # A round takes an eighth of the data, within these limits.
 _ROUNDS = 8
@@ -43,7 +44,7 @@ class NcclTransport(Transport):
     name = "NCCL"
 
     def __init__(self, through_host: Transport) -> None:
-        """`through_host` carries sizes, and the reductions that NCCL cannot express."""
+        """`through_host` carries sizes, the reductions that NCCL cannot express, and calls that it has no room for."""
         self._through_host = through_host
 
     def move(
@@ -57,6 +58,9 @@ class NcclTransport(Transport):
         rank, outgoing, incoming = world.rank(), dict(sends), dict(receives)
         if peers := [peer for peer in (*outgoing, *incoming) if peer != rank]:
             world.require_running(peers)
+        if not suits_nccl("exchange of pieces", ranks):
+            self._through_host.move(source, sends, target, receives, ranks)
+            return
         if rank in incoming:
             memory.copy_box(target, incoming.pop(rank), source, outgoing.pop(rank))
         running = [member for member in ranks if member < world.size()]
@@ -72,7 +76,7 @@ class NcclTransport(Transport):
     @_on_current_device
     def all_reduce(self, local: paddle.Tensor, ranks: Ranks, op: str) -> paddle.Tensor:
         whole, reduction = Box.whole(memory.shape_of(local)), _Reduction.of(local, op, len(ranks))
-        if reduction is None:
+        if reduction is None or (whole.size and not suits_nccl("all_reduce", ranks)):
             return self._through_host.all_reduce(local, ranks, op)
         if len(ranks) == 1 or not whole.size:
             return memory.copy_of(local)
@@ -94,7 +98,7 @@ class NcclTransport(Transport):
         self, local: paddle.Tensor, ranks: Ranks, op: str, dim: int, sizes: Sequence[int]
     ) -> paddle.Tensor:
         whole, reduction = Box.whole(memory.shape_of(local)), _Reduction.of(local, op, len(ranks))
-        if reduction is None:
+        if reduction is None or (whole.size and not suits_nccl("reduce_scatter", ranks)):
             return self._through_host.reduce_scatter(local, ranks, op, dim, sizes)
         pieces = dict(zip(ranks, whole.split(dim, sizes), strict=True))
         own = Box.whole(pieces[world.rank()].shape)
@@ -126,6 +130,8 @@ class NcclTransport(Transport):
             return super().all_gather(local, ranks, dim, sizes)
         piece = Box.whole(memory.shape_of(local))
         whole = piece.with_range(dim, 0, sum(sizes))
+        if whole.size and not suits_nccl("all_gather", ranks):
+            return self._through_host.all_gather(local, ranks, dim, sizes)
         result = memory.allocate_like(local, whole.shape)
         if not whole.size:
             return result
@@ -157,6 +163,9 @@ class NcclTransport(Transport):
     ) -> None:
         if len(ranks) == 1:
             memory.copy_into(result, local)
+            return
+        if not suits_nccl("all_to_all", ranks):
+            self._through_host.move(local, sends, result, receives, ranks)
             return
         group, outgoing, incoming = Communicator(ranks), dict(sorted(sends)), dict(sorted(receives))
         # Rows need no buffers at either end, so they go whole.

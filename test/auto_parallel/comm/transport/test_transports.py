@@ -281,3 +281,39 @@ def test_the_stand_in_refuses_what_nccl_would_get_wrong(over_nccl, mistake, rule
             mistake(group, dist.get_rank())
 
     run_ranks(worker, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("P", "R"), ("P", "S0"), ("S0", "R"), ("S1", "R"), ("S0", "S1")]
+)
+@pytest.mark.usefixtures("over_nccl")
+@pytest.mark.on_ranks
+def test_a_first_call_on_a_full_card_goes_through_the_host(before, after):
+    values, mesh = np.arange(20, dtype="float32").reshape(4, 5), mesh_of()
+    x = dtx.shard_tensor(values, mesh, read_placements(before))
+    fake_device.free_bytes().value = (8 << 30, 1 << 20)[dist.get_rank()]
+    with pytest.warns(UserWarning, match="free on rank 1.*through the host"):
+        assert_array_equal(local(dtx.full_tensor(dtx.reshard(x, mesh, read_placements(after)))), values)
+    assert not strict_nccl.calls
+
+
+@pytest.mark.usefixtures("over_nccl")
+@pytest.mark.filterwarnings("ignore:NCCL needs memory")
+def test_a_save_needs_no_room_on_the_card_and_nccl_takes_over_once_there_is_some(tmp_path):
+    def worker():
+        values, free = np.arange(20, dtype="float32").reshape(4, 5), fake_device.free_bytes()
+        x = dtx.shard_tensor(values, mesh_of(), read_placements("P"))
+        free.value = 1 << 20
+        dtx.checkpoint.save({"x": x}, tmp_path / "saved")
+        loaded = dtx.shard_tensor(0 * values, mesh_of(), read_placements("R"))
+        dtx.checkpoint.load({"x": loaded}, tmp_path / "saved")
+        assert_array_equal(local(loaded), values)
+        assert not strict_nccl.calls
+        # Paddle's cache held the memory. Once NCCL has its buffers, a full card is no matter.
+        with mock.patch.object(communicator, "release_cache", lambda: setattr(free, "value", 1 << 30)):
+            dtx.full_tensor(x)
+        free.value, made = 0, strict_nccl.calls["all_reduce"]
+        assert_array_equal(local(dtx.full_tensor(x)), values)
+        assert made and strict_nccl.calls["all_reduce"] == made + 1
+
+    run_ranks(worker)
