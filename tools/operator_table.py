@@ -13,7 +13,8 @@ FAMILIES = {
     "pointwise": "Rule: element by element",
     "reductions": "Rule: along dims",
     "shapes": "Rule: rearranging",
-    "contractions": "Rule: products, convolutions, attention",
+    "contractions": "Rule: products and convolutions",
+    "fused": "Rule, or other operators: GPU kernels",
     "indexing": "Rule: indexing",
     "summaries": "Across a split dim, by each rank's summary",
     "lookups": "Across split rows",
@@ -28,15 +29,17 @@ def table():
     rows = {title: [] for title in FAMILIES.values()}
     functions = [*RULES.items(), *((name, each.run) for name, each in DECOMPOSITIONS.items())]
     for name, function in functions:
-        if name not in UPDATES:
+        if name not in UPDATES and not name.startswith("legacy."):
             rows[FAMILIES[function.__module__.rpartition(".")[2]]].append(name)
     rows["Rule: optimizers' updates"] = UPDATES
-    rows["Random, gathered and drawn from one seed"] = catalog.RANDOM - DECOMPOSITIONS.keys()
-    rows["Paddle's rule, on even shards"] = catalog.FUSED
-    rows["Paddle's rule in a program, on even shards"] = TRUSTED
+    rows["Random, gathered and drawn from one seed"] = catalog.RANDOM - DECOMPOSITIONS.keys() - RULES.keys()
+    rows["Paddle's rule, on even shards"] = catalog.FUSED - RULES.keys()
+    rows["Paddle's rule in a program, on even shards"] = TRUSTED | catalog.FUSED
     lines = ["| Route | Operators |", "|---|---|"]
     for title, names in rows.items():
-        lines.append(f"| {title} | {' '.join(f'`{name}`' for name in sorted(names) if name[0] != '_')} |")
+        lines.append(
+            f"| {title} | {' '.join(f'`{name}`' for name in sorted(set(names)) if name[0] != '_')} |"
+        )
     return "\n".join(lines) + "\n"
 
 

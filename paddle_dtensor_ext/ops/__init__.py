@@ -4,6 +4,7 @@ from . import (
     accumulation,
     cpu_ranks,
     decompositions,
+    fused,
     gate,
     lookups,
     losses,

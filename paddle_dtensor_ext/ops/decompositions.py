@@ -16,7 +16,7 @@ from ..layout import Shard
 from ..layout.rules import Operand
 from ..layout.rules.reductions import channel_of, learns_statistics
 from ..layout.rules.rule import operands_in
-from ..runtime import convert, hooks, memory, native, tensors
+from ..runtime import convert, devices, hooks, memory, native, tensors
 from ..runtime.patcher import Patcher
 from .gate import decomposes
 from .summaries import widened
@@ -86,7 +86,8 @@ def _with_plain_sizes(op: Any, x: paddle.Tensor, sizes: Any) -> paddle.Tensor:
 def _describe(op: Any, x: paddle.Tensor) -> paddle.Tensor:
     size, spec = math.prod(x.shape), tensors.spec_of(x)
     facts = {"is_empty": np.bool_(not size), "numel": np.int64(size), "shape": np.array(x.shape, np.int32)}
-    fact = memory.from_array(np.asarray(facts.get(op.__name__, np.array(x.shape, np.int64))))
+    # On the host, as Paddle's are: reading a size must not wait for the device.
+    fact = memory.from_array(np.asarray(facts.get(op.__name__, np.array(x.shape, np.int64))), devices.HOST)
     # Dense outside the mesh, since the sizes of later calls may come from it.
     return (
         fact

@@ -18,9 +18,9 @@ from ..errors import SetupError
 from ..fill import draws
 from ..layout import Mesh
 from ..layout.rules import Operand, Rule, catalog
-from ..runtime import convert, hooks, memory, modes, native, tensors, version
+from ..runtime import convert, hooks, memory, modes, native, tensors, version, world
 from ..runtime.patcher import Patcher
-from . import weights, writing
+from . import autocast, weights, writing
 from .routes import Arguments, Keywords, OnPieces, Rewritten, Route, Stock
 
 
@@ -48,10 +48,9 @@ _FUNCTIONS = (
     "sparse_csr_tensor",
     "tensor_copy",
 )
-_ALSO_DRAW = catalog.names("""
-flash_attn flash_attn_unpadded flashmask_attention gaussian gaussian_random randint randperm truncated_gaussian_random
-uniform uniform_random
-""")
+_ALSO_DRAW = catalog.names(
+    "gaussian gaussian_random randint randperm truncated_gaussian_random uniform uniform_random"
+)
 
 routes: dict[bytes, Route] = {}
 os.register_at_fork(after_in_child=routes.clear)
@@ -183,21 +182,31 @@ def _choose_route(op: Any, given: list[paddle.Tensor], args: Arguments, kwargs: 
         plan = catalog.plan_by_rule(op.rule, operands, args, kwargs, version.HAS_NESTED_SHARDS)
         return OnPieces(name, op, operands, given, plan, takes_site=op.takes_site)
     is_legacy = writing.is_legacy(op)
-    if not is_legacy and _decomposes(name, args, kwargs):
-        run = DECOMPOSITIONS[name].run
+    if _decomposes(known_as := f"legacy.{name}" if is_legacy else name, args, kwargs):
         cause = Cause(name, "it works across a split dim, and exchanges only each rank's summary")
-        return Rewritten(cause, lambda _, a, k: run(op, *a, **catalog.plain_keywords(k)))
-    if name in catalog.RANDOM:
-        route = OnPieces(name, op, operands, given, None)
-        return Rewritten(
-            Cause(name, "all ranks draw the whole from one seed"), functools.partial(_seeded, route)
-        )
-    if catalog.suits_fused_kernel(name, operands):
-        return Stock(op)
+        return Rewritten(cause, functools.partial(_decomposed, DECOMPOSITIONS[known_as].run, op))
     plan = (
         None if is_legacy else catalog.plan_by_name(name, operands, args, kwargs, version.HAS_NESTED_SHARDS)
     )
+    if plan.rule.draws if plan else name in catalog.RANDOM:
+        route = OnPieces(name, op, operands, given, plan)
+        reason = (
+            "each piece is drawn from a seed of its own" if plan else "all ranks draw the whole from one seed"
+        )
+        return Rewritten(Cause(name, reason), functools.partial(_seeded, route))
+    if catalog.suits_fused_kernel(name, operands):
+        return Stock(op)
     return OnPieces(f"custom op {args[0]}" if name == "_run_custom_op" else name, op, operands, given, plan)
+
+
+def _decomposed(run: Any, op: Any, given: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+    """auto_cast takes the operator as one: it casts its operands, and nothing that it is made of."""
+    if not autocast.is_on():
+        return run(op, *args, **catalog.plain_keywords(kwargs))
+    cast = autocast.cast_operands(op.__name__, given)
+    args, kwargs = native.load().substitute(args, kwargs, cast)
+    with autocast.off():
+        return run(op, *args, **catalog.plain_keywords(kwargs))
 
 
 def _has_values(dense: paddle.Tensor) -> bool:
@@ -221,7 +230,8 @@ def _draw_inside(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:
 
 
 def _seeded(route: OnPieces, *call: Any) -> Any:
-    with draws.seeded(draws.next_key(route.mesh)):
+    key = draws.next_key(route.mesh)
+    with draws.seeded(draws.mixed(key, *route.plan.piece_numbers(world.rank())) if route.plan else key):
         return route(*call)
 
 

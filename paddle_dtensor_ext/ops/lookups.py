@@ -9,7 +9,7 @@ from paddle import _C_ops
 
 from ..layout.rules import Operand, Rule, indexing
 from ..layout.rules.rule import dim_of, operands_in
-from ..runtime import version
+from ..runtime import memory, version
 from .gate import decomposes, operator
 from .routes import Site
 
@@ -22,14 +22,22 @@ def read_own(site: Site, x: Any, index: Any, dim: int, size: int, read: Read, tr
     start, _, _ = site.span(ROW, size)
     is_own = (index >= start) & (index < start + x.shape[dim])
     is_valid = (index >= 0) & (index < size)
-    if version.NUMBERS < (3,) and not is_valid.all():  # whose kernels would read out of bounds
-        raise IndexError(
-            f"an index is outside the {size} entries of dim {dim}. Correct the ids or the labels."
+    if version.NUMBERS < (3,) and site.is_member:  # whose kernels would read out of bounds
+        _require(
+            is_valid, f"an index is outside the {size} entries of dim {dim}. Correct the ids or the labels."
         )
     other = paddle.where(is_valid, paddle.zeros_like(index), paddle.full_like(index, size + 1))
     found = read(x, paddle.where(is_own, index - start, other), start)
     mask = is_own.reshape([*is_own.shape, *[1] * trailing]).expand(found.shape)
     return paddle.where(mask, found, paddle.zeros_like(found))
+
+
+def _require(holds: paddle.Tensor, fault: str) -> None:
+    if not memory.on_host(holds):
+        # Reading the answer would wait for the device. Its embedding kernel stops at a row that the table lacks.
+        _C_ops.embedding((~holds).astype("int64"), paddle.zeros([1, 1], "float32"), -1, False)
+    elif not holds.all():
+        raise IndexError(fault)
 
 
 def _rows_rule(x: Operand, index: Operand, dim: int, *_: Any) -> Rule:

@@ -152,7 +152,7 @@ def _unscale(op: Any, gradients: Sequence[paddle.Tensor], scale: paddle.Tensor) 
     return gradients, paddle.stack(counts).sum(0) > 0
 
 
-@decomposes("merged_adam_ merged_momentum_", lambda parameters, *_: len(parameters) > 1)
+@decomposes("fused_adam_ merged_adam_ merged_momentum_", lambda parameters, *_: len(parameters) > 1)
 def _one_by_one(op: Any, parameters: Sequence[paddle.Tensor], *args: Any) -> tuple[Any, ...]:
     """Each list has an entry for each parameter, or one for all."""
     results = []

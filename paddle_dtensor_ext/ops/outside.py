@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from ..layout.rules import Operand, Plan, catalog
+from ..runtime import version
 
 # Without data these crash, raise, or give a wrong shape, in the forward or in the backward.
 _NEED_DATA = catalog.names("""
-affine_grid as_strided cumsum einsum equal_all instance_norm matrix_rank segment_pool
-send_u_recv slogdet tensor_unfold unique unique_consecutive
+affine_grid as_strided cumsum einsum equal_all fused_dot_product_attention fused_gemm_epilogue fused_rms_norm_quant
+instance_norm matrix_rank segment_pool send_u_recv slogdet tensor_unfold unique unique_consecutive
 """)
 _INDEXING = catalog.names("_getitem_dygraph _setitem_dygraph __getitem__ __setitem__")
 _PRODUCTS = catalog.names("matmul __matmul__ __rmatmul__")
@@ -17,4 +18,6 @@ def needs_filler(name: str, plan: Plan | None, operands: Sequence[Operand]) -> b
     """Whether such a rank must run the kernel on filler, of the size of the first rank's pieces."""
     if name in _INDEXING:
         return plan is None or len(operands) > 1
+    if name == "rms_norm":
+        return version.NUMBERS < (3, 3)  # where it is the name of fused_rms_norm_quant
     return name in _NEED_DATA or (name in _PRODUCTS and any(x.ndim == 1 for x in operands))

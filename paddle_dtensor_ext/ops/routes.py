@@ -15,13 +15,13 @@ from ..eager import views
 from ..eager.accumulation import accumulate_in_one_layout
 from ..eager.gradients import needs_gradient
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError
-from ..layout import Layout
+from ..layout import Box, Layout
 from ..layout.rules import Operand, Plan, Port
 from ..mapping import scope, trees
 from ..params import drift
 from ..runtime import convert, introspection, memory, native, tensors, world
 from ..runtime.autograd import reaches_other_leaves
-from . import causes, outside, weights, writing
+from . import autocast, causes, outside, weights, writing
 from .crossing import Crossing, Visit, crossing_for, enter, enter_shared, leave
 
 Arguments = tuple[Any, ...]
@@ -79,6 +79,10 @@ class Site:
         index = layout.mesh.ranks_along(world.rank(), layout.dim_axes[0]).index(world.rank())
         return layout.box(world.rank()).start[0], layout.sizes(0), index
 
+    def box_of(self, position: int) -> Box | None:
+        """This rank's part of an operand, under a rule that covers every call."""
+        return None if self._plan is None else self._plan.operands[position].layout.box(world.rank())
+
     def layout_of(self, position: int, whole: Layout) -> Layout:
         return whole if self._plan is None else self._plan.operands[position].layout
 
@@ -126,6 +130,7 @@ class OnPieces(Route):
             self.attributes = plan.rule.attributes(shape)
         # A user's function, unlike a kernel, can use tensors that it was not given.
         self._is_users = isinstance(op, types.FunctionType) and not takes_site and self.is_member
+        self._is_kernel = not isinstance(op, types.FunctionType)
         self._returns_written = writing.is_in_place(name) or writing.is_legacy(op)
         self._refuses_leaf = bool(self.written) and self.tracked[self.written[0]] and name != "assign_out_"
         self._results: dict[int, tuple[Any, Crossing | None]] = {}
@@ -137,6 +142,11 @@ class OnPieces(Route):
         )
 
     def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        if self._is_kernel and self.regathered and autocast.is_on():
+            # Or the kernel would save its own cast of the gathered weight, which nothing could free.
+            cast = autocast.cast_operands(self.name, operands)
+            if any(cast[at] is not operands[at] for at in self.regathered):
+                return self.native.call_with(self.op, args, kwargs, cast)
         if self.large_gather and not trace.active:
             _notice(self.large_gather)
         if self._refuses_leaf and operands[self.written[0]].is_leaf:

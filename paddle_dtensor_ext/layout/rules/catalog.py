@@ -18,18 +18,20 @@ all_gather all_reduce all_to_all barrier broadcast c_allreduce_sum c_concat c_em
 c_softmax_with_cross_entropy c_split dist_reshape dtensor_from_local dtensor_to_local moe_global_mesh_tensor
 moe_sub_mesh_tensors mp_allreduce_sum reduce reduce_scatter reshard reshard_v2 shard_tensor
 """)
-# Kernels that only a GPU has. They keep Paddle's rule on even shards without a Partial.
+# Kernels that only a GPU has, and for which Paddle has a rule. Those that lack one of ours keep it on even shards
+# without a Partial. In a program the others keep it too, once their operands lie as ours asks.
 FUSED = names("""
-cal_aux_loss flash_attn flashmask_attention fused_gemm_epilogue fused_linear_param_grad_add fused_rms_norm
-fused_rms_norm_ext fused_rotary_position_embedding moe_combine moe_combine_auto moe_gate_dispatch
-moe_gate_dispatch_auto moe_gate_dispatch_permute
+cal_aux_loss flash_attn flashmask_attention fused_gemm_epilogue fused_linear_param_grad_add fused_rms_norm_ext
+fused_rotary_position_embedding moe_combine moe_combine_auto moe_gate_dispatch moe_gate_dispatch_auto
+moe_gate_dispatch_permute
 """)
-# These draw from Paddle's generator, unless a formula of ours stands in.
+# These draw from Paddle's generator, unless a formula of ours stands in. Where there is a rule, it says whether they do.
 RANDOM = names("""
-bernoulli binomial class_center_sample dirichlet dropout exponential_ fractional_max_pool2d fractional_max_pool3d
-fused_attention fused_bias_dropout_residual_layer_norm fused_dropout_add fused_feedforward gaussian_inplace
-gaussian_inplace_ gumbel_softmax memory_efficient_attention multinomial poisson random_ rnn rrelu shuffle_batch
-standard_gamma top_p_sampling uniform_inplace uniform_inplace_
+bernoulli binomial class_center_sample dirichlet dropout exponential_ flash_attn flash_attn_qkvpacked
+flash_attn_unpadded flash_attn_varlen_qkvpacked flashmask_attention fractional_max_pool2d fractional_max_pool3d
+fused_attention fused_bias_dropout_residual_layer_norm fused_dot_product_attention fused_dropout_add
+fused_feedforward gaussian_inplace gaussian_inplace_ gumbel_softmax memory_efficient_attention multinomial poisson
+random_ rnn rrelu shuffle_batch standard_gamma top_p_sampling uniform_inplace uniform_inplace_
 """)
 # What a rule raises for arguments that it does not know. The dense operator judges those.
 UNKNOWN_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
@@ -70,4 +72,4 @@ def is_even(x: Operand) -> bool:
 
 
 def suits_fused_kernel(name: str, operands: Sequence[Operand]) -> bool:
-    return name in FUSED and all(is_even(x) and not x.layout.partials for x in operands)
+    return name in FUSED and name not in RULES and all(is_even(x) and not x.layout.partials for x in operands)

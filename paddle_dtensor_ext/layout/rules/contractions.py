@@ -1,4 +1,4 @@
-"""Products, convolutions and attention."""
+"""Products and convolutions."""
 
 from typing import Any
 
@@ -33,6 +33,15 @@ def _linear(x: Operand, weight: Operand, bias: Operand | None, transposed: bool 
         y: [None if label == "k" else label for label in labels] for y, labels in product.operands.items()
     }
     return Rule(operands | dict.fromkeys(operands_in(bias), "n"), product.results)
+
+
+@rule_for("fused_gemm_epilogue")
+def _fused_linear(
+    x: Operand, weight: Operand, bias: Operand, transpose_x: bool, transposed: bool, activation: str
+) -> Rule | None:
+    """With an activation the kernel takes only some widths, which a piece may lack."""
+    rule = None if transpose_x or activation != "none" else _linear(x, weight, bias, transposed)
+    return rule and rule._replace(results=[*rule.results, None])
 
 
 @rule_for("dot")
@@ -82,18 +91,3 @@ def _transposed_conv(x: Operand, weight: Operand, *options: Any) -> Rule:
 def _conv_with_bias(x: Operand, *_: Any) -> Rule:
     labels = labels_of(x, range(1, x.ndim))
     return Rule({x: labels}, [labels])
-
-
-@rule_for("flash_attn")
-def _attention(
-    q: Operand, k: Operand, v: Operand, _: Any, mask: Operand | None, *options: Any
-) -> Rule | None:
-    """Grouped heads are a compound label. A mask that is broadcast keeps none."""
-    dropout, _, gives_softmax, is_test = options[:4]
-    if gives_softmax or (dropout and not is_test):
-        return None
-    labels = ["b", None, "h", None]
-    operands: dict[Operand, Labels] = dict.fromkeys((q, k, v), labels)
-    if mask:
-        operands[mask] = ["b" if mask.shape[0] > 1 else None, "h" if mask.shape[1] > 1 else None, None, None]
-    return Rule(operands, [labels, None], shape=(*q.shape[:3], v.shape[3]))

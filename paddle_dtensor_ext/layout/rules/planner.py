@@ -126,6 +126,12 @@ class Plan:
                 return (*own, *(axis for axis in axes if axis not in own))
         return axes
 
+    def piece_numbers(self, rank: int) -> list[int]:
+        """Equal for the ranks that run the kernel on the same pieces."""
+        mesh = self._like.mesh
+        places = zip(mesh.coordinates(rank), self._choice, strict=True) if rank in mesh else ()
+        return [0 if chosen is None else at for at, chosen in places]
+
     def layout_of_label(self, label: Hashable) -> Layout:
         """How the label's range is divided."""
         return self._layout((self._labelled.sizes[label],), [label], [REPLICATE] * len(self._choice))
@@ -170,9 +176,13 @@ class Plan:
         labels = self.rule.results[min(index, len(self.rule.results) - 1)]
         if labels is None:
             return None
+        known = self.rule.shape
+        if (further := self.rule.further_shapes.get(index)) is not None:
+            dims = zip(labels, further, local_shape, strict=True)
+            known = tuple(whole if label in self._axes else size for label, whole, size in dims)
         if not self._axes:  # Paddle gives some results of 0-d operands a dim
-            labels = [None] * len(local_shape if self.rule.shape is None else self.rule.shape)
-        shape = self.rule.shape or tuple(
+            labels = [None] * len(local_shape if known is None else known)
+        shape = known or tuple(
             self._labelled.sizes[label] if label in self._axes else size
             for label, size in zip(labels, local_shape, strict=True)
         )

@@ -163,5 +163,6 @@ UPDATES = dict.fromkeys(["adam_", "adamax_", "adamw_", "asgd_", "nadam_", "radam
 UPDATES.update(sgd_=_update(2, 1), momentum_=_update(1, 3), adagrad_=_update(1, 3))
 UPDATES.update(adadelta_=_update(1, 4), rmsprop_=_update(2, 4))
 UPDATES.update(merged_adam_=lambda *args: _update(1, 2)(*map(_only, args)))
+UPDATES.update(fused_adam_=UPDATES["merged_adam_"])
 UPDATES.update(merged_momentum_=lambda *args: _update(1, 3)(*map(_only, args)))
 RULES.update(UPDATES)

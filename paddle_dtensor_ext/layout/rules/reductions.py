@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from . import fused
 from .rule import Labels, Operand, Rule, dim_of, dims_of, labels_of, operands_in, rule_for
 
 
@@ -113,7 +114,9 @@ def _layer_norm(x: Operand, scale: Any, bias: Any, epsilon: float, first: int) -
 
 
 @rule_for("rms_norm")
-def _rms_norm(x: Operand, scale: Any, shape: Sequence[int], epsilon: float) -> Rule:
+def _rms_norm(x: Operand, scale: Any, shape: Any, epsilon: Any, *rest: Any) -> Rule:
+    if rest:  # before Paddle 3.3, this is the name of the fused form
+        return fused.rms_norm(x, scale, shape, epsilon, *rest)
     first = x.ndim - len(shape)
     rule = along(x, list(range(first, x.ndim)))
     return rule._replace(results=[*rule.results, labels_of(x)[:first]])

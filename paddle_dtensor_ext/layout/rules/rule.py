@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,6 +50,8 @@ class Rule(NamedTuple):
     linear: Sequence[Sequence[Operand]] = ()
     # The result's shape. With it, a label's dims may differ in size, as `(h d)` and `h` do.
     shape: Shape | None = None
+    # With `shape`, those of further results by their position. Only the sizes of labelled dims are read.
+    further_shapes: Mapping[int, Shape] = MappingProxyType({})
     # The arguments after the first, from the shape of this rank's result.
     attributes: Callable[[Shape], tuple[Any, ...]] | None = None
     # How the ranks' results combine over a label that they lack.
@@ -61,6 +64,8 @@ class Rule(NamedTuple):
     filler: int = 0
     # Operands that the kernel overwrites. For an in-place form, the first goes without saying.
     writes: Sequence[Operand] = ()
+    # Whether the kernel draws a mask for its piece. Each piece then gets a seed of its own, which replicas share.
+    draws: bool = False
 
 
 # By Paddle's name of the operator. Each takes the operator's arguments, and gives None where it has no rule.

@@ -9,6 +9,7 @@ import paddle
 
 from ...fill import draws, formulas, shards
 from ...layout import Layout, Mesh
+from ...layout.rules import Plan
 from ...runtime import devices, memory, tensors, world
 from .. import moves, steps, values
 from ..steps import Step, StepResult
@@ -18,7 +19,7 @@ from .pieces import Call, run_on_pieces
 _KEY, _SINGLE = "a random operator", np.dtype(np.float32)
 
 
-def append(call: Call) -> Any:
+def append(call: Call, plan: Plan | None) -> Any:
     args, _ = call.with_operands(call.given)
     if call.name == "bernoulli":
         return (_chances(args[0]) < args[0].detach().astype("float32")).astype(args[0].dtype)
@@ -30,8 +31,8 @@ def append(call: Call) -> Any:
         return paddle.where(
             _chances(x) >= p, x * (1 / (1 - p) if upscales and p < 1 else 1.0), paddle.zeros_like(x)
         )
-    key = _key(call.mesh)
-    return run_on_pieces(call, None, lambda pieces: _seeded(call, pieces, key))
+    key, place = _key(call.mesh), plan.piece_numbers(world.rank()) if plan else ()
+    return run_on_pieces(call, plan, lambda pieces: _seeded(call, pieces, key, place))
 
 
 def append_inside(call: Call, mesh: Mesh, shared_axes: frozenset[int]) -> Any:
@@ -43,9 +44,12 @@ def append_inside(call: Call, mesh: Mesh, shared_axes: frozenset[int]) -> Any:
 
 def _key(mesh: Mesh) -> Value:
     """A rank outside the mesh counts the draw too."""
-    step = Step(
-        _KEY, lambda *_: memory.from_array(np.array([draws.next_key(mesh)], np.uint64).view(np.int64))
-    )
+
+    def draw(*_: paddle.Tensor) -> paddle.Tensor:
+        # On the host, where the steps that take it can read it without waiting for the device.
+        return memory.from_array(np.array([draws.next_key(mesh)], np.uint64).view(np.int64), devices.HOST)
+
+    step = Step(_KEY, draw)
     own = mesh if world.rank() in mesh else Mesh.of([1], [world.rank()])
     return steps.append(step, None, (1,), own, dtype=np.dtype(np.int64)).value
 
@@ -78,7 +82,7 @@ def _chances(like: Value) -> Value:
 
 
 def _seeded(call: Call, pieces: Sequence[Value], key: Value, place: Sequence[int] = ()) -> Any:
-    """All ranks draw the whole from one seed. A step before the op sets it, and one after puts the old one back."""
+    """The ranks of one `place` draw from one seed. A step before the op sets it, and one after puts the old one back."""
     seeding = contextlib.ExitStack()
 
     def start(x: paddle.Tensor, key: paddle.Tensor) -> paddle.Tensor:

@@ -68,15 +68,15 @@ def append(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     mesh = min((layout.mesh for layout in layouts if layout), key=lambda each: len(each.ranks))
     call = call._replace(given=[_on_mesh(value, mesh) for value in call.given], mesh=mesh)
     operands = [_operand(value, layout) for value, layout in zip(call.given, call.layouts, strict=True)]
-    if name in catalog.RANDOM and not is_python:
-        return draws.append(call)
-    if catalog.suits_fused_kernel(name, operands):
-        return call.stock(list(map(_resharded, call.given, map(Port.plain, call.layouts))))
     args, kwargs = call.with_operands(operands)
     if is_python:
         plan = catalog.plan_by_rule(op.rule, operands, args, kwargs, can_nest=False)
     else:
         plan = catalog.plan_by_name(name, operands, args, kwargs, can_nest=False)
+    if plan.rule.draws if plan else name in catalog.RANDOM and not is_python:
+        return draws.append(call, plan if plan and _suits_pieces(plan, operands) else None)
+    if catalog.suits_fused_kernel(name, operands):
+        return call.stock(list(map(_resharded, call.given, map(Port.plain, call.layouts))))
     if plan and not is_python and _suits_paddles_rule(name, plan, operands):
         results = call.stock(list(map(_resharded, call.given, plan.operands)))
     else:
@@ -117,7 +117,9 @@ def _is_weight(value: Value) -> bool:
 
 
 def _suits_paddles_rule(name: str, plan: Plan, operands: Sequence[Operand]) -> bool:
-    if name not in TRUSTED or (name == "matmul" and any(x.ndim != 2 for x in operands) and _is_odd(operands)):
+    if name not in TRUSTED and name not in catalog.FUSED:
+        return False
+    if name == "matmul" and any(x.ndim != 2 for x in operands) and _is_odd(operands):
         return False
     planned = [Operand(port.layout, x.dtype) for port, x in zip(plan.operands, operands, strict=True)]
     is_plain = not any(port.is_shifted or port.layout.partials for port in plan.operands)
