@@ -25,7 +25,7 @@ cal_aux_loss flash_attn flashmask_attention fused_gemm_epilogue fused_linear_par
 fused_rotary_position_embedding moe_combine moe_combine_auto moe_gate_dispatch moe_gate_dispatch_auto
 moe_gate_dispatch_permute
 """)
-# These draw from Paddle's generator, unless a formula of ours stands in. Where there is a rule, it says whether they do.
+# These draw from Paddle's generator, unless a formula of ours stands in. A rule says whether its call does.
 RANDOM = names("""
 bernoulli binomial class_center_sample dirichlet dropout exponential_ flash_attn flash_attn_qkvpacked
 flash_attn_unpadded flash_attn_varlen_qkvpacked flashmask_attention fractional_max_pool2d fractional_max_pool3d

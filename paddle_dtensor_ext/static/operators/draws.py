@@ -82,7 +82,7 @@ def _chances(like: Value) -> Value:
 
 
 def _seeded(call: Call, pieces: Sequence[Value], key: Value, place: Sequence[int] = ()) -> Any:
-    """The ranks of one `place` draw from one seed. A step before the op sets it, and one after puts the old one back."""
+    """The ranks of one `place` draw from one seed. A step before the op sets it, and one after undoes that."""
     seeding = contextlib.ExitStack()
 
     def start(x: paddle.Tensor, key: paddle.Tensor) -> paddle.Tensor:
