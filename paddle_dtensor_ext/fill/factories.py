@@ -37,7 +37,10 @@ def read_factory_call(
     if isinstance(fn, functools.partial):
         return read_factory_call(fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
     name = str(getattr(fn, "__name__", ""))
-    if name not in _READERS or fn is not getattr(paddle, name):
+    if name not in _READERS:
+        return None
+    # An argument is evaluated before our first call puts a hook in front of it.
+    if fn is not (current := getattr(paddle, name)) and fn is not getattr(current, "__wrapped__", None):
         return None
     given = _bind(name, args, kwargs)
     given.pop("name", None)

@@ -105,7 +105,7 @@ class AxisGroup(NamedTuple):
 
         They were equal before. So if they change on some ranks only, those wait in vain, and rightly raise.
         """
-        taken = call, x.dtype, memory.shape_of(x)
+        taken = call, memory.dtype_of(x), memory.shape_of(x)
         if (running := self.running) is None:
             count = _loose_calls[self.ranks] = _loose_calls.get(self.ranks, 0) + 1
             known = _loose_inputs.setdefault(self.ranks, set())

@@ -416,3 +416,8 @@ def test_one_rank_of_1024_needs_memory_for_its_shard_only(fn, args):
         made = dtx.dtensor_from_fn(fn, mesh, [S(-1)], *args)
     assert memory.host_array(tensors.local_of(made)).nbytes == 64 * MIB
     assert 60 * MIB < peak.bytes <= 1.1 * 64 * MIB + 16 * MIB
+
+
+def test_a_factory_that_was_named_before_our_hooks_is_still_built_by_shards():
+    dtx.shard_tensor(np.zeros(1), mesh_of(1), [S(0)])
+    assert read_factory_call(paddle.normal.__wrapped__, (1.0, 2.0, [9]), {}) is not None
