@@ -68,4 +68,6 @@ def _is_live(source: Any, depth: int = 0) -> bool:
         return False
     if isinstance(source, Mapping):
         return any(_is_live(item, depth + 1) for item in source.values())
-    return isinstance(source, paddle.Tensor | paddle.nn.Layer | paddle.distributed.DistModel)
+    return isinstance(
+        source, paddle.Tensor | paddle.nn.Layer | paddle.distributed.auto_parallel.api.DistModel
+    )
