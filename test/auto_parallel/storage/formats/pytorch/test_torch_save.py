@@ -15,7 +15,8 @@ from torch_files import assert_same_bits, expected_of, fuzzed, record_reads, wri
 from paddle_dtensor_ext import dtypes
 from paddle_dtensor_ext.errors import CheckpointError
 from paddle_dtensor_ext.layout import Box
-from paddle_dtensor_ext.storage import export, open_checkpoint
+from paddle_dtensor_ext.checkpoint import export
+from paddle_dtensor_ext.storage import open_checkpoint
 from paddle_dtensor_ext.storage.tensors import strided
 
 FORMS = ["", "_protocol5", "_legacy"]
