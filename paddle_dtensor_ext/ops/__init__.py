@@ -10,5 +10,6 @@ from . import (
     methods,
     optimizing,
     random_ops,
+    scaling,
     summaries,
 )

@@ -87,7 +87,9 @@ def _pairs(params_grads: Any) -> Any:
 
 
 def _check(optimizer: Any, pairs: Sequence[tuple[Any, Any]], group: int) -> None:
-    if step := drift.is_due(optimizers.inner_of(optimizer), group):
+    inner = optimizers.inner_of(optimizer)
+    # A step that a scaler skips does not count, or the checks would be spent on gradients that overflowed.
+    if step := not inner._get_auxiliary_var("found_inf") and drift.is_due(inner, group):
         frozen = [(p, None) for p in optimizers.parameters_of(optimizer) if p.stop_gradient and step == 1]
         drift.check([*pairs, *frozen], step)
     drift.forget_batches(parameter for parameter, _ in pairs)

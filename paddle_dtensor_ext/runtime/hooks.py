@@ -103,6 +103,11 @@ GRADIENT_BUCKETS = Hook(
     "clip_grad_norm_ clip_grad_value_ _create_optimization_pass",
     "Each operator that reads a Partial gradient would reduce it again. A step also checks the replicas.",
 )
+SCALER = Hook(
+    When.FIRST_USE,
+    "AmpScaler._unscale AmpScaler._update AmpScaler.minimize GradScaler.step",
+    "All ranks must skip a step together. With NumPy 2.4, lowering the scale raises.",
+)
 DRAWS = Hook(
     When.FIRST_USE,
     "Generator.manual_seed Generator.get_state Generator.set_state",
