@@ -13,6 +13,7 @@ import paddle
 
 from ..errors import ArgumentError, ArgumentTypeError
 from ..layout import Layout
+from ..layout.parts import chunks_of
 from ..runtime import convert, memory, tensors
 from ..runtime.modes import eager_entry_point
 
@@ -137,12 +138,23 @@ def _cell(layout: Layout, position: _Position, dtype: np.dtype | None) -> _Cell:
         mesh.ranks_along(first, [axis for axis in range(len(mesh.shape)) if axis not in position])
     )
     box = layout.box(first)
-    size = " x ".join(map(str, box.shape)) or "scalar"
+    size, where = " x ".join(map(str, box.shape)) or "scalar", _name_indices(layout, first)
     if not box.size:
-        return _Cell([_name_ranks(holders), str(box), f"{size}, empty"])
+        return _Cell([_name_ranks(holders), where, f"{size}, empty"])
     size += "" if dtype is None else f", {_amount(box.size, dtype)}"
     # Steps of the golden angle keep neighbours' colours apart.
-    return _Cell([_name_ranks(holders), str(box), size], (210 + holders[0] * 137) % 360)
+    return _Cell([_name_ranks(holders), where, size], (210 + holders[0] * 137) % 360)
+
+
+def _name_indices(layout: Layout, rank: int) -> str:
+    """As a box, with a "+" between the chunks of a dim that has a split factor."""
+    boxes = [chunk.in_tensor for chunk in chunks_of(layout, rank)]
+    boxes = [box for box in boxes if box.size] or boxes[:1]
+    dims = []
+    for dim in range(len(layout.shape)):
+        runs = list(dict.fromkeys(f"{box.start[dim]}:{box.stop[dim]}" for box in boxes))
+        dims.append("+".join(runs if len(runs) <= _MAX_LISTED_RANKS else [*runs[:2], "...", runs[-1]]))
+    return f"[{', '.join(dims)}]"
 
 
 def _name_ranks(ranks: Sequence[int]) -> str:

@@ -10,6 +10,7 @@ import xxhash
 from .. import dtypes
 from ..comm import control
 from ..comm.agreement import digest
+from ..comm.transfer import redistribute
 from ..errors import ArgumentError, ArgumentTypeError, CheckpointError, kind_of
 from ..layout import Layout, Mesh
 from ..params import updates
@@ -188,9 +189,22 @@ def merge(inventories: Sequence[tuple[Sequence[int], Inventory]]) -> Inventory:
 
 
 def tensors_of(merged: Inventory) -> dict[str, tuple[np.dtype, Layout]]:
-    """The dtype and the layout of each tensor to write, with its Partial axes reduced."""
+    """The dtype and the layout of each tensor to write, which gives a rank one box. See `as_written`."""
+    return {key: (dtype, layout.without_factor) for key, (dtype, layout) in held_tensors_of(merged).items()}
+
+
+def held_tensors_of(merged: Inventory) -> dict[str, tuple[np.dtype, Layout]]:
+    """The dtype and the layout of each tensor, with its Partial axes reduced."""
     layouts = [_layout(described).reduced for described in merged["layouts"]]
     return {key: (dtypes.BY_NAME[name], layouts[number]) for key, (name, number) in merged["tensors"].items()}
+
+
+def as_written(tensor: Any) -> Any:
+    """A copy without the split factor, if the tensor has one. Its mesh calls this together, a tensor at a time."""
+    spec = tensors.spec_or_none(tensor)
+    if spec is None or spec.box is None or spec.layout.dealing is None:
+        return tensor
+    return redistribute(tensor, spec.layout, spec.layout.without_factor, memory.dtype_of(tensor))
 
 
 def _layout(described: Sequence[Any]) -> Layout:

@@ -13,6 +13,7 @@ from ..comm import control
 from ..comm.transfer import reduce_over
 from ..comm.transport import host_bytes
 from ..layout import Box, Layout
+from ..layout.parts import holders_of
 from ..runtime import memory, tensors, world
 from ..runtime.modes import eager_entry_point
 from ..storage import StoredTensor, flat_key
@@ -48,7 +49,7 @@ def export_live(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]
         combine=merge,
         hint=_HINT,
     )
-    described = inventory.tensors_of(merged)
+    described = inventory.held_tensors_of(merged)
     pieces = _Pieces({key: _held(key, entries.tensors[key]) for key in described if key in entries.tensors})
 
     def run() -> None:
@@ -158,8 +159,8 @@ class _Sharded(StoredTensor):
         return self._key
 
     def _read(self, box: Box, out: np.ndarray, verify: bool) -> None:
-        for overlap, rank in self._layout.overlaps(box):
+        for rank, (overlap, in_shard) in holders_of(self._layout, box):
             for part in overlap.chunks(TILE_BYTES // self.dtype.itemsize):
                 values = np.empty(part.shape, self.dtype)
-                self._pieces.read(rank, self._key, part.relative_to(self._layout.box(rank)), values)
+                self._pieces.read(rank, self._key, part.relative_to(overlap).placed_in(in_shard), values)
                 copy_cast(out[part.relative_to(box).view_index], values)

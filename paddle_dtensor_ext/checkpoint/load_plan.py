@@ -11,6 +11,7 @@ from .. import dtypes
 from ..errors import CheckpointError
 from ..fill import shards
 from ..layout import Box, Shape
+from ..layout.parts import held_order
 from ..params import masters, optimizers
 from ..runtime import memory, tensors, world
 from ..storage import StoredTensor, can_cast, near_keys
@@ -19,6 +20,7 @@ from ..storage.limits import MAX_LISTED, brief
 from ..storage.progress import progress
 from ..storage.tensors.base import ArrayTensor
 from ..storage.tensors.ranges import may_overflow, require_in_range
+from ..storage.tensors.reordered import Reordered
 from ..storage.tensors.scaled import ScaledTensor
 from . import rebuilding
 from .entries import Entries, Value
@@ -182,6 +184,9 @@ class LoadPlan:
                     f"{found[0]!r} and {other!r} are one tensor in the state, but are stored with different "
                     "values. Untie them, or leave one out of the source."
                 )
+        if spec and (dealing := spec.layout.dealing):
+            # In the order in which the ranks hold it, each shard is one box again.
+            stored = Reordered(stored, dealing.dim, held_order(spec.layout, dealing.dim))
         if spec is None or spec.identity is None:
             size = math.prod((spec and spec.local_shape) or shape)
             self._files.update(stored.files_unchecked(box) if size else ())

@@ -157,7 +157,7 @@ class SaveJob:
         """The values of this rank's pieces. Every rank must exhaust it, since Partials are reduced on the way."""
         pieces: dict[str, WriteItem] = {piece.key: piece for piece in self._pieces}
         for key in self._plan.order:
-            tensor, piece = self._tensors.get(key), pieces.get(key)
+            tensor, piece = inventory.as_written(self._tensors.get(key)), pieces.get(key)
             spec = tensors.spec_or_none(tensor)
             if spec is None:
                 yield from memory.runs_of(tensor, piece.box) if piece else ()

@@ -70,7 +70,7 @@ class SharedReads:
             layout = read.spec.layout if read.spec else None
             if layout is None or layout.partials:
                 batches[layout, read.key in own_keys].append(_Task(read, read.box, None))
-            elif _is_aligned(read.stored, layout):
+            elif not layout.dealing and _is_aligned(read.stored, layout):
                 batches[layout.mesh, layout.shard_axes].append(_Task(read, read.box, None))
             else:
                 batches[layout.mesh, None].append(_Task(read, Box.whole(layout.shape), layout))

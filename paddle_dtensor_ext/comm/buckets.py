@@ -42,7 +42,7 @@ def _kind_of(source: Layout, target: Layout) -> str | None:
     if target.matches(source.reduced):
         return "all_reduce"
     (axis, *others), placement = source.partials, target.placements[next(iter(source.partials))]
-    if others or not isinstance(placement, Shard) or source.dim_axes[placement.dim]:
+    if others or not isinstance(placement, Shard) or source.dim_axes[placement.dim] or placement.factor > 1:
         return None
     return "reduce_scatter" if target.matches(source.replacing([axis], placement)) else None
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from ..layout import REPLICATE, Layout, Mesh, Partial, Shard, plan_transfer
+from ..layout import REPLICATE, Layout, Mesh, Partial, Shard
+from ..layout.parts import plan_rounds
 from ..layout.transfer import kept_partial_axes
 from ..runtime import convert, devices, memory, tensors, world
 from . import control, trace
@@ -95,7 +96,7 @@ def _reduce(local: paddle.Tensor, source: Layout, target: Layout) -> tuple[paddl
     reductions = {axis: partial.op for axis, partial in source.partials.items() if axis not in kept}
     # Axes of one dim must be scattered from the outermost in.
     for dim, axes in enumerate(target.dim_axes if mesh.same_grid(target.mesh) else ()):
-        for depth, axis in enumerate(axes):
+        for depth, axis in enumerate(() if source.dealing and source.dealing.dim == dim else axes):
             if axis in reductions and source.dim_axes[dim] == axes[:depth]:
                 sizes = source.rule.sizes(memory.shape_of(local)[dim], [mesh.shape[axis]])
                 line, op = mesh.ranks_along(rank, [axis]), reductions.pop(axis)
@@ -115,7 +116,7 @@ def _sharded_along(layout: Layout, dim: int, axes: tuple[int, ...]) -> Layout:
 
 def _by_collective(local: paddle.Tensor, source: Layout, target: Layout) -> paddle.Tensor | None:
     """The result of one all-gather or all-to-all, where the layouts differ by just that."""
-    if not source.mesh.same_grid(target.mesh):
+    if not source.mesh.same_grid(target.mesh) or source.dealing != target.dealing:
         return None
     changed = [axis for axis, p in enumerate(source.placements) if p != target.placements[axis]]
     before, after = source.placements[changed[0]], target.placements[changed[0]]
@@ -141,14 +142,15 @@ def move_boxes(
 ) -> paddle.Tensor | None:
     """`transfer` by sends and receives alone, which serve any boxes."""
     rank = world.rank()
-    plan = plan_transfer(source, target, rank)
+    rounds = plan_rounds(source, target, rank)
     if out is None and rank in target.mesh:
         device = devices.device_of(local) if rank in source.mesh else devices.current()
         out = memory.allocate(target.box(rank).shape, dtype, device)
-    if out is not None and plan.fill is not None:
-        memory.fill(out, plan.fill)
+    if out is not None and rounds[0].fill is not None:
+        memory.fill(out, rounds[0].fill)
     into = local if out is None else out
-    current_transport().move(local, plan.sends, into, plan.receives, ranks_of(source.mesh, target.mesh))
+    for plan in rounds:
+        current_transport().move(local, plan.sends, into, plan.receives, ranks_of(source.mesh, target.mesh))
     return out
 
 

@@ -18,19 +18,24 @@ def from_callback(
     callback: Callable[[tuple[slice, ...]], Any], layout: Layout, dtype: np.dtype | None
 ) -> paddle.Tensor:
     spec = tensors.spec_for(layout)
-    box = spec.box
-    if box is None:
+    if spec.box is None:
         return spec.unallocated(convert.as_dtype(paddle.get_default_dtype()) if dtype is None else dtype)
     result: Any = None
 
     def make_shard() -> str:
         nonlocal result
-        piece = _as_piece(callback(box.slices), box)
-        found = memory.dtype_of_values(piece)
-        if dtype is not None and found != dtype:
-            raise LayoutError(f"the callback returned {found}, but dtype is {dtype}. Cast it with astype.")
-        result = spec.allocate(found, devices.device_of(piece) if isinstance(piece, paddle.Tensor) else None)
-        shards.fill(result, spec, piece, is_piece=True)
+        wanted = dtype
+        for chunk in spec.chunks:
+            piece = _as_piece(callback(chunk.in_tensor.slices), chunk.in_tensor)
+            found = memory.dtype_of_values(piece)
+            if wanted is not None and found != wanted:
+                raise LayoutError(
+                    f"the callback returned {found}, but dtype is {wanted}. Cast it with astype."
+                )
+            if result is None:
+                device = devices.device_of(piece) if isinstance(piece, paddle.Tensor) else None
+                result, wanted = spec.allocate(found, device), found
+            shards.fill_chunk(result, spec, chunk._replace(in_tensor=Box.whole(chunk.in_tensor.shape)), piece)
         return found.name
 
     def require_one_dtype(names: list[str]) -> None:

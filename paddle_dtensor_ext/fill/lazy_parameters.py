@@ -6,6 +6,7 @@ import paddle
 from ..comm import control
 from ..comm.agreement import digest
 from ..layout import Box, Mesh
+from ..layout.parts import Chunk
 from ..params import lazy, masters
 from ..runtime import convert, devices, memory, tensors
 from ..runtime.modes import eager_entry_point
@@ -40,7 +41,8 @@ def fill(parameter: paddle.Tensor, initial: Initial, key: int) -> None:
         values = _from_lowest_rank(initializers.run_whole(values, parameter, key), spec.layout.mesh)
     shards.overwrite(parameter, spec, values, key)
     if spec.box is not None:
-        _zero_row(parameter, spec.box, lazy.padding_row_of(parameter))
+        for chunk in spec.chunks:
+            _zero_row(parameter, chunk, lazy.padding_row_of(parameter))
         masters.sync(parameter)
 
 
@@ -53,8 +55,9 @@ def _from_lowest_rank(whole: paddle.Tensor, mesh: Mesh) -> paddle.Tensor:
     return whole if is_alike else tensors.wrap(whole, convert.on_one_rank(whole.shape, ranks[0]))
 
 
-def _zero_row(local: paddle.Tensor, box: Box, row: int | None) -> None:
+def _zero_row(local: paddle.Tensor, chunk: Chunk, row: int | None) -> None:
+    box = chunk.in_tensor
     if row is not None and box.size and box.start[0] <= row < box.stop[0]:
-        part = box.with_range(0, row, row + 1).relative_to(box)
+        part = box.with_range(0, row, row + 1).relative_to(box).placed_in(chunk.in_shard)
         zeros = memory.fill(memory.allocate(part.shape, memory.dtype_of(local), devices.HOST), 0)
         memory.copy_box(local, part, zeros, Box.whole(part.shape))

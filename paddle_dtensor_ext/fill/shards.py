@@ -9,6 +9,7 @@ import paddle
 from ..comm.agreement import Piece, check_replicas
 from ..errors import ArgumentTypeError
 from ..layout import Box, Layout
+from ..layout.parts import Chunk
 from ..params.masters import part_for
 from ..runtime import convert, memory, tensors, world
 from ..runtime.devices import Device
@@ -17,6 +18,7 @@ from . import kernels, keys
 from .formulas import Formula
 
 # The global values: a formula, an array, a dense tensor, a DistTensor, or a function `read(box, out)`.
+# The function's boxes are counted as the layout counts them, which matters under a split factor.
 Values: TypeAlias = Formula | np.ndarray | paddle.Tensor | Callable[[Box, np.ndarray], object]
 
 
@@ -68,17 +70,15 @@ def overwrite(tensor: paddle.Tensor, spec: ShardSpec | None, values: Values, key
         fill(local, spec, values, key)
 
 
-def fill(
-    local: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int = 0, *, is_piece: bool = False
-) -> None:
+def fill(local: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int = 0) -> None:
     """Put this rank's box of `values` into `local`, casting if need be. Without `spec`, the box is the whole.
 
-    With `is_piece`, `values` holds just that box. A DistTensor is resharded, so all ranks of its mesh call this.
+    A DistTensor is resharded, so all ranks of its mesh call this.
     """
     if spec is not None:
         spec.check_piece(local)
     whole = Box.whole(memory.shape_of(local))
-    box = whole if spec is None or spec.box is None or is_piece else spec.box
+    box = whole if spec is None or spec.box is None else spec.box
     if spec is not None and tensors.is_dist(values):
         if part := part_for(values, spec.layout):
             memory.copy_box(local, whole, *part)
@@ -86,6 +86,9 @@ def fill(
     if spec is not None and spec.identity is not None:
         # Along a Partial sum or product, all ranks but one stay neutral.
         memory.fill(local, spec.identity)
+    elif spec is not None and spec.layout.dealing and not callable(values):
+        for chunk in spec.chunks:
+            fill_chunk(local, spec, chunk, values, key)
     elif isinstance(values, Formula):
         kernels.fill_box(local, spec.layout.shape if spec else whole.shape, box, values, key)
     elif isinstance(values, np.ndarray):
@@ -94,8 +97,27 @@ def fill(
         memory.copy_box(local, whole, values, box)
     else:
         memory.write(local, lambda part, out: values(part.placed_in(box), out))
-    is_given = isinstance(values, np.ndarray | paddle.Tensor) and not is_piece
+    is_given = isinstance(values, np.ndarray | paddle.Tensor)
     if spec is not None and is_given and world.checks_replicas(None):
         remedy = "Pass the same value on every rank; if it is random, seed the ranks alike."
         piece = Piece("the value", local, spec.layout.placements)
         check_replicas(spec.layout.mesh, [piece], "copying a value in", remedy)
+
+
+def fill_chunk(local: paddle.Tensor, spec: ShardSpec, chunk: Chunk, values: Any, key: int = 0) -> None:
+    """Put the box `chunk.in_tensor` of a formula, an array or a dense tensor in its place in the shard."""
+    if spec.identity is not None:
+        memory.fill(local, spec.identity)
+    elif isinstance(values, Formula):
+        dtype = memory.dtype_of(local)
+        values.check(dtype)
+        # The kernels fill contiguous memory, and a chunk has gaps unless its dim is the first.
+        for box in chunk.in_tensor.chunks(memory.STAGING_BYTES // dtype.itemsize):
+            place = box.relative_to(chunk.in_tensor).placed_in(chunk.in_shard)
+            staging = memory.allocate_like(local, box.shape)
+            kernels.fill_box(staging, spec.layout.shape, box, values, key)
+            memory.copy_box(local, place, staging, Box.whole(box.shape))
+    elif isinstance(values, paddle.Tensor):
+        memory.copy_box(local, chunk.in_shard, values, chunk.in_tensor)
+    elif chunk.in_shard.size:
+        memory.write_box(local, chunk.in_shard, values[chunk.in_tensor.view_index])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,16 +12,38 @@ from typing import NamedTuple
 from ..errors import LayoutError
 from .box import Box, Shape
 from .mesh import Mesh
-from .placement import Partial, Placement, Placements, Replicate, normalize, splitting_axes, without_partials
-from .split import SplitRule
+from .placement import (
+    Partial,
+    Placement,
+    Placements,
+    Replicate,
+    Shard,
+    factor_of,
+    normalize,
+    splitting_axes,
+    without_partials,
+)
+from .split import SplitRule, dealt_before
 
 # One stretch of a tensor dim: its start, its stop, and the coordinates of its holders on the splitting axes.
 _Stretch = tuple[int, int, Shape]
 
 
+class Dealing(NamedTuple):
+    """The dim that has a split factor, with the size and the factor of each axis that splits it."""
+
+    dim: int
+    axes: tuple[tuple[int, int], ...]
+
+
 @dataclass(frozen=True)
 class Layout:
-    """Build one with `Layout.of`, which checks and normalizes its arguments."""
+    """Build one with `Layout.of`, which checks and normalizes its arguments.
+
+    Along a dim with a split factor, boxes count the elements in the order in which the ranks hold them. So a
+    rank has one box in any layout, and boxes of layouts with an equal `dealing` compare as usual. Whatever needs
+    the tensor's own indices gets them from `parts.py`.
+    """
 
     shape: Shape
     mesh: Mesh
@@ -64,6 +87,24 @@ class Layout:
         return {axis: p for axis, p in enumerate(self.placements) if isinstance(p, Partial)}
 
     @functools.cached_property
+    def dealing(self) -> Dealing | None:
+        for placement in self.placements:
+            if isinstance(placement, Shard) and placement.factor > 1:
+                axes = self.dim_axes[placement.dim]
+                return Dealing(
+                    placement.dim, tuple((self.mesh.shape[a], factor_of(self.placements[a])) for a in axes)
+                )
+        return None
+
+    @functools.cached_property
+    def without_factor(self) -> Layout:
+        if self.dealing is None:
+            return self
+        return self.with_placements(
+            [Shard(p.dim, p.order) if isinstance(p, Shard) else p for p in self.placements]
+        )
+
+    @functools.cached_property
     def reduced(self) -> Layout:
         """This layout with Replicate for every Partial. A tensor's gradient has this layout."""
         placements = without_partials(self.placements)
@@ -92,7 +133,7 @@ class Layout:
     def includes(self, other: Layout) -> bool:
         """Whether `other` only splits further what is whole here, so that every rank has its part of it."""
         return (
-            (self.mesh, self.rule) == (other.mesh, other.rule)
+            (self.mesh, self.rule, self.dealing) == (other.mesh, other.rule, other.dealing)
             and not (self.partials or other.partials)
             and all(axes in ((), others) for axes, others in zip(self.dim_axes, other.dim_axes, strict=True))
         )
@@ -104,7 +145,7 @@ class Layout:
         for length, axes in zip(self.shape, self.dim_axes, strict=True):
             start, stop = 0, length
             for axis in axes:
-                start, stop = self._part(start, stop, axis, coordinates[axis])
+                start, stop = self.cut(start, stop, axis, coordinates[axis])
             starts.append(start)
             stops.append(stop)
         return Box(tuple(starts), tuple(stops))
@@ -114,6 +155,11 @@ class Layout:
 
     def sizes(self, dim: int) -> list[int]:
         """The sizes of the pieces of tensor dim `dim`, in order."""
+        if self.dealing and self.dealing.dim == dim:
+            parts = [(0, self.shape[dim])]
+            for axis in self.dim_axes[dim]:
+                parts = [self.cut(*part, axis, at) for part in parts for at in range(self.mesh.shape[axis])]
+            return [stop - start for start, stop in parts]
         return self.rule.sizes(self.shape[dim], [self.mesh.shape[axis] for axis in self.dim_axes[dim]])
 
     def identity_held_by(self, rank: int) -> int | None:
@@ -143,9 +189,20 @@ class Layout:
             piece = Box(tuple(s[0] for s in stretches), tuple(s[1] for s in stretches))
             yield piece, self.mesh.rank_at(coordinates)
 
-    def _part(self, start: int, stop: int, axis: int, index: int) -> tuple[int, int]:
+    def cut(self, start: int, stop: int, axis: int, index: int) -> tuple[int, int]:
+        """What the rank at `index` on a splitting axis gets of [start, stop)."""
         length, parts = stop - start, self.mesh.shape[axis]
+        if self.dealing and (factor := factor_of(self.placements[axis])) > 1:
+            low, high = (dealt_before(length, parts, factor, at) for at in (index, index + 1))
+            return start + low, start + high
         return start + self.rule.edge(length, parts, index), start + self.rule.edge(length, parts, index + 1)
+
+    def _holder(self, start: int, stop: int, axis: int, position: int) -> int:
+        """The inverse of `cut`."""
+        parts = self.mesh.shape[axis]
+        if factor_of(self.placements[axis]) == 1:
+            return self.rule.part_at(stop - start, parts, position - start)
+        return bisect.bisect_right(range(parts), position, key=lambda at: self.cut(start, stop, axis, at)[1])
 
     def _stretches(
         self, start: int, stop: int, axes: Sequence[int], low: int, high: int
@@ -155,12 +212,9 @@ class Layout:
         if not axes:
             yield low, high, ()
             return
-        first, last = (
-            self.rule.part_at(stop - start, self.mesh.shape[axes[0]], position - start)
-            for position in (low, high - 1)
-        )
+        first, last = (self._holder(start, stop, axes[0], position) for position in (low, high - 1))
         for index in range(first, last + 1):
-            part = self._part(start, stop, axes[0], index)
+            part = self.cut(start, stop, axes[0], index)
             for inner_start, inner_stop, indices in self._stretches(*part, axes[1:], low, high):
                 yield inner_start, inner_stop, (index, *indices)
 

@@ -11,13 +11,19 @@ from .mesh import Mesh
 
 @dataclass(frozen=True)
 class Shard:
-    """The axis splits tensor dim `dim`. Of several axes on one dim, the lowest `order` splits first."""
+    """The axis splits tensor dim `dim`. Of several axes on one dim, the lowest `order` splits first.
+
+    With a `factor` of k it cuts k chunks for each rank, and deals them out in turn. See `parts.py`.
+    """
 
     dim: int
     order: int = 0
+    factor: int = 1
 
     def __repr__(self) -> str:
-        return f"Shard({self.dim}, shard_order={self.order})" if self.order else f"Shard({self.dim})"
+        order = f", shard_order={self.order}" if self.order else ""
+        factor = f", split_factor={self.factor}" if self.factor != 1 else ""
+        return f"Shard({self.dim}{order}{factor})"
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,10 @@ def is_sharded(placements: Sequence[Placement]) -> bool:
     return any(isinstance(placement, Shard) for placement in placements)
 
 
+def factor_of(placement: Placement) -> int:
+    return placement.factor if isinstance(placement, Shard) else 1
+
+
 def without_partials(placements: Sequence[Placement]) -> Placements:
     return tuple(REPLICATE if isinstance(placement, Partial) else placement for placement in placements)
 
@@ -90,12 +100,22 @@ def normalize(placements: Sequence[Placement], mesh: Mesh, ndim: int) -> Placeme
                     f"{placement} on {mesh.describe_axes([axis])} names a dim that a {ndim}-d tensor lacks. "
                     f"{remedy}."
                 )
-            result[axis] = Shard(placement.dim % ndim, placement.order)
+            result[axis] = Shard(placement.dim % ndim, placement.order, placement.factor)
     for dim in {placement.dim for placement in result if isinstance(placement, Shard)}:
         axes = splitting_axes(result, dim)
         in_mesh_order = list(axes) == sorted(axes)
         for order, axis in enumerate(axes):
-            result[axis] = Shard(dim, 0 if in_mesh_order else order)
+            result[axis] = Shard(dim, 0 if in_mesh_order else order, factor_of(result[axis]))
+            if factor_of(result[axis]) > 1 and not in_mesh_order:
+                raise LayoutError(
+                    f"{list(placements)} has a split_factor and a shard_order on one dim, which Paddle cannot "
+                    "label. Leave the order out, and arrange the mesh's axes in that order."
+                )
+    if sum(factor_of(placement) > 1 for placement in result) > 1:
+        raise LayoutError(
+            f"{list(placements)} has a split_factor on several mesh axes, and Paddle can label only one. "
+            "Keep it on the axis that splits the fused dim."
+        )
     partials = {placement for placement in result if isinstance(placement, Partial)}
     if len(partials) > 1 and not all(partial.is_linear for partial in partials):
         raise LayoutError(

@@ -35,3 +35,15 @@ class SplitRule(enum.Enum):
                 for index in range(count)
             ]
         return sizes
+
+
+def chunk_size(length: int, ranks: int, factor: int) -> int:
+    """Of the chunks that an axis with a split factor deals out. The last ones may be short or empty."""
+    return -(-length // (ranks * factor))
+
+
+def dealt_before(length: int, ranks: int, factor: int, index: int) -> int:
+    """How many elements such an axis gives to the ranks before `index`."""
+    chunk = chunk_size(length, ranks, factor)
+    turns, rest = divmod(length, max(chunk * ranks, 1))
+    return turns * chunk * index + min(rest, chunk * index)

@@ -18,6 +18,7 @@ from ..errors import SetupError
 from ..fill import draws
 from ..layout import Mesh
 from ..layout.rules import Operand, Rule, catalog
+from ..layout.rules.rule import in_runs
 from ..runtime import convert, hooks, memory, modes, native, tensors, version
 from ..runtime.patcher import Patcher
 from . import weights, writing
@@ -69,7 +70,7 @@ def operator(rule: Callable[..., Rule | None]) -> Callable[[Any], Callable[..., 
     """Make an operator of a function of a Site and pieces."""
 
     def register(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        vars(kernel).update(rule=rule, takes_site=True)
+        vars(kernel).update(rule=functools.partial(in_runs, rule), takes_site=True)
         return lambda *args: native.load().pass_gate(kernel, args, {})
 
     return register

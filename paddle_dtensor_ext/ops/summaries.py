@@ -17,13 +17,15 @@ from .gate import decomposes, operator
 from .routes import Site
 
 
-def _summary_rule(x: Operand, dim: int, *_: Any) -> Rule:
-    return Rule({x: labels_of(x)}, [labels_of(x, [dim])], reduces_at_once=True)
+def _summary_rule(
+    x: Operand, dim: int, size: int, width: int, summarize: Any, uses_start: bool = True
+) -> Rule:
+    return Rule({x: labels_of(x)}, [labels_of(x, [dim])], reduces_at_once=True, needs_runs=uses_start)
 
 
 @operator(_summary_rule)
 def summaries(
-    site: Site, x: paddle.Tensor, dim: int, size: int, width: int, summarize: Callable[..., Any]
+    site: Site, x: paddle.Tensor, dim: int, size: int, width: int, summarize: Callable[..., Any], *_: bool
 ) -> Any:
     """What `summarize(piece, start, count)` gives for each piece of `dim`, side by side along that dim.
 
@@ -64,7 +66,9 @@ def in_stages(
     if whole := [dim for dim in dims if dim not in split]:
         x = reduce(x, whole)
     for dim in split:
-        (found,) = summaries(x, dim, x.shape[dim], 1, lambda piece, *_, dim=dim: [reduce(piece, [dim])])
+        (found,) = summaries(
+            x, dim, x.shape[dim], 1, lambda piece, *_, dim=dim: [reduce(piece, [dim])], False
+        )
         x = reduce(found, [dim])
     return x if keepdim else _without(x, dims)
 

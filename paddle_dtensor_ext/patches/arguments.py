@@ -21,6 +21,4 @@ def can_place(placements: Any) -> bool:
     shards = (
         [p for p in placements if isinstance(p, core.Shard)] if isinstance(placements, list | tuple) else []
     )
-    if version.HAS_NESTED_SHARDS:
-        return all(shard.get_split_factor() == 1 for shard in shards)
-    return len({shard.get_dim() for shard in shards}) == len(shards)
+    return version.HAS_NESTED_SHARDS or len({shard.get_dim() for shard in shards}) == len(shards)

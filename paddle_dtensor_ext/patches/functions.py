@@ -19,6 +19,7 @@ from ..runtime import convert, hooks, memory, tensors, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
 from ..runtime.tensors import supported_spec
+from ..static.values import refuse_factor
 from .arguments import can_place, trimmed
 
 
@@ -45,6 +46,7 @@ def shard_tensor(
     place: Any = None,
     stop_gradient: bool | None = None,
 ) -> Any:
+    _refuse_static_factor(placements)
     is_foreign = isinstance(data, paddle.Tensor) and not (tensors.is_dense(data) or supported_spec(data))
     if not paddle.in_dynamic_mode() or is_foreign or not can_place(placements):
         given = {} if stop_gradient is None else {"stop_gradient": stop_gradient}
@@ -58,11 +60,18 @@ def shard_tensor(
 
 
 def reshard(stock: Any, dist_tensor: Any, mesh: Any, placements: Any) -> Any:
+    _refuse_static_factor(placements)
     # With that flag Paddle reads a change of mesh as a reshape of it.
     is_ours = paddle.in_dynamic_mode() and os.getenv("FLAGS_enable_moe_utils") != "true"  # noqa: SIM112
     if not (is_ours and supported_spec(dist_tensor) and can_place(placements)):
         return stock(dist_tensor, mesh, placements)
     return ours.reshard(dist_tensor, mesh, trimmed(placements, mesh))
+
+
+def _refuse_static_factor(placements: Any) -> None:
+    """Paddle would drop it from the label without a word."""
+    if not paddle.in_dynamic_mode() and isinstance(placements, list | tuple):
+        refuse_factor(convert.as_placements([p for p in placements if isinstance(p, core.Shard)]))
 
 
 def dtensor_from_fn(stock: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:

@@ -30,8 +30,8 @@ _LEGACY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16"
     "fp8_e5m2": "float8_e5m2",
 }
 
-# csrc/bindings/dist_tensor.cc has the same codes.
-_REPLICATE, _SHARD, _PARTIAL, _STRIDED_SHARD = range(4)
+# csrc/bindings/layouts.h has the same codes. Any higher kind is a Shard's split factor plus one.
+_REPLICATE, _SHARD, _PARTIAL = range(3)
 _CODES: dict[Placement, tuple[int, int, int]] = {REPLICATE: (_REPLICATE, 0, 0)}
 _CODES |= {Partial(op): (_PARTIAL, code, 0) for code, op in enumerate(REDUCTIONS)}
 _BY_CODE = {code: placement for placement, code in _CODES.items()}
@@ -60,22 +60,17 @@ def as_placement(placement: Any) -> Placement:
     if isinstance(placement, core.Replicate):
         return REPLICATE
     if isinstance(placement, core.Shard):
-        if not version.HAS_NESTED_SHARDS:
+        if not version.HAS_SPLIT_FACTOR:
             return _shard(placement.get_dim())
-        if placement.get_split_factor() != 1:
-            raise _split_factor_error()
-        return _shard(placement.get_dim(), placement.get_co_shard_order())
+        if (factor := placement.get_split_factor()) < 1:
+            raise LayoutError(
+                f"the split_factor is {factor}. Pass how many parts the dim is fused from, such as 3 for QKV."
+            )
+        return _shard(placement.get_dim(), placement.get_co_shard_order(), factor)
     if isinstance(placement, core.Partial):
         return _PARTIALS[str(placement)]
     raise ArgumentTypeError(
         f"{placement!r} is not a placement. Use paddle.distributed's Shard(dim), Replicate() or Partial()."
-    )
-
-
-def _split_factor_error() -> UnsupportedError:
-    return UnsupportedError(
-        "a Shard with a split_factor gives a rank several boxes, which is not supported. "
-        "Reshape so that the factor is a dim of its own, and shard the dim after it."
     )
 
 
@@ -184,6 +179,8 @@ def to_paddle_placements(placements: Sequence[Placement]) -> list[Any]:
             return dist.Partial(core.ReduceType(REDUCTIONS.index(placement.op)))
         if not isinstance(placement, Shard):
             return dist.Replicate()
+        if placement.factor > 1:
+            return dist.Shard(placement.dim, split_factor=placement.factor)
         return (
             dist.Shard(placement.dim, shard_order=placement.order)
             if placement.order
@@ -195,13 +192,16 @@ def to_paddle_placements(placements: Sequence[Placement]) -> list[Any]:
 
 def encode(placements: Placements) -> list[tuple[int, int, int]]:
     """Placements as plain integers, for the native module and for other ranks."""
-    return [(_SHARD, p.dim, p.order) if isinstance(p, Shard) else _CODES[p] for p in placements]
+    return [
+        (p.factor + 1 if p.factor > 1 else _SHARD, p.dim, p.order) if isinstance(p, Shard) else _CODES[p]
+        for p in placements
+    ]
 
 
 def decode(codes: Sequence[Sequence[int]]) -> Placements:
-    if any(kind == _STRIDED_SHARD for kind, _, _ in codes):
-        raise _split_factor_error()
     return tuple(
-        Shard(value, order) if kind == _SHARD else _BY_CODE[kind, value, order]
+        _BY_CODE[kind, value, order]
+        if kind in (_REPLICATE, _PARTIAL)
+        else Shard(value, order, max(kind - 1, 1))
         for kind, value, order in codes
     )

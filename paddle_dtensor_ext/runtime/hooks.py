@@ -65,6 +65,11 @@ STOCK_COLLECTIVES = Hook(
     "local_map cannot derive a gradient through Paddle's own collectives, so it counts them.",
 )
 LAZY_STAGE_3 = Hook(When.NEED, "ShardingStage3._shard_parameter", "It crashes on a parameter with no data.")
+SPLIT_FACTORS = Hook(
+    When.NEED,
+    "ElementwiseBinaryInferSpmd CastInferSpmd",
+    "In C++: the sum or the cast of gradients would lose their split_factor, and so shuffle them.",
+)
 STEPS = Hook(
     When.NEED,
     "call_vjp is_inplace_net _complete_grad_op_chunk_id _get_pir_program_and_executor "
@@ -107,6 +112,11 @@ SCALER = Hook(
     When.FIRST_USE,
     "AmpScaler._unscale AmpScaler._update AmpScaler.minimize GradScaler.step",
     "All ranks must skip a step together. With NumPy 2.4, lowering the scale raises.",
+)
+FUSED_STATE = Hook(
+    When.FIRST_USE,
+    "save_state_dict load_state_dict",
+    "They take a shard with a split_factor for one box, and so shuffle its values.",
 )
 DRAWS = Hook(
     When.FIRST_USE,

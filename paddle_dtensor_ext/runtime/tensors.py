@@ -11,7 +11,8 @@ from paddle.base.framework import EagerParamBase
 
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError, UnsupportedError, kind_of
 from ..layout import Box, Layout, Mesh, Placements, Shape, Shard
-from . import convert, devices, memory, native, version, world
+from ..layout.parts import Chunk, chunks_of
+from . import convert, devices, memory, native, split_factors, version, world
 from .devices import Device
 
 _MAX_SPECS = 4096
@@ -26,6 +27,8 @@ class ShardSpec:
     def __init__(self, layout: Layout) -> None:
         rank, mesh = world.rank(), layout.mesh
         self.layout = layout
+        if layout.dealing:
+            split_factors.keep_for(self)
         self.box: Box | None = layout.box(rank) if rank in mesh else None
         # What this rank holds in place of the value, on a Partial axis.
         self.identity = None if self.box is None else layout.identity_held_by(rank)
@@ -43,6 +46,11 @@ class ShardSpec:
     @functools.cached_property
     def of_gradient(self) -> "ShardSpec":
         return spec_for(self.layout.reduced)
+
+    @functools.cached_property
+    def chunks(self) -> list[Chunk]:
+        """Where the shard's elements lie in the tensor, which `box` does not tell under a split factor."""
+        return [] if self.box is None else chunks_of(self.layout, world.rank())
 
     def wrap(self, local: paddle.Tensor) -> paddle.Tensor:
         """A DistTensor that aliases `local`; a strided one is copied, as stock operators misread it."""

@@ -21,6 +21,7 @@ TESTED = ("2.6.2", "3.0.0", "3.2.2", "3.3.1")
 
 SPLIT_RULE = SplitRule.CEIL if NUMBERS >= (3, 0, 0) else SplitRule.BALANCED
 HAS_NESTED_SHARDS = NUMBERS >= (3, 2, 0)
+HAS_SPLIT_FACTOR = NUMBERS >= (3, 2, 0)
 HAS_SHARDED_NORM = NUMBERS >= (3, 0, 0)
 HAS_DISTRIBUTED_PIR = NUMBERS >= (3, 0, 0)
 # Whether its operators can be relied on to take tensors with a dim of size 0.

@@ -105,6 +105,7 @@ def _create(
     *args: Any,
     **kwargs: Any,
 ) -> None:
+    values.refuse_fused_tensors([*layer.parameters(), *layer.buffers()])
     if not paddle.framework.use_pir_api():
         stock(self, layer, loader, loss, optimizer, *args, **kwargs)
         return

@@ -4,7 +4,7 @@ A layout here may have -1 for a dim whose size is known only when the program ru
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from paddle.base.libpaddle import pir
 
 from ..errors import ArgumentTypeError, LayoutError, UnsupportedError
 from ..layout import REPLICATE, Box, Layout, Mesh, Placements, Shape, Shard
+from ..layout.placement import factor_of
 from ..runtime import convert, devices, memory, tensors, version, world
 from . import programs
 
@@ -29,6 +30,7 @@ def is_value(item: Any) -> bool:
 def captured(item: Any) -> Any:
     """Under `to_static`, a concrete tensor as the parameter that stands for it. Anything else as it is."""
     if isinstance(item, paddle.Tensor) and programs.is_converting():
+        refuse_fused_tensors([item])
         return paddle.pir.core._convert_into_value(item)
     return item
 
@@ -37,7 +39,23 @@ def dtype_of(value: Value) -> np.dtype:
     return convert.as_dtype(value.dtype)
 
 
+def refuse_fused_tensors(items: Iterable[Any]) -> None:
+    """For concrete tensors that are about to enter a program, whose labels would drop the factor."""
+    for item in items:
+        if spec := tensors.spec_or_none(item):
+            refuse_factor(spec.layout.placements, f"{item.name!r} is placed ")
+
+
+def refuse_factor(placements: Placements, subject: str = "the placements are ") -> None:
+    if any(factor_of(placement) > 1 for placement in placements):
+        raise UnsupportedError(
+            f"{subject}{list(placements)}, but Paddle's static passes ignore a split_factor. Use dygraph mode; or a "
+            "plain Shard, which a checkpoint of this tensor loads into; or give the parts a dim of their own."
+        )
+
+
 def static_layout(shape: Sequence[int], mesh: Mesh, placements: Placements) -> Layout:
+    refuse_factor(placements)
     known = convert.layout_from(tuple(max(size, 0) for size in shape), mesh, placements)
     if any(len(axes) > 1 for axes in known.dim_axes):
         raise UnsupportedError(

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-from support import P, R, S, local, mesh_from, whole
+from support import local, mesh_from, read_placements, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version, world
@@ -88,9 +88,21 @@ def sample_layouts(call, sample, grids=GRIDS, nests=version.HAS_NESTED_SHARDS):
     return grid, layouts
 
 
+def with_factors(call, sample, layouts):
+    """In each operand that is split, one axis gets a split factor: mostly the same in all, so that they agree."""
+    random = np.random.default_rng([zlib.crc32(call.encode()), sample, 1])
+    usual, changed = random.choice([2, 2, 3]), {}
+    for name, text in layouts.items():
+        words = (text or "").split()
+        if axes := [axis for axis, word in enumerate(words) if word[0] == "S"]:
+            words[random.choice(axes)] += f"/{usual if random.random() < 0.8 else random.integers(1, 5)}"
+        changed[name] = text and " ".join(words)
+    return changed
+
+
 def distribute(array, mesh, words):
     """A Partial's addends all differ from zero, so that an operator that takes one for the sum is found out."""
-    placements = [{"R": R, "P": P}[word]() if word in "RP" else S(int(word[1])) for word in words.split()]
+    placements = read_placements(words)
     tensor = dtx.shard_tensor(array, mesh, placements)
     if world.rank() in mesh.process_ids:
         position = np.argwhere(np.asarray(mesh.mesh) == world.rank())[0]
@@ -161,8 +173,12 @@ def dense_abilities(call):
     return False, False
 
 
-def check(call, sample, with_gradients):
+def check(call, sample, with_gradients, has_factors=False):
     grid, layouts = sample_layouts(call, sample)
+    check_on(call, grid, with_factors(call, sample, layouts) if has_factors else layouts, with_gradients)
+
+
+def check_on(call, grid, layouts, with_gradients):
     mesh = mesh_from(grid)
     if world.rank() not in mesh.process_ids:
         return

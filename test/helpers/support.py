@@ -21,9 +21,14 @@ def P(op="sum"):
     return dist.Partial(getattr(dist.ReduceType, f"kRed{op.capitalize()}"))
 
 
+def _read_shard(text):
+    dim, _, factor = text.partition("/")
+    return S(int(dim), split_factor=int(factor)) if factor else S(int(dim))
+
+
 def read_placements(text):
-    """From text such as "S0 R Pavg", which names a case and can travel to a rank."""
-    makers = {"S": lambda dim: S(int(dim)), "R": lambda _: R(), "P": lambda op: P(op or "sum")}
+    """From text such as "S0 R Pavg", which names a case and can travel to a rank. "S1/3" has a split factor."""
+    makers = {"S": _read_shard, "R": lambda _: R(), "P": lambda op: P(op or "sum")}
     return [makers[word[0]](word[1:]) for word in text.split()]
 
 

@@ -13,16 +13,22 @@ namespace pd = phi::distributed;
 // runtime/convert.py writes and reads the same codes.
 enum PlacementKind : int64_t { kReplicate, kShard, kPartial, kStridedShard };
 // The kind; the dim or the reduction; the order among the axes that split one dim.
+// From kStridedShard on, the kind is a Shard's split factor plus one.
 using PlacementCode = std::tuple<int64_t, int64_t, int64_t>;
 
 inline std::shared_ptr<pd::Placement> Decode(const PlacementCode& code) {
   const auto& [kind, value, order] = code;
   if (kind == kPartial) return std::make_shared<pd::Partial>(static_cast<phi::ReduceType>(value));
-  if (kind != kShard) return std::make_shared<pd::Replicate>();
+  if (kind == kReplicate) return std::make_shared<pd::Replicate>();
 #if DTX_PADDLE_VERSION >= 30200
+  if (kind >= kStridedShard) return std::make_shared<pd::Shard>(value, kind - 1);
   if (order != 0) return std::make_shared<pd::CoShard>(value, order);
 #endif
   return std::make_shared<pd::Shard>(static_cast<int>(value));
+}
+
+inline int64_t KindOfShard(int64_t split_factor) {
+  return split_factor > 1 ? split_factor + 1 : kShard;
 }
 
 inline PlacementCode Encode(const pd::Placement& placement) {
@@ -33,8 +39,7 @@ inline PlacementCode Encode(const pd::Placement& placement) {
   if (!placement.is_shard()) return {kReplicate, 0, 0};
   const auto& shard = static_cast<const pd::Shard&>(placement);
 #if DTX_PADDLE_VERSION >= 30200
-  if (shard.get_split_factor() != 1) return {kStridedShard, shard.get_dim(), 0};
-  return {kShard, shard.get_dim(), shard.get_co_shard_order()};
+  return {KindOfShard(shard.get_split_factor()), shard.get_dim(), shard.get_co_shard_order()};
 #else
   return {kShard, shard.get_dim(), 0};
 #endif
@@ -50,7 +55,7 @@ class Spec {
     std::vector<bool> split(shape.size());
     for (const PlacementCode& code : codes) {
       placements_.push_back(Decode(code));
-      if (std::get<0>(code) != kShard) continue;
+      if (!placements_.back()->is_shard()) continue;
       nested_ = nested_ || split.at(std::get<1>(code));
       split.at(std::get<1>(code)) = true;
     }
@@ -130,8 +135,20 @@ template <typename Visit>
 void ForEachCode(const DistTensor& dist, Visit visit) {
   const pd::Placements& placements = PlacementsOf(dist);
   // Stock code leaves placement lists that are longer or shorter than the mesh.
-  for (size_t axis = 0; axis < MeshOf(dist).shape().size(); ++axis) {
-    visit(axis < placements.size() ? Encode(*placements[axis]) : PlacementCode{kReplicate, 0, 0});
+  paddle::small_vector<PlacementCode, 8> codes(MeshOf(dist).shape().size());
+  bool has_orders = false;
+  for (size_t axis = 0; axis < std::min(codes.size(), placements.size()); ++axis) {
+    codes[axis] = Encode(*placements[axis]);
+    has_orders = has_orders || std::get<2>(codes[axis]) != 0;
+  }
+  for (size_t axis = 0; axis < codes.size(); ++axis) {
+#if DTX_PADDLE_VERSION >= 30200
+    // Where Paddle spells out the order of a dim's axes, only the dist_attr still has the factor.
+    if (auto& kind = std::get<0>(codes[axis]); has_orders && kind == kShard) {
+      kind = KindOfShard(dist.dist_attr().get_split_factor(axis));
+    }
+#endif
+    visit(codes[axis]);
   }
 }
 

@@ -1,15 +1,10 @@
 // What we change inside Paddle's libraries, so that CPU ranks can rehearse a GPU job.
-#include <elf.h>
-#include <link.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include "bindings/common.h"
 #include "paddle/phi/core/distributed/auto_parallel/reshard/reshard_function_registry.h"
 #include "paddle/phi/core/enforce.h"
+#include "private_abi/call_entries.h"
 
 namespace dtx {
 namespace {
@@ -29,9 +24,11 @@ class HostReshard final : public phi::distributed::ReshardFunction {
     if (!Describes(from, in.dims()) || !Describes(to, in.dims())) return false;
     const auto before = phi::distributed::ToPlacements(from);
     const auto after = phi::distributed::ToPlacements(to);
-    if (IsStrided(before) || IsStrided(after) || before.size() != after.size()) return false;
+    if (before.size() != after.size()) return false;
     for (size_t axis = 0; axis < before.size(); ++axis) {
-      if (!before[axis]->is_replicated() && !(*before[axis] == *after[axis])) return true;
+      if (before[axis]->is_replicated()) continue;
+      if (!(*before[axis] == *after[axis])) return true;
+      if (SplitFactor(from, axis) != SplitFactor(to, axis)) return true;
     }
     return false;
   }
@@ -76,14 +73,13 @@ class HostReshard final : public phi::distributed::ReshardFunction {
            std::all_of(dims.Get(), dims.Get() + count, [](int64_t size) { return size >= 0; });
   }
 
-  static bool IsStrided(const phi::distributed::Placements& placements) {
+  // The placements of a dim with several axes do not show it.
+  static int64_t SplitFactor([[maybe_unused]] const Attr& attr, [[maybe_unused]] size_t axis) {
 #if DTX_PADDLE_VERSION >= 30200
-    for (const auto& placement : placements) {
-      if (!placement->is_shard()) continue;
-      if (static_cast<phi::distributed::Shard&>(*placement).get_split_factor() != 1) return true;
-    }
+    return attr.get_split_factor(axis);
+#else
+    return 1;
 #endif
-    return false;
   }
 
   // Never released: Paddle destroys its list after Python has ended.
@@ -104,62 +100,9 @@ constexpr char kDefaultPlaceSymbol[] = "_ZN3phi11distributed15GetDefaultPlaceEv"
 
 phi::Place HostPlace() { return phi::Place(phi::AllocationType::CPU); }
 
-struct CallEntry {
-  void** address;
-  void* original;
-  bool read_only;
-
-  void Write(void* target) const {
-    const auto size = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
-    void* page = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) & ~(size - 1));
-    if (read_only && mprotect(page, size, PROT_READ | PROT_WRITE) != 0) return;
-    *address = target;
-    if (read_only) mprotect(page, size, PROT_READ);
-  }
-};
-
-int CollectCallEntries(dl_phdr_info* library, size_t, void* found) {
-  const ElfW(Addr) base = library->dlpi_addr;
-  const ElfW(Addr) page_mask = ~static_cast<ElfW(Addr)>(sysconf(_SC_PAGESIZE) - 1);
-  const ElfW(Dyn)* dynamic = nullptr;
-  ElfW(Addr) read_only_start = 0, read_only_end = 0;
-  for (int index = 0; index < library->dlpi_phnum; ++index) {
-    const ElfW(Phdr) & segment = library->dlpi_phdr[index];
-    const ElfW(Addr) start = base + segment.p_vaddr;
-    if (segment.p_type == PT_DYNAMIC) dynamic = reinterpret_cast<const ElfW(Dyn)*>(start);
-    if (segment.p_type != PT_GNU_RELRO) continue;
-    read_only_start = start & page_mask;
-    read_only_end = (start + segment.p_memsz) & page_mask;
-  }
-  ElfW(Xword) tags[DT_JMPREL + 1] = {};
-  for (; dynamic && dynamic->d_tag != DT_NULL; ++dynamic) {
-    if (dynamic->d_tag >= 0 && dynamic->d_tag <= DT_JMPREL)
-      tags[dynamic->d_tag] = dynamic->d_un.d_val;
-  }
-  if (!tags[DT_JMPREL] || tags[DT_PLTREL] != DT_RELA) return 0;
-  // Some loaders turn these offsets into addresses, and some do not.
-  const auto address_of = [&](int tag) { return tags[tag] < base ? tags[tag] + base : tags[tag]; };
-  const auto* calls = reinterpret_cast<const ElfW(Rela)*>(address_of(DT_JMPREL));
-  const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(address_of(DT_SYMTAB));
-  const auto* names = reinterpret_cast<const char*>(address_of(DT_STRTAB));
-  for (size_t index = 0; index < tags[DT_PLTRELSZ] / sizeof(*calls); ++index) {
-    const char* name = names + symbols[ELF64_R_SYM(calls[index].r_info)].st_name;
-    if (std::strcmp(name, kDefaultPlaceSymbol) != 0) continue;
-    const ElfW(Addr) at = base + calls[index].r_offset;
-    void** address = reinterpret_cast<void**>(at);
-    static_cast<std::vector<CallEntry>*>(found)->push_back(
-        {address, *address, read_only_start <= at && at < read_only_end});
-  }
-  return 0;
-}
-
 // Found once, since the search reads 40 MiB of symbol tables.
 const std::vector<CallEntry>& CallEntries() {
-  static const auto entries = [] {
-    std::vector<CallEntry> found;
-    dl_iterate_phdr(&CollectCallEntries, &found);
-    return found;
-  }();
+  static const auto entries = FindCallEntries(kDefaultPlaceSymbol);
   return entries;
 }
 

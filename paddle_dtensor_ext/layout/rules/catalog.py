@@ -1,9 +1,11 @@
 """Finding the plan of a call by its operator's name, and the operators that are no matter for a rule."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...errors import DTensorError
+from .fused_dims import plan_taking_apart
 from .planner import Plan, plan_call
 from .rule import RULES, Operand, Rule
 
@@ -48,6 +50,9 @@ def plan_by_name(
 ) -> Plan | None:
     if name == "_run_custom_op":
         return plan_by_rule(CUSTOM_OP_RULES.get(args[0]), operands, args[1:], kwargs, can_nest)
+    with contextlib.suppress(*UNKNOWN_ARGUMENTS):
+        if plan := plan_taking_apart(name, operands, args, plain_keywords(kwargs), can_nest):
+            return plan
     rule = RULES.get(name) or RULES.get(name.removesuffix("_"))
     return plan_by_rule(rule, operands, args, plain_keywords(kwargs), can_nest)
 
@@ -70,4 +75,4 @@ def is_even(x: Operand) -> bool:
 
 
 def suits_fused_kernel(name: str, operands: Sequence[Operand]) -> bool:
-    return name in FUSED and all(is_even(x) and not x.layout.partials for x in operands)
+    return name in FUSED and all(is_even(x) and not (x.layout.partials or x.layout.dealing) for x in operands)

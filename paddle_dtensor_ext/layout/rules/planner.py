@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..blocks import in_blocks
 from ..box import Shape
 from ..layout import Layout
-from ..placement import REPLICATE, Partial, Placement, Shard
+from ..placement import REPLICATE, Partial, Placement, Shard, factor_of
 from .rule import Labels, Operand, Rule
 
 _SUM = Partial()
@@ -47,11 +47,23 @@ class _Addends(NamedTuple):
     group: tuple[Operand, ...]
 
 
+class _Factor(NamedTuple):
+    """The choice to split a label as an operand with a split factor has it. Paddle allows a tensor one."""
+
+    label: Hashable
+    axes: tuple[int, ...]
+    factors: dict[int, int]
+
+
 def plan_call(rule: Rule, operands: Sequence[Operand], *, can_nest: bool = True) -> Plan:
     """The cheapest plan. A ValueError says that the operands' sizes do not fit the labels."""
     labelled = _Labelled(rule, operands)
     axes = range(len(operands[0].layout.mesh.shape))
-    plans = (Plan(labelled, choice) for choice in itertools.product(*map(labelled.choices, axes)))
+    plans = (
+        Plan(labelled, choice, factor)
+        for choice in itertools.product(*map(labelled.choices, axes))
+        for factor in (*labelled.factors(choice), None)
+    )
     return min((plan for plan in plans if can_nest or not plan.nests), key=Plan.cost)
 
 
@@ -74,6 +86,7 @@ class _Labelled:
             if any(len(sizes) > 1 for sizes in found.values()):
                 raise ValueError("dims with one label differ in size")
         self.sizes = {label: math.gcd(*sizes) for label, sizes in found.items()}
+        self._compound = {label for label, sizes in found.items() if len(sizes) > 1}
         self.labels = {x: self._kept(rule.operands.get(x, [None] * x.ndim), x.shape) for x in operands}
 
     def _kept(self, labels: Labels, shape: Shape) -> Labels:
@@ -94,6 +107,21 @@ class _Labelled:
         addends = [_Addends(tuple(group)) for group in self.rule.linear if self._are_addends(group, axis)]
         return list(dict.fromkeys([*own, *addends, None, *spare]))
 
+    def factors(self, choice: Sequence[Hashable]) -> Iterator[_Factor]:
+        """A kernel that is right on any piece of a label is right on several pieces side by side."""
+        for x, labels in self.labels.items():
+            if self.rule.needs_runs or (dealing := x.layout.dealing) is None:
+                continue
+            label, axes = labels[dealing.dim], x.layout.dim_axes[dealing.dim]
+            if label is None or axes != tuple(axis for axis, chosen in enumerate(choice) if chosen == label):
+                continue
+            # Dims of different sizes are dealt out alike only if every chunk is made of whole blocks.
+            if (
+                label not in self._compound
+                or self.sizes[label] % math.prod(map(math.prod, dealing.axes)) == 0
+            ):
+                yield _Factor(label, axes, {axis: factor_of(x.layout.placements[axis]) for axis in axes})
+
     def _can_take_over(self, label: Hashable, x: Operand, axis: int) -> bool:
         """An all-to-all moves less than a gather, and leaves no rank the whole."""
         if label is None or x.is_weight or x.splits(self.labels[x].index(label)):
@@ -107,12 +135,15 @@ class _Labelled:
 
 
 class Plan:
-    def __init__(self, labelled: _Labelled, choice: Sequence[Hashable]) -> None:
+    def __init__(self, labelled: _Labelled, choice: Sequence[Hashable], factor: _Factor | None) -> None:
+        self._factors = factor.factors if factor else {}
         self.rule, self._labelled, self._choice = labelled.rule, labelled, choice
         self._like = labelled.operands[0].layout
         split = [label for label in choice if label is not None and not isinstance(label, _Addends)]
         self.nests = len(set(split)) < len(split)
         self._axes = {label: self._axes_of(label) for label in split}
+        if factor:
+            self._axes[factor.label] = factor.axes
         self._sparse = tuple(
             layout for layout in map(self.layout_of_label, self._axes) if 0 in layout.sizes(0)
         )
@@ -132,7 +163,7 @@ class Plan:
 
     def _layout(self, shape: Shape, labels: Labels, others: Sequence[Placement]) -> Layout:
         placements = [
-            Shard(labels.index(label), self._axes[label].index(axis))
+            Shard(labels.index(label), self._axes[label].index(axis), self._factors.get(axis, 1))
             if label in self._axes and label in labels
             else others[axis]
             for axis, label in enumerate(self._choice)
@@ -229,7 +260,9 @@ def _splits_alike(source: Layout, target: Layout, axis: int) -> bool:
     if not (isinstance(before, Shard) and isinstance(after, Shard) and before.dim == after.dim):
         return False
     outer = source.dim_axes[before.dim][: source.dim_axes[before.dim].index(axis) + 1]
-    return target.dim_axes[before.dim][: len(outer)] == outer
+    return target.dim_axes[before.dim][: len(outer)] == outer and all(
+        factor_of(source.placements[each]) == factor_of(target.placements[each]) for each in outer
+    )
 
 
 def _piece_size(layout: Layout) -> float:

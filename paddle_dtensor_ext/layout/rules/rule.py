@@ -61,6 +61,8 @@ class Rule(NamedTuple):
     filler: int = 0
     # Operands that the kernel overwrites. For an in-place form, the first goes without saying.
     writes: Sequence[Operand] = ()
+    # Whether each piece must be one run of indices, as for a kernel that is told where its piece starts.
+    needs_runs: bool | None = None
 
 
 # By Paddle's name of the operator. Each takes the operator's arguments, and gives None where it has no rule.
@@ -74,6 +76,12 @@ def rule_for(names: str) -> Callable[[_F], _F]:
         return function
 
     return register
+
+
+def in_runs(rule: Callable[..., Rule | None], *args: Any) -> Rule | None:
+    """The rule of a kernel that is told where its pieces start, unless it says that their order is no matter."""
+    found = rule(*args)
+    return found and found._replace(needs_runs=found.needs_runs is not False)
 
 
 def labels_of(x: Operand, whole: Sequence[int] = ()) -> list[int | None]:

@@ -140,12 +140,6 @@ def test_nested_shards_split_as_paddle_splits_them():
     assert run_ranks(worker, 4) == [[0, 1], [2], [3], [4]]
 
 
-@needs_nested_shards
-def test_a_split_factor_is_refused_not_ignored():
-    with pytest.raises(dtx.DTensorError, match="split_factor"):
-        dtx.shard_tensor(np.arange(8), mesh_of(2), [S(0, split_factor=2)])
-
-
 @pytest.mark.core
 @pytest.mark.parametrize("as_tensor", [False, True], ids=["array", "tensor"])
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -45,6 +45,16 @@ def test_a_call_equals_dense(call, sample):
         conformance.check(call, sample, has_backward and sample % 3 != 2)
 
 
+@pytest.mark.skipif(not version.HAS_SPLIT_FACTOR, reason="this Paddle has no split_factor")
+@pytest.mark.usefixtures("part")
+@pytest.mark.on_ranks(4, timeout=1200)
+def test_a_call_equals_dense_under_a_split_factor(call, sample):
+    runs, has_backward = conformance.dense_abilities(call)
+    assert runs or version.NUMBERS < (3, 3) or "rms_norm" in call
+    if runs:
+        conformance.check(call, sample, has_backward and sample % 3 != 2, has_factors=True)
+
+
 # Their values, or their shapes, come from data that a rank outside the mesh lacks.
 NEED_VALUES = re.compile(
     r"gammaincc|bincount|unique|nonzero|where\(m\)|float\(|rows % 2 \+|combinations|masked_s|segment_sum|accuracy|"

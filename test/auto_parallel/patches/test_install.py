@@ -247,7 +247,7 @@ def test_load_state_dict_reshards_and_checks(tmp_path):
 
 
 @pytest.mark.skipif(version.NUMBERS < (3, 2), reason="this Paddle has no split_factor")
-def test_placements_that_we_lack_go_to_paddle():
+def test_a_split_factor_gives_what_it_gives_in_paddle():
     def check():
         strided = dist.shard_tensor(paddle.arange(8.0), mesh_of(), [S(0, split_factor=2)])
         assert isinstance(strided.get_tensor(), core.DistTensor)
