@@ -1,6 +1,6 @@
 """The public functions. Each checks its arguments and converts them once; `dispatch` chooses the mode."""
 
-from ..models import data_position, fused_state, training  # noqa: F401
+from ..models import data_position, training  # noqa: F401
 from ..static import to_static  # noqa: F401
 from . import lazy_models  # noqa: F401
 from .boundary import dtensor_from_local, dtensor_to_local, full_tensor, get_tensor, reshard, set_value

@@ -11,5 +11,6 @@ from . import (
     optimizing,
     random_ops,
     scaling,
+    split_factors,
     summaries,
 )

@@ -135,8 +135,11 @@ def _update(stock: Callable[..., Any], self: Any) -> None:
     if not (self._enable and self._cache_found_inf):
         stock(self)
         return
-    shape, self._scale = self._scale.shape, self._scale.reshape([])
+    shape, self._scale = (
+        list(self._scale.shape),
+        memory.reinterpret(self._scale, 0, [], memory.dtype_of(self._scale)),
+    )
     try:
         stock(self)
     finally:
-        self._scale = self._scale.reshape(shape)
+        self._scale = memory.reinterpret(self._scale, 0, shape, memory.dtype_of(self._scale))

@@ -113,9 +113,9 @@ SCALER = Hook(
     "AmpScaler._unscale AmpScaler._update AmpScaler.minimize GradScaler.step",
     "All ranks must skip a step together. With NumPy 2.4, lowering the scale raises.",
 )
-FUSED_STATE = Hook(
+FUSED_TENSORS = Hook(
     When.FIRST_USE,
-    "save_state_dict load_state_dict",
+    "save_state_dict load_state_dict reshard",
     "They take a shard with a split_factor for one box, and so shuffle its values.",
 )
 DRAWS = Hook(

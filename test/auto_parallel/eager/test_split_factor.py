@@ -98,6 +98,14 @@ def test_reshard_goes_between_any_two_layouts_with_its_gradient():
                 assert_allclose(whole(x.grad), weights, 1e-6)
 
 
+@pytest.mark.on_ranks(2)
+def test_paddles_reshard_moves_the_chunks_without_install():
+    for source, target in itertools.permutations(["S1/3", "S1/2", "S1", "S0", "R"], 2):
+        x = dtx.shard_tensor(table((4, 12)), mesh_of(), read_placements(source))
+        found = dist.reshard(x, mesh_of(), read_placements(target))
+        assert_array_equal(local(found), own(table((4, 12)), target, (2,)), f"{source} to {target}")
+
+
 @pytest.mark.on_ranks(4)
 def test_a_lazy_model_gets_the_values_that_it_gets_unsplit():
     def made(mesh):

@@ -22,6 +22,8 @@ CHOSEN = [
     "api/test_creation.py::test_another_callable_may_return_an_array_a_tensor_or_a_parameter",
     "checkpoint/test_load.py::test_views_of_a_hub_file_fill_any_layout",
     "checkpoint/test_save.py::test_a_partial_is_saved_as_its_value",
+    "eager/test_split_factor.py::test_every_way_of_making_one_gives_each_rank_its_chunks",
+    "ops/test_scaling.py::test_a_partial_gradient_overflows_if_its_sum_does",
     "cli/test_environment_commands.py::test_doctor_on_ranks_tries_the_job_and_leaves_nothing_behind",
 ]
 

@@ -1,4 +1,4 @@
-"""Paddle's own save_state_dict and load_state_dict get a copy without it in place of a tensor with a split factor."""
+"""The functions of paddle.distributed that take a shard with a split factor for one box."""
 
 import copy
 from collections.abc import Callable
@@ -6,21 +6,34 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
+from paddle.base import core
+from paddle.distributed.auto_parallel import api
 
-from ..eager import assigning
+from ..eager import assigning, resharding
 from ..eager.sharding import sharded_value
-from ..runtime import hooks, memory, tensors, version
+from ..runtime import convert, hooks, memory, tensors, version
 from ..runtime.patcher import Patcher
 
 # By the id of a tensor: that tensor, and its copy.
 _Copies = dict[int, tuple[paddle.Tensor, paddle.Tensor]]
 
 
-@hooks.FUSED_STATE.implement
+@hooks.FUSED_TENSORS.implement
 def _apply(patcher: Patcher) -> None:
     if version.HAS_SPLIT_FACTOR:
         patcher.wrap_everywhere((dist,), "save_state_dict", _save)
         patcher.wrap_everywhere((dist,), "load_state_dict", _load)
+        patcher.wrap_everywhere((api, dist), "reshard", _reshard)
+
+
+def _reshard(stock: Callable[..., Any], dist_tensor: Any, mesh: Any, placements: Any) -> Any:
+    if paddle.in_dynamic_mode() and (spec := tensors.supported_spec(dist_tensor)):
+        shards = (each for each in placements if isinstance(each, core.Shard))
+        if spec.layout.dealing or any(shard.get_split_factor() > 1 for shard in shards):
+            grid = convert.as_mesh(mesh)
+            # Paddle's own code may pass more placements than the mesh has axes.
+            return resharding.reshard(dist_tensor, grid, convert.as_placements(placements[: len(grid.shape)]))
+    return stock(dist_tensor, mesh, placements)
 
 
 def _save(stock: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +49,7 @@ def _load(stock: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any)
 
 
 def _without_factors(item: Any, copies: _Copies) -> Any:
-    """`item` itself if it holds no such tensor."""
+    """With a plainly sharded copy for each such tensor; `item` itself if it holds none."""
     if isinstance(item, dict):
         found = {key: _without_factors(value, copies) for key, value in item.items()}
         if all(found[key] is value for key, value in item.items()):
