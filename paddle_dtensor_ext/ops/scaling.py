@@ -90,16 +90,11 @@ def _unscale_shards(gradients: Sequence[paddle.Tensor], scale: paddle.Tensor) ->
                 f"a scaler cannot unscale {tensors.describe(gradient)}. Make the embedding with sparse=False."
             )
         # Outside its mesh, a gradient that Paddle has cleared claims to have data.
-        if (
-            tensors.own_spec(gradient).box is not None
-            and memory.has_data(gradient)
-            and 0 not in memory.shape_of(gradient)
-        ):
+        box, device = tensors.own_spec(gradient).box, devices.device_of(gradient)
+        if box is not None and box.size and memory.has_data(gradient):
             # The CPU's kernel zeroes all that follows an overflow in its list, which would set replicas apart.
-            batch = (
-                at if memory.on_host(gradient) else (memory.dtype_of(gradient), devices.device_of(gradient))
-            )
-            batches.setdefault(batch, []).append(memory.detached(gradient))
+            batch = (memory.dtype_of(gradient), device) if device.is_gpu else at
+            batches.setdefault(batch, []).append(gradient)
     found = memory.fill(memory.allocate([1], _COUNT, devices.current()), 0)
     for shards in batches.values():
         flag = memory.converted(_run_kernel(shards, scale), _COUNT, devices.current())
@@ -110,12 +105,13 @@ def _unscale_shards(gradients: Sequence[paddle.Tensor], scale: paddle.Tensor) ->
 def _run_kernel(shards: list[paddle.Tensor], scale: paddle.Tensor) -> paddle.Tensor:
     dtype, device = memory.dtype_of(shards[0]), devices.device_of(shards[0])
     wide = _SINGLE if dtypes.is_narrow_float(dtype) else dtype
-    # It has no half types on a CPU.
-    given = [memory.as_dtype(shard, wide) for shard in shards] if device.is_host else shards
-    _, flag = _C_ops.check_finite_and_unscale_(given, memory.converted(scale, wide, device))
-    if device.is_host and wide != dtype:
-        for shard, unscaled in zip(shards, given, strict=True):
-            memory.copy_into(shard, unscaled)
+    # Only a GPU is sure to have it for half types.
+    given = [memory.as_dtype(shard, dtype if device.is_gpu else wide) for shard in shards]
+    results, flag = _C_ops.check_finite_and_unscale_(given, memory.converted(scale, wide, device))
+    for shard, result in zip(shards, results, strict=True):
+        # Also where a device lacks the kernel, and Paddle has run the CPU's on a copy.
+        if not memory.shares_memory(shard, result):
+            memory.copy_into(shard, result)
     return flag
 
 

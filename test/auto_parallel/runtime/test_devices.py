@@ -24,6 +24,7 @@ CHOSEN = [
     "checkpoint/test_save.py::test_a_partial_is_saved_as_its_value",
     "eager/test_split_factor.py::test_every_way_of_making_one_gives_each_rank_its_chunks",
     "ops/test_scaling.py::test_a_partial_gradient_overflows_if_its_sum_does",
+    "ops/test_scaling.py::test_gradients_of_every_type_are_unscaled_once_in_their_shards",
     "cli/test_environment_commands.py::test_doctor_on_ranks_tries_the_job_and_leaves_nothing_behind",
 ]
 
