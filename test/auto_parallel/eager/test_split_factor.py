@@ -118,6 +118,7 @@ def test_a_lazy_model_gets_the_values_that_it_gets_unsplit():
         plan["words.weight"] = read_placements("S0/2")
         return dtx.materialize(dtx.shard_parameters(model, mesh, plan) if mesh else model).state_dict()
 
+    dtx.install()  # before Paddle 3.3, a lazy Embedding takes a padding row only then
     found, expected = made(mesh_of()), made(None)
     assert (
         list(local(found["block.qkv.weight"]).shape) == [16, 12]
