@@ -128,7 +128,7 @@ def _ranks_that_step(parameters: Iterable[paddle.Tensor]) -> Sequence[int]:
 
 def _update(stock: Callable[..., Any], self: Any) -> None:
     """Paddle prints `float` of its scale, which NumPy 2.4 refuses for any shape but []."""
-    if not (self._enable and self._cache_found_inf):
+    if not self._enable:
         stock(self)
         return
     shape, self._scale = (

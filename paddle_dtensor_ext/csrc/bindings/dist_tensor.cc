@@ -9,6 +9,13 @@ py::tuple Describe(py::handle object) {
   const pd::ProcessMesh& mesh = MeshOf(dist);
   std::vector<PlacementCode> codes;
   ForEachCode(dist, [&](const PlacementCode& code) { codes.push_back(code); });
+  const auto has_order = [](const PlacementCode& code) { return std::get<2>(code) != 0; };
+  if (std::any_of(codes.begin(), codes.end(), has_order)) {
+    for (size_t axis = 0; axis < codes.size(); ++axis) {
+      int64_t& kind = std::get<0>(codes[axis]);
+      if (kind == kShard) kind = KindOfShard(SplitFactorIn(dist.dist_attr(), axis));
+    }
+  }
   return py::make_tuple(ToTuple(dist.dims()), mesh.shape(), mesh.process_ids(), mesh.dim_names(),
                         codes);
 }

@@ -135,21 +135,19 @@ template <typename Visit>
 void ForEachCode(const DistTensor& dist, Visit visit) {
   const pd::Placements& placements = PlacementsOf(dist);
   // Stock code leaves placement lists that are longer or shorter than the mesh.
-  paddle::small_vector<PlacementCode, 8> codes(MeshOf(dist).shape().size());
-  bool has_orders = false;
-  for (size_t axis = 0; axis < std::min(codes.size(), placements.size()); ++axis) {
-    codes[axis] = Encode(*placements[axis]);
-    has_orders = has_orders || std::get<2>(codes[axis]) != 0;
+  for (size_t axis = 0; axis < MeshOf(dist).shape().size(); ++axis) {
+    visit(axis < placements.size() ? Encode(*placements[axis]) : PlacementCode{kReplicate, 0, 0});
   }
-  for (size_t axis = 0; axis < codes.size(); ++axis) {
+}
+
+// Where Paddle spells out the order of a dim's axes, only the dist_attr still has a split factor.
+inline int64_t SplitFactorIn([[maybe_unused]] const pd::TensorDistAttr& attr,
+                             [[maybe_unused]] size_t axis) {
 #if DTX_PADDLE_VERSION >= 30200
-    // Where Paddle spells out the order of a dim's axes, only the dist_attr still has the factor.
-    if (auto& kind = std::get<0>(codes[axis]); has_orders && kind == kShard) {
-      kind = KindOfShard(dist.dist_attr().get_split_factor(axis));
-    }
+  return attr.get_split_factor(axis);
+#else
+  return 1;
 #endif
-    visit(codes[axis]);
-  }
 }
 
 class Key {
@@ -172,9 +170,14 @@ class Key {
     AddAll(mesh.shape().data(), mesh.shape().size());
     AddRanks(mesh.process_ids());
     for (const std::string& name : mesh.dim_names()) AddText(name);
-    ForEachCode(dist, [this](const PlacementCode& code) {
+    int64_t orders = 0;
+    ForEachCode(dist, [&](const PlacementCode& code) {
       std::apply([this](auto... parts) { (Add(parts), ...); }, code);
+      orders |= std::get<2>(code);
     });
+    for (size_t axis = 0; orders && axis < mesh.shape().size(); ++axis) {
+      Add(SplitFactorIn(dist.dist_attr(), axis));
+    }
   }
 
   py::object bytes() const { return py::bytes(bytes_.data(), bytes_.size()); }

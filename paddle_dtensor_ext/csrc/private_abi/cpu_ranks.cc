@@ -1,7 +1,7 @@
 // What we change inside Paddle's libraries, so that CPU ranks can rehearse a GPU job.
 #include <algorithm>
 
-#include "bindings/common.h"
+#include "bindings/layouts.h"
 #include "paddle/phi/core/distributed/auto_parallel/reshard/reshard_function_registry.h"
 #include "paddle/phi/core/enforce.h"
 #include "private_abi/call_entries.h"
@@ -28,7 +28,7 @@ class HostReshard final : public phi::distributed::ReshardFunction {
     for (size_t axis = 0; axis < before.size(); ++axis) {
       if (before[axis]->is_replicated()) continue;
       if (!(*before[axis] == *after[axis])) return true;
-      if (SplitFactor(from, axis) != SplitFactor(to, axis)) return true;
+      if (SplitFactorIn(from, axis) != SplitFactorIn(to, axis)) return true;
     }
     return false;
   }
@@ -71,15 +71,6 @@ class HostReshard final : public phi::distributed::ReshardFunction {
 #endif
     return static_cast<int>(count) == dims.size() &&
            std::all_of(dims.Get(), dims.Get() + count, [](int64_t size) { return size >= 0; });
-  }
-
-  // The placements of a dim with several axes do not show it.
-  static int64_t SplitFactor([[maybe_unused]] const Attr& attr, [[maybe_unused]] size_t axis) {
-#if DTX_PADDLE_VERSION >= 30200
-    return attr.get_split_factor(axis);
-#else
-    return 1;
-#endif
   }
 
   // Never released: Paddle destroys its list after Python has ended.

@@ -18,6 +18,7 @@ from paddle_dtensor_ext.runtime import version, world
 from paddle_dtensor_ext.testing import run_ranks
 
 needs_stages = pytest.mark.skipif(version.NUMBERS < (3,), reason="Paddle 2.6 has no sharding stages")
+KINDS = ["plain", "sharded"] if hasattr(dist, "shard_scaler") else ["plain"]
 START = 1024.0
 # The scale after each step, where the second and the fifth overflow, and two good steps in a row double it.
 OVERFLOWS, SCALES = (1, 4), [1024, 512, 512, 1024, 512, 512]
@@ -31,8 +32,6 @@ def new_scaler(kind="plain", start=START):
             init_loss_scaling=start, incr_every_n_steps=2, decr_every_n_nan_or_inf=1
         )
     assert scaler.is_enable()
-    if kind == "sharded" and not hasattr(dist, "shard_scaler"):
-        pytest.skip("this Paddle has no shard_scaler")
     return dist.shard_scaler(scaler) if kind == "sharded" else scaler
 
 
@@ -95,7 +94,7 @@ def dense_run(way="step"):
 
 
 @pytest.mark.parametrize("way", ["step", "unscale", "minimize"])
-@pytest.mark.parametrize("kind", ["plain", "sharded"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.on_ranks(4)
 def test_all_ranks_skip_a_step_that_overflows_in_one_shard(kind, way):
     mesh = mesh_of(2, 2)
@@ -105,7 +104,7 @@ def test_all_ranks_skip_a_step_that_overflows_in_one_shard(kind, way):
 
 @needs_stages
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize("kind", ["plain", "sharded"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.on_ranks(4)
 def test_it_works_under_the_sharding_stages_with_empty_shards(kind, stage):
     mesh = mesh_of()
@@ -114,7 +113,7 @@ def test_it_works_under_the_sharding_stages_with_empty_shards(kind, stage):
     assert_same_run(run(model, optimizer, new_scaler(kind), spiking(model, mesh)), dense_run())
 
 
-@pytest.mark.parametrize("kind", ["plain", "sharded"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("addends", "overflows"),
     [((1, 1e37), True), ((np.nan, 1), True), ((2e35, 2e35), True), ((2e35, -2e35), False)],
@@ -137,7 +136,7 @@ def test_a_partial_gradient_overflows_if_its_sum_does(kind, addends, overflows):
 
 @pytest.mark.parametrize("holds", ["all", "own"])
 @pytest.mark.parametrize("culprit", [0, 2])
-@pytest.mark.parametrize("kind", ["plain", "sharded"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.on_ranks(4)
 def test_all_stages_skip_a_step_that_overflows_in_one(kind, culprit, holds):
     """An optimizer holds all parameters, or those of its rank's stage."""
