@@ -47,7 +47,9 @@ class Shares:
             edges, own = [0, *itertools.accumulate(layout.sizes(dim))], 0
             for axis in axes:
                 own = own * mesh.shape[axis] + coordinates[axis]
-            bounds = [0, *_bounds(stored, len(mesh.ranks), dim, edges), len(edges) - 1]
+            # With a split factor, the shards take turns in the stored bytes.
+            is_dealt = layout.dealing is not None and layout.dealing.dim == dim
+            bounds = [0, *([] if is_dealt else _bounds(stored, len(mesh.ranks), dim, edges)), len(edges) - 1]
             first, last = bounds[bisect.bisect_right(bounds, own) - 1 :][:2]
             box, is_one_shard = (
                 box.with_range(dim, edges[first], edges[last]),

@@ -11,5 +11,7 @@ from . import (
     methods,
     optimizing,
     random_ops,
+    scaling,
+    split_factors,
     summaries,
 )

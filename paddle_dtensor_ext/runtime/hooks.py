@@ -65,6 +65,11 @@ STOCK_COLLECTIVES = Hook(
     "local_map cannot derive a gradient through Paddle's own collectives, so it counts them.",
 )
 LAZY_STAGE_3 = Hook(When.NEED, "ShardingStage3._shard_parameter", "It crashes on a parameter with no data.")
+SPLIT_FACTORS = Hook(
+    When.NEED,
+    "ElementwiseBinaryInferSpmd CastInferSpmd",
+    "In C++: the sum or the cast of gradients would lose their split_factor, and so shuffle them.",
+)
 STEPS = Hook(
     When.NEED,
     "call_vjp is_inplace_net _complete_grad_op_chunk_id _get_pir_program_and_executor "
@@ -102,6 +107,16 @@ GRADIENT_BUCKETS = Hook(
     "_apply_optimize _register_hook_for_param_grad _dygraph_clip _ShardOptimizer.__init__ "
     "clip_grad_norm_ clip_grad_value_ _create_optimization_pass",
     "Each operator that reads a Partial gradient would reduce it again. A step also checks the replicas.",
+)
+SCALER = Hook(
+    When.FIRST_USE,
+    "AmpScaler._unscale AmpScaler._update AmpScaler.minimize GradScaler.step",
+    "All ranks must skip a step together. With NumPy 2.4, lowering the scale raises.",
+)
+FUSED_TENSORS = Hook(
+    When.FIRST_USE,
+    "save_state_dict load_state_dict reshard",
+    "They take a shard with a split_factor for one box, and so shuffle its values.",
 )
 DRAWS = Hook(
     When.FIRST_USE,

@@ -13,16 +13,22 @@ namespace pd = phi::distributed;
 // runtime/convert.py writes and reads the same codes.
 enum PlacementKind : int64_t { kReplicate, kShard, kPartial, kStridedShard };
 // The kind; the dim or the reduction; the order among the axes that split one dim.
+// From kStridedShard on, the kind is a Shard's split factor plus one.
 using PlacementCode = std::tuple<int64_t, int64_t, int64_t>;
 
 inline std::shared_ptr<pd::Placement> Decode(const PlacementCode& code) {
   const auto& [kind, value, order] = code;
   if (kind == kPartial) return std::make_shared<pd::Partial>(static_cast<phi::ReduceType>(value));
-  if (kind != kShard) return std::make_shared<pd::Replicate>();
+  if (kind == kReplicate) return std::make_shared<pd::Replicate>();
 #if DTX_PADDLE_VERSION >= 30200
+  if (kind >= kStridedShard) return std::make_shared<pd::Shard>(value, kind - 1);
   if (order != 0) return std::make_shared<pd::CoShard>(value, order);
 #endif
   return std::make_shared<pd::Shard>(static_cast<int>(value));
+}
+
+inline int64_t KindOfShard(int64_t split_factor) {
+  return split_factor > 1 ? split_factor + 1 : kShard;
 }
 
 inline PlacementCode Encode(const pd::Placement& placement) {
@@ -33,8 +39,7 @@ inline PlacementCode Encode(const pd::Placement& placement) {
   if (!placement.is_shard()) return {kReplicate, 0, 0};
   const auto& shard = static_cast<const pd::Shard&>(placement);
 #if DTX_PADDLE_VERSION >= 30200
-  if (shard.get_split_factor() != 1) return {kStridedShard, shard.get_dim(), 0};
-  return {kShard, shard.get_dim(), shard.get_co_shard_order()};
+  return {KindOfShard(shard.get_split_factor()), shard.get_dim(), shard.get_co_shard_order()};
 #else
   return {kShard, shard.get_dim(), 0};
 #endif
@@ -50,7 +55,7 @@ class Spec {
     std::vector<bool> split(shape.size());
     for (const PlacementCode& code : codes) {
       placements_.push_back(Decode(code));
-      if (std::get<0>(code) != kShard) continue;
+      if (!placements_.back()->is_shard()) continue;
       nested_ = nested_ || split.at(std::get<1>(code));
       split.at(std::get<1>(code)) = true;
     }
@@ -135,6 +140,16 @@ void ForEachCode(const DistTensor& dist, Visit visit) {
   }
 }
 
+// Where Paddle spells out the order of a dim's axes, only the dist_attr still has a split factor.
+inline int64_t SplitFactorIn([[maybe_unused]] const pd::TensorDistAttr& attr,
+                             [[maybe_unused]] size_t axis) {
+#if DTX_PADDLE_VERSION >= 30200
+  return attr.get_split_factor(axis);
+#else
+  return 1;
+#endif
+}
+
 class Key {
  public:
   // Most numbers take one byte, since Python hashes and compares the key on every call.
@@ -155,9 +170,14 @@ class Key {
     AddAll(mesh.shape().data(), mesh.shape().size());
     AddRanks(mesh.process_ids());
     for (const std::string& name : mesh.dim_names()) AddText(name);
-    ForEachCode(dist, [this](const PlacementCode& code) {
+    int64_t orders = 0;
+    ForEachCode(dist, [&](const PlacementCode& code) {
       std::apply([this](auto... parts) { (Add(parts), ...); }, code);
+      orders |= std::get<2>(code);
     });
+    for (size_t axis = 0; orders && axis < mesh.shape().size(); ++axis) {
+      Add(SplitFactorIn(dist.dist_attr(), axis));
+    }
   }
 
   py::object bytes() const { return py::bytes(bytes_.data(), bytes_.size()); }
