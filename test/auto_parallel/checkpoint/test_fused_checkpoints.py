@@ -48,7 +48,7 @@ def test_each_layout_loads_what_any_other_saved(tmp_path, blocking):
             assert_filled(state)
 
     run_ranks(on_rank, 4)
-    assert json.loads((tmp_path / "dtx-manifest.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "dtx-manifest.json").read_text())["version"] == 2
     for stored in checkpoint.open(tmp_path).values():
         assert_array_equal(stored.numpy(), ARRAY)
 
