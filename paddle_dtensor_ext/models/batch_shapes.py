@@ -112,7 +112,8 @@ def _shapes(loader: Any, epoch: _Epoch, mesh: Mesh, pieces: list[Piece]) -> list
     ]
     agreed = epoch.agreed.get(mesh)
     if agreed is None or agreed.forms != forms or epoch.batches >= agreed.until:
-        shapes = global_shapes(mesh, lambda: pieces, _PURPOSE, _HINT)
+        # With the number, or a rank that has run ahead would answer with the shapes of a later batch.
+        shapes = global_shapes(mesh, lambda: pieces, f"batch {epoch.batches} of a shard_dataloader", _HINT)
         until = agreed.until if agreed else _least(mesh, _batches_of_one_size(loader._dataloader))
         # An uneven split shows that the ranks' samplers are not alike.
         is_even = all(map(functools.partial(_is_even, mesh), pieces, shapes))

@@ -91,3 +91,14 @@ def test_a_batch_that_is_marked_as_replicated_but_differs_raises():
             next(dist.shard_dataloader(plain, mesh_of(), input_keys=["ids", "labels"])())
 
     run_ranks(check, 2)
+
+
+def test_a_rank_that_runs_ahead_does_not_answer_for_an_earlier_batch():
+    """No collective holds it back while gradients accumulate, or while batches are fetched ahead."""
+
+    def check():
+        dataset = Rows(8, lambda index: 2 + (index >= (2 if dist.get_rank() else 4)))
+        with pytest.raises(dtx.DTensorError, match="pad them all"):
+            list(loader_of(dataset, 2, is_dataset_splitted=True))
+
+    run_ranks(check, 2)
