@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle.distributed.auto_parallel import api
-from paddle.io import DistributedBatchSampler
+from paddle.io import BatchSampler, DistributedBatchSampler, IterableDataset
 
 from ..comm import control, replicas
 from ..comm.agreement import Piece, even_shapes, global_shapes
@@ -129,6 +129,10 @@ def _is_even(mesh: Mesh, piece: Piece, shape: Shape) -> bool:
 def _batches_of_one_size(dataloader: Any) -> float:
     """How many come before one that may be short on this rank alone."""
     sampler = dataloader.batch_sampler
+    if type(sampler) not in (BatchSampler, DistributedBatchSampler) and not isinstance(
+        dataloader.dataset, IterableDataset
+    ):
+        return 0
     if isinstance(sampler, DistributedBatchSampler) or getattr(sampler, "drop_last", dataloader.drop_last):
         return float("inf")
     try:

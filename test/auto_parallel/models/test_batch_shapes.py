@@ -102,3 +102,17 @@ def test_a_rank_that_runs_ahead_does_not_answer_for_an_earlier_batch():
             list(loader_of(dataset, 2, is_dataset_splitted=True))
 
     run_ranks(check, 2)
+
+
+def test_a_sampler_of_ones_own_may_shorten_a_batch_on_one_rank_at_any_time():
+    class ByBudget(paddle.io.BatchSampler):
+        def __iter__(self):
+            return iter([[0, 1], [2, 3][: 2 - dist.get_rank()], [4, 5], [6, 7]])
+
+    def check():
+        dtx.shard_tensor(np.zeros(1), mesh_of(), [R()])
+        plain = paddle.io.DataLoader(Rows(8), batch_sampler=ByBudget(Rows(8), batch_size=2))
+        loader = dist.shard_dataloader(plain, mesh_of(), ["ids", "labels"], "x", is_dataset_splitted=True)
+        return [batch["ids"].shape[0] for batch in loader()]
+
+    assert run_ranks(check, 2) == [[4, 3, 4, 4]] * 2

@@ -99,16 +99,16 @@ class Grid:
 
 
 def encode_grids(grids: Sequence[Grid]) -> list[dict[str, Any]]:
-    entries = [{"edges": list(map(to_runs, grid.edges)), "files": to_runs(grid.files)} for grid in grids]
-    _require_within_limit(entries)
-    return entries
+    return [{"edges": list(map(to_runs, grid.edges)), "files": to_runs(grid.files)} for grid in grids]
 
 
 def decode_grids(entries: list[Any]) -> list[Grid]:
     for entry in entries:
         if not all(map(_is_runs, [*field_of(entry, "edges", list), field_of(entry, "files", list)])):
             raise CheckpointError(f"the pieces are incomplete: {brief(entry)} is no grid of whole numbers")
-    _require_within_limit(entries)
+    require_few_numbers(
+        sum(count_of(runs) for entry in entries for runs in (*entry["edges"], entry["files"]))
+    )
     return [_checked(list(map(from_runs, entry["edges"])), from_runs(entry["files"])) for entry in entries]
 
 
@@ -122,8 +122,7 @@ def _is_runs(runs: Runs) -> bool:
     return type(runs) is list and all(map(is_sound, runs))
 
 
-def _require_within_limit(entries: list[Any]) -> None:
-    count = sum(count_of(runs) for entry in entries for runs in (*entry["edges"], entry["files"]))
+def require_few_numbers(count: int) -> None:
     if count > MAX_GRID_NUMBERS:
         raise CheckpointError(
             f"its grids take {count:,} numbers, over the limit of {MAX_GRID_NUMBERS:,} for one checkpoint"

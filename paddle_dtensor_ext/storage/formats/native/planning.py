@@ -13,7 +13,7 @@ from ....errors import CheckpointError
 from ....layout import Box, Layout, Mesh, SplitRule
 from ...hashing import BLOCK_BYTES
 from ...limits import MAX_TENSORS
-from .grid import Grid, encode_grids
+from .grid import Grid, encode_grids, require_few_numbers
 
 # A replicated shard is cut up among its holders as long as each slab has this size.
 MIN_SLAB_BYTES = 8 << 20
@@ -63,6 +63,7 @@ class SavePlan:
             if choice not in shared:
                 shared[choice] = _grid(*choice)
             self.grids[key] = shared[choice]
+        require_few_numbers(sum(len(each) for grid in shared.values() for each in (*grid.edges, grid.files)))
         # For the longest box and shape that a piece can have.
         self._box_bytes = {
             grid: len(f"{Box(grid.shape, grid.shape)}{','.join(map(str, grid.shape))}")
