@@ -159,9 +159,13 @@ def _global_batch(sampler: Any) -> int:
 
 
 def _restart(stock: Callable[..., Any], loader: Any) -> Any:
-    if (sampler := _sampler_of(loader)) is not None and not _progress(sampler).is_resuming:
-        _progress(sampler).position = None
-    return stock(loader)
+    """Paddle 3.0 begins an epoch at once when the loader is called, and `iter` leaves that one running."""
+    sampler = _sampler_of(loader)
+    progress = _Progress() if sampler is None else _progress(sampler)
+    result = stock(loader)
+    if getattr(loader, "iter", None) is None and not progress.is_resuming:
+        progress.position = None
+    return result
 
 
 def _peek(stock: Callable[..., Any], engine: Any, loader: Any) -> Any:
@@ -184,7 +188,7 @@ def _begin_epoch(stock: Callable[..., Any], sampler: Any) -> Iterator[list[int]]
     start = _start(sampler)
     # After set_epoch with a later number, the rest of the saved one is not wanted.
     position = progress.position if progress.is_resuming and progress.position.epoch == start.epoch else start
-    position = position if position.samples else start
+    position = position if position.samples or position.draw else start
     progress.position, progress.is_resuming = position, False
     if not isinstance(sampler, DistributedBatchSampler):
         order = _drawn_order(sampler, position)

@@ -37,7 +37,8 @@ def loader_of(count=47, mesh=None, shard_dims="x", seed=0, **options):
 
 
 def taken(loader, count=None):
-    return [whole(inputs).ravel().astype(int).tolist() for inputs, _ in itertools.islice(loader, count)]
+    """On Paddle 3.0, only calling the loader starts an epoch."""
+    return [whole(inputs).ravel().astype(int).tolist() for inputs, _ in itertools.islice(loader(), count)]
 
 
 @pytest.mark.core
@@ -85,7 +86,7 @@ def test_on_other_ranks_no_sample_is_repeated_or_lost(tmp_path, count, legs):
 def test_the_batch_is_split_along_the_axis_that_was_named():
     def check():
         loader = loader_of(8, mesh_of(2, 2), "y", shuffle=False, batch_size=4)
-        assert placements_of(next(iter(loader))[0]) == placements_of(
+        assert placements_of(next(loader())[0]) == placements_of(
             dtx.shard_tensor(np.ones(4), mesh_of(2, 2), [R(), S(0)])
         )
         assert taken(loader) == [[0, 1, 2, 3], [4, 5, 6, 7]]
@@ -98,7 +99,7 @@ def test_to_static_does_not_use_up_a_loaded_position(tmp_path):
     def check():
         first, second = loader_of(48), loader_of(48)
         taken(first)
-        batches = iter(first)
+        batches = first()
         next(batches)
         checkpoint.save({"loader": first}, tmp_path)
         checkpoint.load({"loader": second}, tmp_path)
