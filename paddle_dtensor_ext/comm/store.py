@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base import core
@@ -28,6 +28,18 @@ _connections = threading.local()
 _job_store: list[Any] = []
 
 
+class _Socket(NamedTuple):
+    """As it was seen. The store's thread may close it at any moment, and its descriptor be used again."""
+
+    descriptor: int
+    inode: int
+    is_server: bool
+
+    def set_no_delay(self, enabled: bool) -> None:
+        with contextlib.suppress(OSError), _borrowed(self.descriptor) as link:
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, enabled)
+
+
 def connection() -> Any:
     """This thread's connection. One is a bare socket, so threads cannot share it."""
     if not hasattr(_connections, "store"):
@@ -37,24 +49,23 @@ def connection() -> Any:
             core.create_or_get_global_tcp_store()
         # Ours is apart from Paddle's, whose gloo groups race without Nagle's delay, and whose waits are its own.
         with _opening:
-            before = set(map(_inode, _sockets_on(port)))
+            before = {link.inode for link in _sockets_on(port)}
             # A world size of 0 skips the roll call that the job's own connections take part in.
             _connections.store, _connections.timeout = core.TCPStore(host, port, False, 0), None
             for link in _sockets_on(port):
-                is_server = _is_server(link, port)
-                if is_server or _inode(link) not in before:
+                if link.is_server or link.inode not in before:
                     # Paddle sends a message in pieces, so Nagle's algorithm would hold each for 40 ms.
-                    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    if not is_server:
-                        _connections.descriptor = link.fileno()
+                    link.set_no_delay(True)
+                    if not link.is_server:
+                        _connections.descriptor = link.descriptor
         if not _job_store:
             _job_store.append(_connections.store)
             _connections.store.add(_USERS, 1)
     if _connections.timeout != (timeout := world.timeout()):
         # A host that is frozen or cut off closes no socket, and Paddle's client would wait forever.
         _connections.timeout, seconds = timeout, max(math.ceil(timeout), _MIN_REPLY_SECONDS)
-        with _borrowed(_connections.descriptor) as link:
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+        with _borrowed(_connections.descriptor) as own:
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
     return _connections.store
 
 
@@ -93,17 +104,8 @@ def read(key: str) -> bytes:
 def set_no_delay(port: int, enabled: bool) -> None:
     """For the store's clients, which send a request in pieces, so that Nagle's algorithm holds each for 40 ms."""
     for link in _sockets_on(port):
-        if not _is_server(link, port):
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, enabled)
-
-
-def _is_server(link: socket.socket, port: int) -> bool:
-    """The port alone does not tell: on another machine, the system may give a client's end that very number."""
-    return world.rank() == 0 and link.getsockname()[1] == port
-
-
-def _inode(link: socket.socket) -> int:
-    return os.fstat(link.fileno()).st_ino
+        if not link.is_server:
+            link.set_no_delay(enabled)
 
 
 def _address() -> tuple[str, int]:
@@ -117,12 +119,14 @@ def _address() -> tuple[str, int]:
     return host, int(port)
 
 
-def _sockets_on(port: int) -> Iterator[socket.socket]:
+def _sockets_on(port: int) -> Iterator[_Socket]:
     """This process's sockets that have `port` at either end, the listener among them."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError), _borrowed(descriptor) as link:
-            if link.getsockname()[1:2] == (port,) or link.getpeername()[1:2] == (port,):
-                yield link
+            # On another machine, the system may give a client's own end the number of the store's port.
+            is_server = world.rank() == 0 and link.getsockname()[1:2] == (port,)
+            if is_server or link.getpeername()[1:2] == (port,):
+                yield _Socket(descriptor, os.fstat(descriptor).st_ino, is_server)
 
 
 @contextlib.contextmanager

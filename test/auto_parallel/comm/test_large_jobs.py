@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle.distributed as dist
@@ -87,6 +88,28 @@ def test_a_client_whose_own_port_has_the_number_of_the_stores():
         return dtx.dtensor_from_local(dense([1.0]), mesh_of(), [S(0)]).shape
 
     assert run_ranks(check, 2) == [[2], [2]]
+
+
+@pytest.mark.parametrize("look", [1, 2])
+def test_a_socket_may_close_while_a_new_connection_is_looked_for(look):
+    """As on rank 0, whose store closes its end of each probe by another rank."""
+
+    def check():
+        store.connection().set("key", "value")
+        probe, stock, looks = socket.create_connection(store._address()), socket.socket.getpeername, []
+
+        def closing(link):
+            peer = stock(link)
+            looks.append(link.fileno())
+            if looks.count(probe.fileno()) == look:
+                probe.close()
+            return peer
+
+        socket.socket.getpeername = closing
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(lambda: store.connection().get("key")).result(), probe.fileno()
+
+    assert run_ranks(check, 2) == [(b"value", -1)] * 2
 
 
 def test_runs_give_back_any_list():
