@@ -3,12 +3,14 @@
 import functools
 import os
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import paddle
 
 from ..errors import ArgumentError
 from ..layout import Box, Shape
+from ..layout.parts import Chunk
 from ..runtime import build, devices, memory, native, streams, version, world
 from ..runtime.devices import Device
 from .formulas import Formula, Uniform, real_bits
@@ -19,6 +21,13 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 def fill_box(local: paddle.Tensor, shape: Shape, box: Box, formula: Formula, key: int = 0) -> None:
     """Overwrite `local` with `box` of a tensor of `shape`."""
+    fill_chunks(local, shape, [Chunk(box, Box.whole(box.shape))], formula, key)
+
+
+def fill_chunks(
+    local: paddle.Tensor, shape: Shape, chunks: Sequence[Chunk], formula: Formula, key: int = 0
+) -> None:
+    """Overwrite `local`, which the chunks tile, with those parts of a tensor of `shape`."""
     device, dtype = devices.device_of(local), memory.dtype_of(local)
     formula.check(dtype)
     encoded = formula.encode(dtype, shape, device.is_host)
@@ -30,15 +39,23 @@ def fill_box(local: paddle.Tensor, shape: Shape, box: Box, formula: Formula, key
             "dtx_fill_", memory.detached(target), _signed(key), *encoded, *_site(where, shape, part)
         )
 
-    if not box.size:
+    if not (largest := max(chunk.in_tensor.size for chunk in chunks)):
         return
-    if memory.is_contiguous(local) and (device.is_host or has_kernels(device)):
-        run(local, box, device)
+    in_place = device.is_host or has_kernels(device)
+    if in_place and len(chunks) == 1 and memory.is_contiguous(local):
+        run(local, chunks[0].in_tensor, device)
         return
-    for part in Box.whole(box.shape).chunks(memory.STAGING_BYTES // dtype.itemsize):
-        staging = memory.allocate(part.shape, dtype, devices.HOST)
-        run(staging, part.placed_in(box), devices.HOST)
-        memory.copy_box(local, part, staging, Box.whole(part.shape))
+    # The kernels fill contiguous memory. One buffer serves all, since malloc seldom reuses a freed aligned block.
+    where = device if in_place and not device.is_host else devices.HOST
+    limit = min(largest, memory.STAGING_BYTES // dtype.itemsize)
+    buffer = memory.allocate([limit], dtype, where)
+    for in_tensor, in_shard in chunks:
+        for part in in_tensor.chunks(limit):
+            staged = memory.reinterpret(buffer, 0, part.shape, dtype)
+            run(staged, part, where)
+            memory.copy_box(
+                local, part.relative_to(in_tensor).placed_in(in_shard), staged, Box.whole(part.shape)
+            )
 
 
 def drop_box(local: paddle.Tensor, shape: Shape, box: Box, key: int, p: float, scale: float) -> paddle.Tensor:

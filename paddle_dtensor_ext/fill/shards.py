@@ -86,11 +86,12 @@ def fill(local: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int 
     if spec is not None and spec.identity is not None:
         # Along a Partial sum or product, all ranks but one stay neutral.
         memory.fill(local, spec.identity)
+    elif isinstance(values, Formula):
+        chunks = (spec and spec.chunks) or [Chunk(whole, whole)]
+        kernels.fill_chunks(local, spec.layout.shape if spec else whole.shape, chunks, values, key)
     elif spec is not None and spec.layout.dealing and not callable(values):
         for chunk in spec.chunks:
-            fill_chunk(local, spec, chunk, values, key)
-    elif isinstance(values, Formula):
-        kernels.fill_box(local, spec.layout.shape if spec else whole.shape, box, values, key)
+            fill_chunk(local, spec, chunk, values)
     elif isinstance(values, np.ndarray):
         memory.write_array(local, values[box.view_index])
     elif isinstance(values, paddle.Tensor):
@@ -104,19 +105,12 @@ def fill(local: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int 
         check_replicas(spec.layout.mesh, [piece], "copying a value in", remedy)
 
 
-def fill_chunk(local: paddle.Tensor, spec: ShardSpec, chunk: Chunk, values: Any, key: int = 0) -> None:
-    """Put the box `chunk.in_tensor` of a formula, an array or a dense tensor in its place in the shard."""
+def fill_chunk(
+    local: paddle.Tensor, spec: ShardSpec, chunk: Chunk, values: np.ndarray | paddle.Tensor
+) -> None:
+    """Put the box `chunk.in_tensor` of an array or a dense tensor in its place in the shard."""
     if spec.identity is not None:
         memory.fill(local, spec.identity)
-    elif isinstance(values, Formula):
-        dtype = memory.dtype_of(local)
-        values.check(dtype)
-        # The kernels fill contiguous memory, and a chunk has gaps unless its dim is the first.
-        for box in chunk.in_tensor.chunks(memory.STAGING_BYTES // dtype.itemsize):
-            place = box.relative_to(chunk.in_tensor).placed_in(chunk.in_shard)
-            staging = memory.allocate_like(local, box.shape)
-            kernels.fill_box(staging, spec.layout.shape, box, values, key)
-            memory.copy_box(local, place, staging, Box.whole(box.shape))
     elif isinstance(values, paddle.Tensor):
         memory.copy_box(local, chunk.in_shard, values, chunk.in_tensor)
     elif chunk.in_shard.size:

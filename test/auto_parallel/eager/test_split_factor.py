@@ -132,11 +132,12 @@ def test_a_lazy_model_gets_the_values_that_it_gets_unsplit():
 def test_no_rank_holds_the_whole_on_the_way():
     mesh, placements = mesh_of(), read_placements("S1/3")
     dtx.reshard(dtx.dtensor_from_fn(paddle.randn, mesh, placements, [8, 24]), mesh, [S(1)])
-    with peak_memory() as making:
-        x = dtx.dtensor_from_fn(paddle.randn, mesh, placements, [4096, 6144])
-    with peak_memory() as moving:
-        dtx.reshard(x, mesh, [S(1)])
-    assert making.bytes < (24 + 12) * MIB and moving.bytes < 2.5 * 24 * MIB
+    for _ in range(8):  # malloc maps the first large blocks apart, and takes later ones from its heap
+        with peak_memory() as making:
+            x = dtx.dtensor_from_fn(paddle.randn, mesh, placements, [4096, 6144])
+        with peak_memory() as moving:
+            dtx.reshard(x, mesh, [S(1)])
+        assert making.bytes < (24 + 12) * MIB and moving.bytes < 2.5 * 24 * MIB
 
 
 @pytest.mark.on_ranks(2)
