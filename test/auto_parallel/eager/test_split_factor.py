@@ -1,6 +1,8 @@
 """Making, moving and mapping tensors that are placed `Shard(dim, split_factor=k)`."""
 
 import itertools
+import math
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -13,7 +15,7 @@ from programs import batches, building, fed, needs_pir, to_static
 from support import MIB, S, dense, local, mesh_of, peak_memory, read_placements, whole
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.runtime import world
+from paddle_dtensor_ext.runtime import memory, world
 
 pytestmark = needs_split_factor
 
@@ -138,6 +140,14 @@ def test_no_rank_holds_the_whole_on_the_way():
         with peak_memory() as moving:
             dtx.reshard(x, mesh, [S(1)])
         assert making.bytes < (24 + 12) * MIB and moving.bytes < 2.5 * 24 * MIB
+
+
+@pytest.mark.on_ranks(2)
+def test_all_chunks_are_filled_through_one_buffer():
+    with mock.patch.object(memory, "allocate", wraps=memory.allocate) as allocate:
+        dtx.dtensor_from_fn(paddle.randn, mesh_of(), read_placements("S1/3"), [2048, 6144])
+    sizes = [4 * math.prod(call.args[0]) for call in allocate.call_args_list]
+    assert [size for size in sizes if size > MIB] == [24 * MIB, memory.STAGING_BYTES]
 
 
 @pytest.mark.on_ranks(2)
