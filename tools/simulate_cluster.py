@@ -23,7 +23,8 @@ from unittest import mock
 import numpy as np
 
 from paddle_dtensor_ext import checkpoint, dtypes
-from paddle_dtensor_ext.checkpoint import load_plan, save_job
+from paddle_dtensor_ext.checkpoint import save_job
+from paddle_dtensor_ext.checkpoint.reading import load_plan
 from paddle_dtensor_ext.comm import control
 from paddle_dtensor_ext.layout import REPLICATE, Mesh, Shard
 from paddle_dtensor_ext.runtime import convert, memory, tensors

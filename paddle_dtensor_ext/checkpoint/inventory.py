@@ -20,8 +20,8 @@ from ..runtime import convert, memory, tensors, world
 from ..storage import flat_key
 from ..storage.formats.native import values
 from ..storage.limits import listed
-from .entries import Entries, Value
 from .rank_local import RANK_SEGMENT
+from .state.entries import Entries, Value
 
 # JSON, since it travels: "layouts" is a list, and the other fields map keys to what is claimed of them.
 Inventory = dict[str, Any]

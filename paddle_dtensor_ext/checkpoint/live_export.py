@@ -22,9 +22,10 @@ from ..storage import StoredTensor, flat_key
 from ..storage.limits import MAX_NESTING
 from ..storage.tensors.base import ArrayTensor, copy_cast
 from ..storage.tensors.tiles import TILE_BYTES
-from . import coordinator, dist_models, inventory
-from .entries import Entries
-from .handlers import HANDLERS
+from . import coordinator, inventory
+from .state import dist_models
+from .state.entries import Entries
+from .state.handlers import HANDLERS
 
 _HINT = "A source with DistTensors is exported by all ranks together."
 

@@ -16,13 +16,14 @@ from ..runtime.modes import eager_entry_point
 from ..storage.limits import MAX_LISTED, listed
 from ..storage.paths import Options
 from ..storage.weight_map import WeightMap
-from . import async_save, coordinator, same_source, unused
-from .entries import Entries
-from .handlers import HANDLERS
-from .load_plan import LoadPlan
-from .read_teams import teams_by_rank
-from .shared_opening import SharedOpening
+from . import async_save, coordinator
+from .reading import same_source, unused
+from .reading.load_plan import LoadPlan
+from .reading.read_teams import teams_by_rank
+from .reading.shared_opening import SharedOpening
 from .source import DRAWS, Source
+from .state.entries import Entries
+from .state.handlers import HANDLERS
 
 
 class LoadResult(NamedTuple):

@@ -26,8 +26,8 @@ from ..storage.formats.native.planning import SavePlan, WriteItem
 from ..storage.formats.native.writing import write_pieces
 from ..storage.paths import Place
 from . import coordinator, inventory
-from .entries import Entries
-from .handlers import HANDLERS
+from .state.entries import Entries
+from .state.handlers import HANDLERS
 
 _REDUCED_BYTES = 4 << 20
 _SHARE = "Every rank must pass the same folder, in a bucket or on a file system that all machines share."

@@ -26,7 +26,7 @@ def _reflected(y: Operand, x: Operand) -> Rule | None:
 
 @rule_for("linear linear_v2")
 def _linear(x: Operand, weight: Operand, bias: Operand | None, transposed: bool = False) -> Rule | None:
-    """Each rank would add the bias to its addend, so the inner dim is whole. See `ops/decompositions.py`."""
+    """Each rank would add the bias to its addend, so the inner dim is whole. See `ops/decompositions/composites.py`."""
     if (product := matmul(x, weight, False, transposed)) is None or (bias and bias.ndim != 1):
         return None
     operands = {

@@ -1,4 +1,7 @@
-"""Operators that read or write at positions. The indexed dim is whole here; `ops/lookups.py` lets it be split."""
+"""Operators that read or write at positions.
+
+The indexed dim is whole here; `ops/decompositions/lookups.py` lets it be split.
+"""
 
 from typing import Any
 

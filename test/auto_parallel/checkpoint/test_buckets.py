@@ -16,7 +16,7 @@ from support import MIB, P, R, S, local, mesh_of, peak_memory, read_placements, 
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint, cli
-from paddle_dtensor_ext.checkpoint import read_teams
+from paddle_dtensor_ext.checkpoint.reading import read_teams
 from paddle_dtensor_ext.comm import rounds
 from paddle_dtensor_ext.testing import run_ranks
 

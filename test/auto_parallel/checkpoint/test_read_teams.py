@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from paddle_dtensor_ext.checkpoint.read_teams import MAX_READERS, Shares, roles_in
+from paddle_dtensor_ext.checkpoint.reading.read_teams import MAX_READERS, Shares, roles_in
 from paddle_dtensor_ext.layout import REPLICATE, Box, Layout, Mesh, Shard
 from paddle_dtensor_ext.storage.tensors.base import StoredTensor
 

@@ -7,27 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
-from ..errors import CheckpointError
-from ..fill import shards
-from ..layout import Box, Shape
-from ..layout.parts import held_order
-from ..layout.runs import Runs
-from ..params import masters, optimizers
-from ..runtime import memory, tensors, world
-from ..storage import StoredTensor, can_cast, near_keys
-from ..storage.files import DataFile
-from ..storage.limits import MAX_LISTED, brief
-from ..storage.progress import progress
-from ..storage.tensors.base import ArrayTensor
-from ..storage.tensors.ranges import may_overflow, require_in_range
-from ..storage.tensors.reordered import Reordered
-from ..storage.tensors.scaled import ScaledTensor
+from ... import dtypes
+from ...errors import CheckpointError
+from ...fill import shards
+from ...layout import Box, Shape
+from ...layout.parts import held_order
+from ...layout.runs import Runs
+from ...params import masters, optimizers
+from ...runtime import memory, tensors, world
+from ...storage import StoredTensor, can_cast, near_keys
+from ...storage.files import DataFile
+from ...storage.limits import MAX_LISTED, brief
+from ...storage.progress import progress
+from ...storage.tensors.base import ArrayTensor
+from ...storage.tensors.ranges import may_overflow, require_in_range
+from ...storage.tensors.reordered import Reordered
+from ...storage.tensors.scaled import ScaledTensor
+from ..rank_local import RANK_SEGMENT
+from ..source import DRAWS, Source, prefix_of
+from ..state.entries import Entries, Value
 from . import rebuilding
-from .entries import Entries, Value
-from .rank_local import RANK_SEGMENT
 from .shared_reads import Read, SharedReads
-from .source import DRAWS, Source, prefix_of
 from .unused import left_behind
 
 _COMPARED_BYTES = 4 << 20

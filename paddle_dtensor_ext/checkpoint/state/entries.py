@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from ..errors import ArgumentError, ArgumentTypeError, kind_of
-from ..params import updates
-from ..runtime import tensors, world
-from ..storage import flat_key
-from ..storage.limits import MAX_NESTING
-from .rank_local import PerRank, rank_segment
-from .source import Source, prefix_of
+from ...errors import ArgumentError, ArgumentTypeError, kind_of
+from ...params import updates
+from ...runtime import tensors, world
+from ...storage import flat_key
+from ...storage.limits import MAX_NESTING
+from ..rank_local import PerRank, rank_segment
+from ..source import Source, prefix_of
 
 Path = tuple[Any, ...]
 Assign = Callable[[Any], object]

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ..errors import UnsupportedError
-from ..models.optimizer_state import create_state
-from ..params import optimizers, saved_state
-from ..params.parameters import stem
-from ..storage import flat_key
-from . import coordinator
+from ...errors import UnsupportedError
+from ...models.optimizer_state import create_state
+from ...params import optimizers, saved_state
+from ...params.parameters import stem
+from ...storage import flat_key
+from .. import coordinator
+from ..source import Source, prefix_of
 from .entries import Assign, Entries, Path
 from .objects import add_draws, collect_object
 from .parameter_order import stored_positions
-from .source import Source, prefix_of
 
 _SCHEDULER = "LR_Scheduler"
 _MASTERS = "master_weights."

@@ -1,4 +1,4 @@
-"""Operators that are done with others: norms across a split dim, and other spellings of one call."""
+"""Norms across a split dim, and calls that are another spelling of simpler ones."""
 
 import math
 from collections.abc import Sequence
@@ -9,18 +9,18 @@ import paddle
 import paddle.nn.functional as F
 from paddle import _C_ops
 
-from ..eager import views
-from ..eager.gradients import needs_gradient
-from ..eager.resharding import reshard
-from ..layout import Shard
-from ..layout.rules import Operand
-from ..layout.rules.reductions import channel_of, learns_statistics
-from ..layout.rules.rule import operands_in
-from ..runtime import convert, devices, hooks, memory, native, tensors
-from ..runtime.patcher import Patcher
-from .gate import decomposes
+from ...eager import views
+from ...eager.gradients import needs_gradient
+from ...eager.resharding import reshard
+from ...layout import Shard
+from ...layout.rules import Operand
+from ...layout.rules.reductions import channel_of, learns_statistics
+from ...layout.rules.rule import operands_in
+from ...runtime import convert, devices, hooks, memory, native, tensors
+from ...runtime.patcher import Patcher
+from ..gate import decomposes
+from ..writing import leaf_error
 from .summaries import widened
-from .writing import leaf_error
 
 
 def _splits_inner_dim(x: Operand, weight: Operand, bias: Any, transposed: bool = False) -> bool:

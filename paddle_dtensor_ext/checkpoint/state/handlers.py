@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from ..models.data_position import is_loader
-from ..params import optimizers
+from ...models.data_position import is_loader
+from ...params import optimizers
 from . import dist_models, objects
 from .entries import Handler
 from .layers import collect_layer

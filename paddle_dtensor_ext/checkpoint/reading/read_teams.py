@@ -7,9 +7,9 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from ..layout import Box, Layout
-from ..layout.runs import Runs, to_runs
-from ..storage import StoredTensor
+from ...layout import Box, Layout
+from ...layout.runs import Runs, to_runs
+from ...storage import StoredTensor
 
 # Those who read are connected in pairs. The other replicas of a shard get it through a tree.
 MAX_READERS = 32

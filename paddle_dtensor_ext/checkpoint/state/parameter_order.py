@@ -7,11 +7,11 @@ from typing import Any
 
 import paddle
 
-from ..errors import CheckpointError
-from ..params.parameters import slots_of, stem
-from ..runtime import introspection
-from ..storage import flat_key
-from ..storage.limits import brief
+from ...errors import CheckpointError
+from ...params.parameters import slots_of, stem
+from ...runtime import introspection
+from ...storage import flat_key
+from ...storage.limits import brief
 from .entries import Entries, Path
 
 _RECORD = "#parameters"

@@ -11,18 +11,18 @@ from paddle import _C_ops
 from paddle.nn.initializer import Initializer
 from paddle.nn.initializer.lazy_init import lazy_init_helper
 
-from .. import dtypes
-from ..eager import views
-from ..eager.gradients import needs_gradient
-from ..errors import ArgumentError
-from ..fill import draws, formulas, kernels, lazy_parameters, shards
-from ..fill.formulas import Formula
-from ..layout.rules.pointwise import aligned
-from ..runtime import devices, hooks, memory, tensors, version
-from ..runtime.autograd import Node
-from ..runtime.patcher import Patcher
-from .gate import decomposes, operator
-from .routes import Site
+from ... import dtypes
+from ...eager import views
+from ...eager.gradients import needs_gradient
+from ...errors import ArgumentError
+from ...fill import draws, formulas, kernels, lazy_parameters, shards
+from ...fill.formulas import Formula
+from ...layout.rules.pointwise import aligned
+from ...runtime import devices, hooks, memory, tensors, version
+from ...runtime.autograd import Node
+from ...runtime.patcher import Patcher
+from ..gate import decomposes, operator
+from ..routes import Site
 
 _RETURNS_MASK = version.NUMBERS < (3,)
 _SINGLE = np.dtype(np.float32)

@@ -8,15 +8,15 @@ from typing import Any
 
 import xxhash
 
-from ..errors import ArgumentTypeError, CheckpointError
-from ..storage.formats.native import values
-from ..storage.formats.native.reading import NativeCheckpoint
-from ..storage.limits import brief
-from ..storage.tensors.file_tensor import as_bytes
-from ..storage.tensors.scaled import ScaledTensor
-from ..storage.tensors.tiles import read_tiles
-from . import coordinator
-from .source import Source
+from ...errors import ArgumentTypeError, CheckpointError
+from ...storage.formats.native import values
+from ...storage.formats.native.reading import NativeCheckpoint
+from ...storage.limits import brief
+from ...storage.tensors.file_tensor import as_bytes
+from ...storage.tensors.scaled import ScaledTensor
+from ...storage.tensors.tiles import read_tiles
+from .. import coordinator
+from ..source import Source
 
 
 def fingerprint(keys: Iterable[str]) -> str:

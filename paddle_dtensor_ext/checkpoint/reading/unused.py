@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ..errors import ArgumentTypeError
-from ..storage import flat_key
-from ..storage.formats.hub import is_leftover
-from .entries import Entries
-from .source import DRAWS, Source, prefix_of
+from ...errors import ArgumentTypeError
+from ...storage import flat_key
+from ...storage.formats.hub import is_leftover
+from ..source import DRAWS, Source, prefix_of
+from ..state.entries import Entries
 
 # How Paddle's and PaddleNLP's files name an optimizer's entries, which lie at the top among the model's.
 _STOCK_OPTIMIZER_KEY = re.compile(

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from ..comm.transport import host_bytes
-from ..comm.transport.links import in_pair_order
-from ..layout import Box, Layout
-from ..layout.runs import Runs, from_runs
-from ..runtime import memory, tensors, world
-from ..runtime.tensors import ShardSpec
-from ..storage import StoredTensor
-from ..storage.tensors.ranges import read_in_range
-from ..storage.tensors.regions import REGION_BYTES, Region, fetching_boxes, regions, stretches_of
+from ...comm.transport import host_bytes
+from ...comm.transport.links import in_pair_order
+from ...layout import Box, Layout
+from ...layout.runs import Runs, from_runs
+from ...runtime import memory, tensors, world
+from ...runtime.tensors import ShardSpec
+from ...storage import StoredTensor
+from ...storage.tensors.ranges import read_in_range
+from ...storage.tensors.regions import REGION_BYTES, Region, fetching_boxes, regions, stretches_of
 from .read_teams import Roles, Shares, roles_in
 
 _ALIGNMENT = 16

@@ -7,12 +7,12 @@ import paddle
 import paddle.nn.functional as F
 from paddle import _C_ops
 
-from ..layout import Layout
-from ..layout.rules import Operand, Rule
-from ..layout.rules.rule import labels_of, operands_in
-from ..runtime import tensors
-from .gate import decomposes, operator
-from .routes import Site
+from ...layout import Layout
+from ...layout.rules import Operand, Rule
+from ...layout.rules.rule import labels_of, operands_in
+from ...runtime import tensors
+from ..gate import decomposes, operator
+from ..routes import Site
 
 _HEADS = -2
 

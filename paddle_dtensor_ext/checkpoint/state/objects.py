@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ArgumentTypeError, CheckpointError
-from ..fill import draws, generators
-from ..params import saved_state
-from ..runtime import world
-from ..storage import flat_key
-from ..storage.limits import MAX_NESTING
+from ...errors import ArgumentTypeError, CheckpointError
+from ...fill import draws, generators
+from ...params import saved_state
+from ...runtime import world
+from ...storage import flat_key
+from ...storage.limits import MAX_NESTING
+from ..source import DRAWS
 from .entries import Assign, Container, Entries, Path, is_plain
-from .source import DRAWS
 
 _SETTERS = ("set_state_dict", "load_state_dict", "set_dict")
 

@@ -7,11 +7,11 @@ import numpy as np
 import paddle
 from paddle import _C_ops
 
-from ..layout.rules import Operand, Rule, indexing
-from ..layout.rules.rule import dim_of, operands_in
-from ..runtime import memory, version
-from .gate import decomposes, operator
-from .routes import Site
+from ...layout.rules import Operand, Rule, indexing
+from ...layout.rules.rule import dim_of, operands_in
+from ...runtime import memory, version
+from ..gate import decomposes, operator
+from ..routes import Site
 
 ROW = "row"
 Read = Callable[[paddle.Tensor, paddle.Tensor, int], paddle.Tensor]

@@ -6,13 +6,13 @@ from typing import Any
 import paddle
 from paddle import _C_ops
 
-from ..errors import GradientError
-from ..layout.rules import Operand, Rule
-from ..layout.rules.rule import dim_of, labels_of
-from ..runtime.autograd import Node
-from .gate import decomposes, operator
+from ...errors import GradientError
+from ...layout.rules import Operand, Rule
+from ...layout.rules.rule import dim_of, labels_of
+from ...runtime.autograd import Node
+from ..gate import decomposes, operator
+from ..routes import Site
 from .lookups import ROW, read_own
-from .routes import Site
 from .summaries import shifted_exponentials, widened
 
 

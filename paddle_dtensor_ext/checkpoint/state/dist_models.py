@@ -6,13 +6,13 @@ from typing import Any
 
 import paddle
 
-from ..errors import ArgumentError
-from ..params import optimizers
-from ..static import dist_model
-from ..storage import flat_key
+from ...errors import ArgumentError
+from ...params import optimizers
+from ...static import dist_model
+from ...storage import flat_key
+from ..source import prefix_of
 from .entries import Assign, Entries, Handler, Path
 from .optimizer_entries import add_state
-from .source import prefix_of
 
 # Where the optimizer's tensors go, beside the DistModel, unless the state has the optimizer too.
 _DEFAULT_KEY = "optimizer"

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from ..errors import CheckpointError
-from ..models import data_position
-from ..models.data_position import Position
-from ..storage import flat_key
+from ...errors import CheckpointError
+from ...models import data_position
+from ...models.data_position import Position
+from ...storage import flat_key
 from .entries import Assign, Entries, Path
 
 

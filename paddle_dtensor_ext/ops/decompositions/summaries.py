@@ -8,13 +8,13 @@ from typing import Any
 import paddle
 from paddle import _C_ops
 
-from ..eager.gradients import needs_gradient
-from ..layout.rules import Operand, Rule
-from ..layout.rules.reductions import is_even
-from ..layout.rules.rule import dim_of, dims_of, labels_of
-from ..runtime import tensors
-from .gate import decomposes, operator
-from .routes import Site
+from ...eager.gradients import needs_gradient
+from ...layout.rules import Operand, Rule
+from ...layout.rules.reductions import is_even
+from ...layout.rules.rule import dim_of, dims_of, labels_of
+from ...runtime import tensors
+from ..gate import decomposes, operator
+from ..routes import Site
 
 
 def _summary_rule(

@@ -4,19 +4,19 @@ import contextlib
 import pickle
 from typing import Any
 
-from ..comm.transport import host_bytes
-from ..errors import CheckpointError
-from ..layout.runs import Runs, from_runs
-from ..runtime import world
-from ..storage import Checkpoint, StoredTensor
-from ..storage.folders import snapshot_of
-from ..storage.formats.native.reading import NativeCheckpoint
-from ..storage.opening import open_place
-from ..storage.paths import Options, is_url, place_of
-from ..storage.remote import hub
-from ..storage.remote.reading import in_parallel
-from ..storage.remote.url import Url
-from . import coordinator
+from ...comm.transport import host_bytes
+from ...errors import CheckpointError
+from ...layout.runs import Runs, from_runs
+from ...runtime import world
+from ...storage import Checkpoint, StoredTensor
+from ...storage.folders import snapshot_of
+from ...storage.formats.native.reading import NativeCheckpoint
+from ...storage.opening import open_place
+from ...storage.paths import Options, is_url, place_of
+from ...storage.remote import hub
+from ...storage.remote.reading import in_parallel
+from ...storage.remote.url import Url
+from .. import coordinator
 from .same_source import fingerprint
 
 

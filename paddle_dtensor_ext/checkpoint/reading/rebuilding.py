@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from ..runtime import convert, devices, memory, tensors
-from ..storage import flat_key
-from ..storage.tensors.scaled import ScaledTensor
-from .entries import Container, Path
-from .rank_local import RANK_SEGMENT
-from .source import Source
+from ...runtime import convert, devices, memory, tensors
+from ...storage import flat_key
+from ...storage.tensors.scaled import ScaledTensor
+from ..rank_local import RANK_SEGMENT
+from ..source import Source
+from ..state.entries import Container, Path
 
 
 class Rebuilt(NamedTuple):

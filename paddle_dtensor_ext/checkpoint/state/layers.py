@@ -6,9 +6,9 @@ import itertools
 
 import paddle
 
-from ..errors import UnsupportedError
-from ..params import saved_state
-from ..storage import flat_key
+from ...errors import UnsupportedError
+from ...params import saved_state
+from ...storage import flat_key
 from .entries import Assign, Entries, Path
 
 

@@ -1,0 +1,1 @@
+"""A state as flat entries: the walk, and a handler for each sort of object that it may hold."""
