@@ -19,7 +19,7 @@ FAMILIES = {
     "summaries": "Across a split dim, by each rank's summary",
     "lookups": "Across split rows",
     "losses": "Across split classes",
-    "decompositions": "Done with other operators where a split needs it",
+    "composites": "Done with other operators where a split needs it",
     "optimizing": "Tensor by tensor",
     "random_ops": "Random, by global index",
 }
