@@ -4,6 +4,10 @@
     python tools/matrix.py --builds 3.0.0 gpu-2.6.2 -- -m core    # what follows -- goes to pytest
 
 Then every build saves a model made from one seed, and loads what each of the others saved.
+
+`--only exchange` runs just that. Any release on PyPI can be named as a build. For a GPU wheel the CUDA kernels are
+built too, with CUDACXX or the nvcc on PATH. To support a new release, add it to SUPPORTED here and to TESTED in
+runtime/version.py. Differences belong in runtime/, and stand-ins for missing headers in csrc/private_abi/compat/.
 """
 
 import argparse

@@ -28,6 +28,9 @@ def dtensor_from_local(
     Without `shape`, the ranks of a sharded tensor exchange their shapes and dtypes, on the host. With it,
     nothing is communicated. `check=True` also compares the values of replicas.
 
+    An array or a strided view is copied. The piece's gradient is its slice for Shard, the whole for Replicate and
+    Partial(sum), and 1/n of the whole for Partial(avg) over n ranks.
+
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> list(dtx.dtensor_from_local(paddle.ones([3, 4]), mesh, [dist.Shard(0)], shape=[5, 4]).shape)
     [5, 4]
@@ -46,6 +49,8 @@ def dtensor_to_local(
     `placements` says how the local gradients are placed, if not as the tensor is: Partial() for a replicated
     weight that each rank applies to its own rows. `mesh`, if given, must be the tensor's.
 
+    A write to the piece changes the DistTensor, without its graph knowing.
+
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> dtx.dtensor_to_local(dtx.shard_tensor(np.arange(5), mesh, [dist.Shard(0)])).tolist()
     [0, 1, 2]
@@ -60,6 +65,8 @@ def dtensor_to_local(
 def full_tensor(dist_tensor: paddle.Tensor) -> paddle.Tensor:
     """A dense copy of the whole value, on every rank of the mesh, each of which calls it. Differentiable.
 
+    Its gradient is sliced, never summed.
+
     >>> mesh = dist.ProcessMesh([0], dim_names=["x"])
     >>> dtx.full_tensor(dtx.shard_tensor(np.arange(3), mesh, [dist.Shard(0)])).tolist()
     [0, 1, 2]
@@ -73,6 +80,9 @@ def reshard(dist_tensor: paddle.Tensor, mesh: Any, placements: Sequence[Any]) ->
     """The same value on `mesh` with `placements`. Differentiable; it may alias if nothing moves.
 
     Every rank of the two meshes calls it, and receives only the boxes that it lacks.
+
+    It uses one collective where one fits, and sums half types in float32. The result is new if a gradient is
+    needed.
 
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> whole = dtx.shard_tensor(np.arange(4), mesh, [dist.Replicate()])
@@ -90,6 +100,9 @@ def set_value(dist_tensor: paddle.Tensor, value: Any) -> None:
     An array or a dense tensor is read only at this rank's box, and nothing is communicated. A DistTensor in
     any layout is resharded, so every rank of both meshes calls this. Shape and dtype must be the target's.
 
+    Python numbers take the target's dtype, and a uint16 array stands for bfloat16, as in Paddle. A backward that
+    saved the old values raises. A parameter's master weights follow, and its pending initializer is cancelled.
+
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> weight = dtx.shard_tensor(np.zeros(4, "float32"), mesh, [dist.Shard(0)])
     >>> dtx.set_value(weight, np.arange(4, dtype="float32"))
@@ -105,6 +118,9 @@ def get_tensor(dist_tensor: paddle.Tensor) -> Any:
 
     `set(source)` aliases the storage of another handle's tensor, whose layout and dtype must be the same.
     `_share_data_with(source)` aliases it and adopts its layout and dtype. `numel()` counts this rank's elements.
+
+    After `set`, a backward that saved the old values raises. After `_share_data_with` it does not, since Paddle's
+    sharding code swaps storage between the two passes on purpose.
 
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> target, source = (dtx.shard_tensor(np.full(3, n), mesh, [dist.Shard(0)]) for n in (0, 7))

@@ -35,6 +35,8 @@ def all_reduce(x: paddle.Tensor, axis: Axis, op: str = "sum", *, mesh: Any = Non
 
     Ranks that tie for a max or min share its gradient equally.
 
+    An avg of integers is rounded toward zero.
+
     >>> mesh = dist.ProcessMesh([0], dim_names=["x"])
     >>> total = dtx.local_map(lambda x: dtx.collectives.all_reduce(x.sum(), "x"), [[dist.Replicate()]])
     >>> dtx.full_tensor(total(dtx.shard_tensor([1, 2], mesh, [dist.Shard(0)]))).item()

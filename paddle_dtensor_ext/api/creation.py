@@ -50,6 +50,10 @@ def dtensor_from_fn(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> paddle
     shard. Random values depend on `paddle.seed` and never on the mesh, whose ranks exchange one key. Any other
     callable runs whole on every rank; where results differ, the lowest rank's is sent to the others.
 
+    The factories are `zeros`, `ones`, `full`, `empty` and their `_like` forms; `arange`, `linspace`, `logspace` and
+    `eye`; `rand`, `randn`, `standard_normal`, `uniform`, `normal` and `randint`; and a `functools.partial` of any.
+    Another callable warns once if its result is 64 MiB or more.
+
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> rows = dtx.dtensor_from_fn(paddle.eye, mesh, [dist.Shard(0)], 3, dtype="int64")
     >>> dtx.dtensor_to_local(rows).tolist()
@@ -86,6 +90,8 @@ def dtensor_from_callback(
 
     Without `dtype` the mesh's ranks compare their dtypes, and one rank's error is raised on all. With it, each
     checks its own and nothing is communicated. A rank outside the mesh does not call `callback`.
+
+    Under a `split_factor` of k it is called k times, once for each chunk.
 
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> stored = np.arange(8).reshape(2, 4)

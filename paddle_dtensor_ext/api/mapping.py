@@ -39,6 +39,19 @@ def local_map(
     ones communicate nothing. Gradients are derived, so they equal those of the dense computation, unless
     `in_grad_placements` states them. Without `func`, it is a decorator.
 
+    - `process_mesh` is by default that of the first DistTensor. A rank outside it gets a placeholder for each entry
+      of `out_placements`.
+    - On a method, the placements for `self` may be left out. A list that runs past the positional arguments covers
+      keywords too. A flat list for a dict is refused where sorting the keys changes its meaning.
+    - Shapes are remembered by the function's code, these options, the inputs' layouts and dtypes, and the integers
+      and Layers that it is passed or closes over, so a wrapper may be made anew in each forward. A list in a
+      closure, or a dense argument's shape, does not count: if an output's shape follows from one, pass
+      `out_shapes`.
+    - A leaf that no rank uses gets no gradient. An unused argument gets zeros if it is no leaf, or if every rank
+      used it at first and the ranks' work differs. An output that needs a gradient cannot be placed None.
+    - Closed-over tensors of up to 2**20 elements are compared at the first call, and when their Layer changes
+      between `train()` and `eval()`. `check=True` compares the bits of replicas, and all shapes, at every call.
+
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> rows = dtx.shard_tensor(np.arange(4.0), mesh, [dist.Shard(0)])
     >>> doubled = dtx.local_map(lambda piece: piece * 2, [[dist.Shard(0)]])(rows)

@@ -26,6 +26,10 @@ def shard_parameters(layer: _Layer, mesh: Any, plan: Mapping[str, Any]) -> _Laye
     replicated on `mesh`, unless they are distributed already. Every rank calls it. Values that differ between
     the ranks become the lowest rank's.
 
+    A matched tensor that is distributed already is resharded. A refused plan changes nothing. Parameters stay the
+    same objects, with their hooks, gradients and settings, and the state of their optimizers is sharded too. Each
+    is renamed `<name>.dist`, or `<name>_1.dist` and so on while another live parameter has that name.
+
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> layer = dtx.shard_parameters(paddle.nn.Linear(2, 6), mesh, {"weight": [dist.Shard(1)]})
     >>> list(dtx.dtensor_to_local(layer.weight).shape)
@@ -55,6 +59,14 @@ def materialize(target: _Target, *, init: Init | None = None) -> _Target:
 
     All ranks of a mesh call it: each makes only its shards, and they exchange the random keys once. `init(name,
     parameter)` may return an initializer, a whole value, or None for the parameter's own initializer.
+
+    `Constant`, `Assign`, `Uniform`, `Normal`, `TruncatedNormal`, `Xavier*` and `Kaiming*` run on the shard, with
+    the fans of the global shape. Any other initializer runs whole on every rank, one parameter at a time. Paddle
+    runs `Orthogonal` and `Dirac` while the layer is built, even under `LazyGuard`: pass them through `init` to
+    defer them. An `Embedding`'s padding row is zeroed.
+
+    An optimizer's state takes its parameter's layout, or its sharding stage's: pass what `shard_optimizer`
+    returned. No step is taken. That is tested with SGD, Momentum, Adam and AdamW.
 
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> with paddle.LazyGuard():

@@ -25,6 +25,9 @@ def register_rule(
     `equation` labels the dims of the tensor arguments and of the results. A label may be split if every result
     has it, or if it is in `summed`; not if it is in `whole`. `linear` lists the operands that may stay Partial.
 
+    `...` is any number of dims, aligned from the right; `_` is a dim that is needed whole; a dim of size 1 is
+    broadcast. Random draws inside the function are Paddle's own.
+
     >>> scaled_rows = dtx.register_rule(lambda x, w: x * w.unsqueeze(1), "r c, r -> r c")
     >>> rows = dtx.shard_tensor(np.ones((4, 2)), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
     >>> scaled_rows(rows, paddle.arange(4.0, dtype="float64")).placements
@@ -49,6 +52,10 @@ def register_rule(
 @entry_point
 def trace() -> Trace:
     """A context manager that records the tensor data that this rank sends inside it. It changes no result.
+
+    Print it for a table. `.bytes` is the total, and each of `.events` has `operator`, `file`, `line`, `collective`,
+    `bytes`, `ranks`, `shape`, `source`, `target`, `reason` and `advice`. A backward's events carry the line of
+    their forward. It does not see Paddle's own collectives, or those of Paddle's rules on a GPU.
 
     >>> rows = dtx.shard_tensor(np.ones((4, 2)), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
     >>> with dtx.trace() as moved:

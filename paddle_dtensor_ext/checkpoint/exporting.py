@@ -33,6 +33,12 @@ def export(
     It streams in bounded memory. If the source holds DistTensors, every rank of the job calls it; otherwise it
     does not communicate, so call it on one.
 
+    - `like` is by default the source, if that is a model's folder. Its config gets the written dtype.
+    - A DistModel gives its weights alone, unless the source holds its optimizer too.
+    - PaddleNLP has names and layouts of its own, so pass a mapping with that format.
+    - A uint16 array is written as integers, with a warning, since Paddle's `numpy()` gives bfloat16 in that form.
+    - A folder is split into files of 5 GB. Nothing is replaced until every new file is complete.
+
     >>> dtx.checkpoint.export({"fc.weight": np.ones((2, 3), "float32")}, "first")
     >>> stored = dtx.checkpoint.open("first")
     >>> dtx.checkpoint.export({"dense.weight": stored["fc.weight"].T}, "hub", dtype="bfloat16")

@@ -52,6 +52,18 @@ def load(
     names it (as in "model.head" or "*.lora_A") or `strict` is False. `verify=False` skips the hashes.
     `mapping` is a `WeightMap` from the model's names and shapes to the source's.
 
+    - An ignored key that both sides have is still loaded. Buffers that hub models once stored, such as `attn.bias`,
+      `position_ids`, `rotary_emb.inv_freq` and `num_batches_tracked`, never count as left over.
+    - A stored dict or list fills a place that holds `{}`, `[]` or None. Parameters and DistTensors are never
+      created.
+    - Moments find their parameter by its key. An optimizer that was saved without its model is loaded without it,
+      by the keys in the smallest Layer that holds its parameters, or else by position. A master weight that is not
+      stored takes the stored weight.
+    - Ranks that open different checkpoints raise. To give each pipeline stage its own file, pass
+      `dict(open(path))`.
+    - A tensor is read twice if it is cast to a narrower range. A hash covers 512 KiB, so a local load that cuts
+      across the stored rows may read a whole tensor on every rank, though each keeps only its box.
+
     >>> dtx.checkpoint.export({"w": np.arange(4, dtype="float32"), "b": np.ones(1)}, "model.safetensors")
     >>> mesh = dist.ProcessMesh([0, 1], dim_names=["x"])
     >>> weight = dtx.shard_tensor(np.zeros(4, "float32"), mesh, [dist.Shard(0)])

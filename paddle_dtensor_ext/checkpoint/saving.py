@@ -36,6 +36,16 @@ def save(
     but the newest n of this step and the earlier ones, whose names differ from it in the step alone;
     `keep_best=("val_loss", "min")` also spares the best. `path` may be an fsspec URL, with `storage_options`.
 
+    - A Partial is written as its value, and replicas once. If replicas differ, it commits and then raises. A tensor
+      with a `split_factor` is resharded first, which takes room for about three of its shards.
+    - It creates optimizer state that does not exist yet, without a step. It raises if the ranks are at different
+      optimizer steps, or inside another checkpoint call.
+    - On a file system without locks, the first of two jobs to commit to one folder stops the other, which raises.
+    - `save`, `load`, `latest` and the process's exit all wait for a save in flight.
+    - For `keep`, a name that is only a number is a step if the state holds that number as one. A checkpoint whose
+      state has counted further stays, as does one that is linked to from the run's folder, or from one in, above or
+      beside it. Unfinished saves of earlier steps are cleared. No file is removed that `save` did not write.
+
     >>> dtx.checkpoint.save({"w": paddle.ones([2]), "step": 100}, "run/step-100", keep=3)
     >>> state = {"w": paddle.zeros([2]), "step": 0}
     >>> _ = dtx.checkpoint.load(state, "run/step-100")
@@ -74,6 +84,8 @@ def latest(root: PathLike, *, storage_options: Options = None) -> Place | None:
     Every rank of the job calls it, and gets the same answer. The time of the commit decides, not the name.
     Raises if there are checkpoints but all are damaged. The answer for a URL carries its `storage_options`.
 
+    It looks at the files' sizes, not at their data, and raises for a checkpoint that it may not read.
+
     >>> dtx.checkpoint.latest("run") is None
     True
     >>> dtx.checkpoint.save({"step": 100}, "run/step-100")
@@ -86,6 +98,8 @@ def latest(root: PathLike, *, storage_options: Options = None) -> Place | None:
 @eager_entry_point
 def best(root: PathLike, metric: tuple[str, str], *, storage_options: Options = None) -> Place | None:
     """As `latest`, but the checkpoint whose number under a key is lowest or highest. None if none has one.
+
+    Of equals it takes the earliest. None and NaN count as not measured.
 
     >>> for step, loss in enumerate([0.9, 0.2, 0.5]):
     ...     dtx.checkpoint.save({"loss": loss}, f"run/step-{step}", keep=1, keep_best=("loss", "min"))

@@ -56,12 +56,21 @@ def _parser() -> argparse.ArgumentParser:
     path_help = "a checkpoint's file or folder, in any format: a path or a URL"
     inspect = add("inspect", checkpoints.inspect, "list a checkpoint's tensors and values, from its headers")
     inspect.add_argument("path", help=path_help)
-    inspect.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+    inspect.add_argument(
+        "--json",
+        dest="as_json",
+        action="store_true",
+        help="print one object: format, elements, bytes, tensors, values, skipped",
+    )
 
     verify = add("verify", checkpoints.verify, "read every tensor, and check its hashes where there are any")
     verify.add_argument("path", help=path_help)
 
     diff = add("diff", diffing.diff, "compare two checkpoints, whatever their formats and layouts")
+    diff.epilog = (
+        "Floats match if abs(first - second) <= atol + rtol * abs(second), and NaN equals NaN. "
+        "Integers and plain values must be equal."
+    )
     diff.add_argument("first", help=path_help)
     diff.add_argument("second", help="the checkpoint to compare it with")
     diff.add_argument(
@@ -76,6 +85,11 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("--tensors-only", action="store_true", help="leave plain values out")
 
     convert = add("convert", checkpoints.convert, "write a checkpoint's tensors as safetensors or .pdparams")
+    convert.epilog = (
+        "Plain values are left out, and named on standard error. A cast that overflows writes nothing. "
+        "In a folder, the replaced model's files are removed and others stay. The target may be the source, "
+        "if that holds only tensors."
+    )
     convert.add_argument("source", help=path_help)
     convert.add_argument("target", help="a .safetensors or .pdparams file, or else a folder")
     convert.add_argument(

@@ -1,4 +1,4 @@
-"""Bounds on what a file may declare. They lie far above real checkpoints; docs/formats.md lists them."""
+"""Bounds on what a file may declare. They lie far above real checkpoints."""
 
 import math
 import reprlib

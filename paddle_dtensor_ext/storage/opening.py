@@ -40,6 +40,13 @@ def open_checkpoint(path: PathLike, *, storage_options: Options = None) -> Check
     tensor has `.shape`, `.dtype` and `.numpy()`; slices, `.T`, `.transpose` and `.reshape` give views that read
     nothing until they are loaded.
 
+    The mapping also has `format`, `plain_values`, `parameter_names` (Paddle's internal ones, where the file records
+    them) and `skipped` (the kind of each entry that is not read).
+
+    A folder is tried for this package's format, Paddle's and PyTorch's `.distcp`, a flex checkpoint, the hub's
+    names, static files, and then any single checkpoint. Of a hub model's formats only the first is downloaded:
+    safetensors, then Paddle's, then PyTorch's.
+
     >>> dtx.checkpoint.export({"qkv": np.arange(12).reshape(2, 6)}, "model.safetensors")
     >>> dtx.checkpoint.open("model.safetensors")["qkv"][:, 2:4].T.numpy().tolist()
     [[2, 8], [3, 9]]

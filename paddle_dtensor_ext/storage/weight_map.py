@@ -28,6 +28,9 @@ class WeightRule:
     are `groups`. `shapes` gives the model's shape and the stored one, where they differ. `tied` names the
     stored tensor that stands for this one when the two are the same.
 
+    With `tied`, a load takes that tensor if this one is not stored, and an export leaves this one out if the two
+    are one. A stored copy of a head needs `ignore=` for a model that has none.
+
     >>> rule = dtx.checkpoint.WeightRule("qkv", ["q", "k", "v"], transpose=True, axis=1, sizes=[2, 1, 1])
     >>> dtx.checkpoint.export({"qkv": np.ones((8, 16))}, "hub", mapping=dtx.checkpoint.WeightMap(rule))
     >>> dtx.checkpoint.open("hub")["k"].shape
@@ -139,6 +142,8 @@ class WeightMap:
     """Rules for `mapping=` of `load` and `export`. The first that fits a name applies; other names stay.
 
     A pair `(model, stored)` is short for a rule that only renames.
+
+    A rule that could not be undone raises, in either direction. `to_model` and `to_stored` give the lazy views.
 
     >>> linear = dtx.checkpoint.WeightRule("*_proj.weight", "model.*_proj.weight", transpose=True)
     >>> mapping = dtx.checkpoint.WeightMap(linear, ("*", "model.*"))

@@ -15,6 +15,8 @@ class MultiRankTestCase(unittest.TestCase):
     `setUp` and `tearDown` run once, in the calling process, so a folder made there is shared by the
     ranks. What a test method stores on `self` stays on its rank.
 
+    The class attributes `timeout`, `env` and `device` go to `run_ranks`.
+
     >>> import unittest
     >>> class TestWorld(dtx.testing.MultiRankTestCase):
     ...     ranks = 3

@@ -36,6 +36,9 @@ def check_against_dense(
     Every rank of `mesh`, by default the job, calls it with the same dense arguments. Those, and a Layer's
     parameters, are copied into `samples` random layouts. Results and gradients are compared.
 
+    `tolerance` is relative to the largest value: by default 1e-4, or 3e-2 for half types. A function that draws
+    random values is compared with itself on one rank.
+
     >>> dtx.testing.check_against_dense(paddle.nn.Linear(3, 2), paddle.rand([5, 3]))
     """
     grid = Mesh.of([world.size()]) if mesh is None else convert.as_mesh(mesh)

@@ -42,6 +42,11 @@ def run_ranks(
     `device` is "cpu", "gpu", or by default GPUs where there is one for each rank. CPU ranks are forks of
     the caller, unless `fresh` asks for new interpreters. With `echo`, the ranks' output is printed at the end.
 
+    Ranks are new interpreters too if the caller sees a GPU or is itself a rank, or if `env` has a variable that is
+    read at start-up, such as FLAGS_* or OMP_*. The function then travels through cloudpickle, from the [test]
+    extra. A function's ranks are killed at the end, so exit hooks run only for a script, which calls
+    `init_parallel_env` itself. A skip on any rank skips the test, unless another has failed.
+
     >>> dtx.testing.run_ranks(lambda: dist.get_rank() * 10, ranks=2)
     [0, 10]
     """

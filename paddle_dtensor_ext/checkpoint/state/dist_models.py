@@ -1,4 +1,8 @@
-"""A DistModel in a state. Its keys are those of its layer and its optimizer in dygraph mode."""
+"""A DistModel in a state. Its keys are those of its layer and its optimizer in dygraph mode.
+
+The optimizer's tensors go under "optimizer", or under its own key if the state holds it too. A save or a load calls
+`train()` if that has not been called.
+"""
 
 import functools
 import weakref

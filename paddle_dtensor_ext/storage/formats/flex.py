@@ -1,6 +1,9 @@
 """PaddleFormers' flex_checkpoint: a `.distcp` folder each for the model, the moments and the master weights.
 
 It opens with the keys of a unified checkpoint, so that a load finds an optimizer's state in both alike.
+
+A weight that `model_state` lacks, as after a zero-cost save, is its master weight. The optimizer's two folders must
+be there both or neither.
 """
 
 from collections.abc import Callable, Sequence

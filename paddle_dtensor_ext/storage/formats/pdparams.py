@@ -1,4 +1,8 @@
-"""What paddle.save writes: .pdparams, .pdopt and any other pickle of arrays."""
+"""What paddle.save writes: .pdparams, .pdopt and any other pickle of arrays.
+
+Pickle protocols 2 to 5 are read. Arrays are sliced where they lie, but protocol 2 stores them as text, so the first
+read of each takes a pass over it. A file of one bare tensor gives it the key `tensor`.
+"""
 
 import pickle
 import struct

@@ -1,4 +1,7 @@
-"""One safetensors file: its header, checked before any data is read, and a streaming writer."""
+"""One safetensors file: its header, checked before any data is read, and a streaming writer.
+
+U16 is read as bfloat16 if the header's `format` is np, pd or paddle. An entry of an unknown type is skipped.
+"""
 
 import json
 import math

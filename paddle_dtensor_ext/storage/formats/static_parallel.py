@@ -1,4 +1,8 @@
-"""What static auto parallel writes: `{prefix}_dist{rank}` with .pdparams, .pdopt and .pdattr."""
+"""What static auto parallel writes: `{prefix}_dist{rank}` with .pdparams, .pdopt and .pdattr.
+
+The keys are Paddle's internal names. An array of several ranks that has no attribute is skipped, unless it is a
+scalar.
+"""
 
 import itertools
 import re

@@ -1,4 +1,9 @@
-"""FP8 weights that are stored with a scale. Their value is the product."""
+"""FP8 weights that are stored with a scale. Their value is the product.
+
+The scale has one factor for the tensor, for each row, or for each block. A block's size comes from the
+`quantization_config` of a config.json beside the file; without one it is 128 where that fits, and else an even
+split.
+"""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 

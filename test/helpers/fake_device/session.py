@@ -1,4 +1,10 @@
-"""The pytest plug-in that makes the fake device the current one, in the test process and on every rank."""
+"""The pytest plug-in that makes the fake device the current one, in the test process and on every rank.
+
+    PYTHONPATH=test/helpers python -m pytest -p fake_device.session TEST_FILE
+
+`--transport staged` takes the path of custom devices instead of NCCL's. The device has no kernels, so Paddle's
+operators fall back to the CPU, where a few crash on DistTensors.
+"""
 
 import os
 

@@ -1,4 +1,8 @@
-"""What torch.save writes: a zip archive of one pickle, and a member for each storage that it names."""
+"""What torch.save writes: a zip archive of one pickle, and a member for each storage that it names.
+
+Any strides, byte order and device are read. Sparse, quantized, nested and meta tensors, DTensors and other objects
+are skipped. The pickle's checksum is verified, up to 16 MiB, but not the tensors'.
+"""
 
 import functools
 
