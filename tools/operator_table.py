@@ -1,4 +1,4 @@
-"""Writes the table of operators in docs/operators.md from the rules themselves."""
+"""Writes the table of operators in docs/operator-table.md from the rules themselves."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from paddle_dtensor_ext.layout.rules.pointwise import UPDATES
 from paddle_dtensor_ext.ops.gate import DECOMPOSITIONS
 from paddle_dtensor_ext.static.operators.gate import TRUSTED
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "operator-table.md"
 FAMILIES = {
     "pointwise": "Rule: element by element",
     "reductions": "Rule: along dims",
