@@ -133,7 +133,9 @@ def main():
             show_extras(bench)
     finally:
         bench.close()
-    if misses := misses + report.misses(results):
+    if aims := report.misses(results, "aim"):
+        print("\nAims that are not reached:", *aims, sep="\n")
+    if misses := misses + report.misses(results, "must"):
         sys.exit("\nMissed:\n" + "\n".join(misses))
     print("\nEvery target that was measured holds.")
 

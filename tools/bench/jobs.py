@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import llama_jobs
 from .measuring import REPEATS, process_figure, timed
 
 SIDE = 4096  # a square of float32 with this side is 64 MiB
@@ -163,6 +164,21 @@ def operator_chain(backend, folder, scale):
     return figures | {"seconds": figures["seconds"] / 30}
 
 
+def dropout(backend, folder, scale):
+    """Stock's is the dense operator, on a tensor of the shard's size."""
+    values = pattern((SIDE * scale, SIDE), 1)
+    own = piece_of(backend, values, 0)
+    x = backend.dense(own) if backend.name == "stock" else backend.shard(values, 0)
+
+    def check(result):
+        found = backend.local(result)
+        np.testing.assert_allclose((found == 0).mean(), 0.1, atol=0.002)
+        np.testing.assert_allclose(found[found != 0], own[found != 0] / 0.9, 1e-6)
+
+    backend.dropout(x, 0.1)
+    return timed(backend, lambda: backend.dropout(x, 0.1), check, calls=3)
+
+
 def set_value(backend, folder, scale):
     values = pattern((2 * SIDE * scale, 2 * SIDE))
     blank = np.full_like(values, -1)
@@ -197,44 +213,49 @@ def reshard(backend, folder, scale):
 class Job(NamedTuple):
     """`must` is how many times faster than each peer ours has to be. Without an entry, stock cannot do the job.
 
-    `aim` is a further goal, which fails no run: that many times faster than a peer, or within that of the floor.
+    For "floor", it is the most that ours may take over that. A job that times its own floor reports `over_floor`,
+    and is compared with a peer by that. `aim` is a further goal, in the same terms, which fails no run.
     """
 
     title: str
     run: Callable
     must: dict[str, float]
-    aim: tuple[str, float]
+    aim: dict[str, float]
     floor: str | None = None
 
 
 JOBS = {
+    "operator": Job("A small operator, no gradient", small_operator, {"stock": 1.5, "torch": 1.5}, {"stock": 3, "torch": 3}),
+    "operator-grad": Job("A chain of them, with its backward", operator_chain, {"stock": 1, "torch": 1}, {"stock": 2, "torch": 2}),
+    "tensor-step": Job("Llama step, tensor parallel", llama_jobs.step("tensor"), {"floor": 1.1}, {"floor": 1.03}),
+    "data-step": Job("Llama step, data parallel", llama_jobs.step("data"), {"torch": 1}, {"floor": 1.05}),
+    "token": Job("Llama token, tensor parallel", llama_jobs.generation, {"stock": 1.5}, {"stock": 3}),
+    "dropout": Job("Dropout, 64 MiB", dropout, {"stock": 1}, {"stock": 3}),
     "uniform": Job(
-        "Uniform, 1 GiB", create("uniform", float), {"stock": 8, "torch": 2}, ("torch", 5), "fill"
+        "Uniform, 1 GiB", create("uniform", float), {"stock": 8, "torch": 2}, {"torch": 5}, "fill"
     ),
     "normal": Job(
         "Normal, 1 GiB",
         create("normal", NormalDist().inv_cdf),
         {"stock": 10, "torch": 1.5},
-        ("torch", 4),
+        {"torch": 4},
         "fill",
     ),
     "load": Job(
-        "Load 512 MiB, same layout", load(8, SIDE, 0), {"stock": 3, "torch": 2}, ("floor", 1.3), "preadv"
+        "Load 512 MiB, same layout", load(8, SIDE, 0), {"stock": 3, "torch": 2}, {"floor": 1.3}, "preadv"
     ),
     "load-swapped": Job(
-        "Load 512 MiB, S(0) as S(1)", load(8, SIDE, 1), {"stock": 5, "torch": 1.5}, ("floor", 2), "preadv"
+        "Load 512 MiB, S(0) as S(1)", load(8, SIDE, 1), {"stock": 5, "torch": 1.5}, {"floor": 2}, "preadv"
     ),
-    "load-tiny": Job("Load 2,000 tensors of 8x8", load(2000, 8, 0), {"stock": 3, "torch": 5}, ("stock", 10)),
-    "save": Job("Save 512 MiB, synced", save, {"torch": 1}, ("floor", 1.1), "write_and_fsync"),
-    "map": Job("local_map, no gradient", local_map(False), {"stock": 2, "torch": 5}, ("stock", 5)),
-    "map-grad": Job("local_map, recording", local_map(True), {"stock": 1, "torch": 2}, ("stock", 3)),
-    "operator": Job("A small operator, no gradient", small_operator, {"stock": 1.5}, ("stock", 3)),
-    "operator-grad": Job("The same, with its backward", operator_chain, {"stock": 1 / 1.1}, ("stock", 2)),
+    "load-tiny": Job("Load 2,000 tensors of 8x8", load(2000, 8, 0), {"stock": 3, "torch": 5}, {"stock": 10}),
+    "save": Job("Save 512 MiB, synced", save, {"torch": 1}, {"floor": 1.1}, "write_and_fsync"),
+    "map": Job("local_map, no gradient", local_map(False), {"stock": 2, "torch": 5}, {"stock": 5}),
+    "map-grad": Job("local_map, recording", local_map(True), {"stock": 1, "torch": 2}, {"stock": 3}),
     "set-value": Job(
-        "set_value, 256 MiB", set_value, {"stock": 8, "torch": 3}, ("floor", 1.1), "copy_in_place"
+        "set_value, 256 MiB", set_value, {"stock": 8, "torch": 3}, {"floor": 1.1}, "copy_in_place"
     ),
     "shard-tensor": Job(
-        "shard_tensor, 256 MiB", shard_tensor, {"stock": 5, "torch": 1.5}, ("floor", 1.3), "copy"
+        "shard_tensor, 256 MiB", shard_tensor, {"stock": 5, "torch": 1.5}, {"floor": 1.3}, "copy"
     ),
-    "reshard": Job("reshard S(0) to S(1), 256 MiB", reshard, {"torch": 2}, ("floor", 2), "send_and_receive"),
+    "reshard": Job("reshard S(0) to S(1), 256 MiB", reshard, {"torch": 2}, {"floor": 2}, "send_and_receive"),
 }

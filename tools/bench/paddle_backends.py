@@ -9,6 +9,7 @@ import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import memory
 
 from .measuring import REPEATS
+from .paddle_llama import PaddleLlama
 
 
 class Ours:
@@ -56,6 +57,15 @@ class Ours:
     def local_map(self, function):
         placements = [[dist.Shard(0)], [dist.Shard(0)]]
         return self.api.local_map(function, placements, placements, self.mesh)
+
+    def dropout(self, tensor, p):
+        return paddle.nn.functional.dropout(tensor, p)
+
+    def dense(self, array):
+        return paddle.to_tensor(array)
+
+    def llama(self, split):
+        return PaddleLlama(self, split)
 
     def save(self, state, folder):
         dtx.checkpoint.save(state, folder)

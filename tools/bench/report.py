@@ -14,9 +14,12 @@ def duration(seconds):
     return f"{seconds / size:.3g} {unit}"
 
 
-def ratios(rounds, over, under):
-    """Per round, so that both times of a ratio were taken side by side."""
-    return [each[over]["seconds"] / each[under]["seconds"] for each in rounds]
+def ratios(rounds, against):
+    """How many times faster ours is than a peer, or slower than the floor. Per round, so taken side by side."""
+    figure = "over_floor" if "over_floor" in rounds[0]["ours"] else "seconds"
+    if against != "floor":
+        return [each[against][figure] / each["ours"][figure] for each in rounds]
+    return [each["ours"].get("over_floor") or each["ours"]["seconds"] / each["floor"]["seconds"] for each in rounds]
 
 
 def _with_spread(values):
@@ -24,28 +27,20 @@ def _with_spread(values):
     return f"{statistics.median(values):.{digits}f}x ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def _aim(job, rounds):
-    against, factor = job.aim
-    if against == "floor":
-        goal, is_met = f"{factor}x floor", statistics.median(ratios(rounds, "ours", "floor")) <= factor
-    else:
-        goal = f"{factor}x {PEERS[against].split()[0]}"
-        is_met = statistics.median(ratios(rounds, against, "ours")) >= factor
-    return f"{goal}: {'met' if is_met else 'missed'}"
-
-
-def misses(results):
-    return [
-        f"{JOBS[name].title}: {statistics.median(ratios(rounds, peer, 'ours')):.2f}x {PEERS[peer]}, not {must:.2f}x"
-        for name, rounds in results.items()
-        for peer, must in JOBS[name].must.items()
-        if statistics.median(ratios(rounds, peer, "ours")) < must
-    ]
+def misses(results, kind):
+    """A line for each goal of this kind, "must" or "aim", that is not met."""
+    lines = []
+    for name, rounds in results.items():
+        for against, goal in getattr(JOBS[name], kind).items():
+            found = statistics.median(ratios(rounds, against))
+            if found > goal if against == "floor" else found < goal:
+                lines.append(f"{JOBS[name].title}: {found:.2f}x {PEERS.get(against, 'the floor')}, not {goal}x")
+    return lines
 
 
 HEADER = (
-    "| Job | Time | Faster than stock | Faster than PyTorch | Over the floor | Aim | "
-    "Peak MiB: ours / stock / PyTorch |\n|---|---|---|---|---|---|---|"
+    "| Job | Time | Faster than stock | Faster than PyTorch | Over the floor | "
+    "Peak MiB: ours / stock / PyTorch |\n|---|---|---|---|---|---|"
 )
 
 
@@ -55,9 +50,11 @@ def row(name, rounds):
 
     job = JOBS[name]
     cells = [job.title, duration(median("ours", "seconds"))]
-    cells += [_with_spread(ratios(rounds, peer, "ours")) if peer in rounds[0] else "-" for peer in PEERS]
-    cells.append(f"{_with_spread(ratios(rounds, 'ours', 'floor'))} {job.floor}" if job.floor else "-")
-    cells.append(_aim(job, rounds))
+    cells += [_with_spread(ratios(rounds, peer)) if peer in rounds[0] else "-" for peer in PEERS]
+    if "over_floor" in rounds[0]["ours"]:
+        cells.append(f"{_with_spread(ratios(rounds, 'floor'))}; PyTorch {median('torch', 'over_floor'):.2f}x")
+    else:
+        cells.append(f"{_with_spread(ratios(rounds, 'floor'))} {job.floor}" if job.floor else "-")
     cells.append(
         " / ".join(
             f"{median(who, 'peak') / MIB:.0f}" if who in rounds[0] else "-" for who in ("ours", *PEERS)
@@ -75,7 +72,7 @@ def draw(results, path):
     figure, axes = pyplot.subplots(figsize=(8, 0.42 * len(results) + 1), layout="constrained")
     for (peer, label), shift, colour in zip(PEERS.items(), (-0.2, 0.2), ("#2b6cb0", "#dd8a3c"), strict=True):
         rows = {
-            index + shift: statistics.median(ratios(rounds, peer, "ours"))
+            index + shift: statistics.median(ratios(rounds, peer))
             for index, rounds in enumerate(results.values())
             if peer in rounds[0]
         }

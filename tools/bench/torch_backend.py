@@ -17,6 +17,7 @@ from torch.distributed.tensor.experimental import local_map
 
 from .jobs import JOBS
 from .measuring import REPEATS, slowest
+from .torch_llama import TorchLlama
 
 
 class Torch:
@@ -61,6 +62,12 @@ class Torch:
     def local_map(self, function):
         placements = ([dtensor.Shard(0)], [dtensor.Shard(0)])
         return local_map(function, out_placements=placements, in_placements=placements, device_mesh=self.mesh)
+
+    def dropout(self, tensor, p):
+        return torch.nn.functional.dropout(tensor, p)
+
+    def llama(self, split):
+        return TorchLlama(self.mesh, split)
 
     def save(self, state, folder):
         checkpoint.save(state, storage_writer=checkpoint.FileSystemWriter(folder, sync_files=True))
