@@ -8,6 +8,7 @@ kernel too, on one row of filler, and drops what comes out.
 import functools
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,7 @@ from ..errors import GradientError, LayoutError
 from ..layout import Layout, Partial, Shape
 from ..layout.blocks import in_blocks
 from ..layout.rules import Port, needs_communication
-from ..runtime import devices, introspection, memory, native, tensors, world
-from ..runtime.autograd import Node
+from ..runtime import backward_errors, convert, devices, introspection, memory, native, tensors, world
 
 _SUM = Partial()
 
@@ -115,6 +115,11 @@ class Crossing:
         with trace.between(source, target):
             return move_boxes(local, source, target, memory.dtype_of(local), None)
 
+    def in_native(self, passage: Any, link: Any = None) -> Any:
+        """For a shortcut. See csrc/bindings/shortcut.cc."""
+        spec = self.spec.native if self.is_plain else None
+        return self.native.Crossing(spec, convert.DTYPE_CODES[self.dtype], passage, link)
+
     def zeros(self, shape: Shape | None = None) -> paddle.Tensor:
         return memory.fill(memory.allocate(shape or self.padded_shape, self.dtype, devices.current()), 0)
 
@@ -153,53 +158,76 @@ class Visit:
                 crossing.native.set_local(piece, crossing.piece_of(weight, cause))
 
 
+def entry(crossing: Crossing, cause: Cause, visit: Visit | None = None, *, is_shared: bool = False) -> Any:
+    """The native Passage into the dense graph. See csrc/bindings/passage.h."""
+    is_plain = crossing.has_plain_gradient and visit is None and not crossing.is_dense
+    return crossing.native.Passage(
+        True,
+        functools.partial(_backward, _enter_backward, crossing, _placed(cause), visit),
+        backward_errors.keep,
+        crossing.gradient_spec.native if is_plain else None,
+        id(crossing) if is_shared and crossing.is_member else 0,
+        None,
+    )
+
+
+def way_out(crossing: Crossing, cause: Cause, visit: Visit | None = None) -> Any:
+    """The native Passage out of it. A backward that does not retain the graph frees `visit`."""
+    is_plain = crossing.has_plain_gradient and visit is None and crossing.averaged == 1
+    return crossing.native.Passage(
+        False,
+        functools.partial(_backward, _leave_backward, crossing, _placed(cause), None),
+        backward_errors.keep,
+        crossing.gradient_spec.native if is_plain else None,
+        0,
+        visit,
+    )
+
+
 def enter(
-    tensor: paddle.Tensor, crossing: Crossing, cause: Cause, visit: Visit | None = None
+    tensor: paddle.Tensor,
+    crossing: Crossing,
+    cause: Cause,
+    visit: Visit | None = None,
+    *,
+    is_shared: bool = False,
 ) -> paddle.Tensor:
-    """The piece of a tensor that needs a gradient, through a node of its own."""
-    accumulate_in_one_layout(tensor)
-    return _Enter.record(tensor, crossing, _placed(cause), visit)
+    """The piece of a tensor that needs a gradient.
 
-
-# By the id of a tensor: a weak reference, its place, and for each crossing the piece that entered, and its version.
-_entered: dict[int, tuple[Any, tuple[int, int], dict[Crossing, tuple[paddle.Tensor, int | None]]]] = {}
-
-
-def enter_shared(tensor: paddle.Tensor, crossing: Crossing, cause: Cause) -> paddle.Tensor:
-    """`enter`, with one node for all operators that take the tensor alike. Their gradients are added, then moved.
-
-    An activation that had to move is kept too, as long as it lives. A leaf is not: anyone may write to it.
+    If `is_shared`, all operators that take the tensor alike have one node. Their gradients are added, then moved.
     """
+    accumulate_in_one_layout(tensor)
+    if not crossing.is_member:
+        piece = crossing.stand_in()
+    elif is_shared and crossing.moves and not crossing.is_weight and not tensor.is_leaf:
+        piece = _moved_once(tensor, crossing, cause)
+    else:
+        piece = crossing.piece_of(tensor, cause)
+    return entry(crossing, cause, visit, is_shared=is_shared).cross(tensor, piece)
+
+
+# By the id of a tensor: a weak reference, the state that it was in, and its piece for each crossing.
+_moved: dict[int, tuple[Any, tuple[int, int, int], dict[Crossing, paddle.Tensor]]] = {}
+
+
+def _moved_once(tensor: paddle.Tensor, crossing: Crossing, cause: Cause) -> paddle.Tensor:
+    """An activation that had to move is kept as long as it lives. A leaf is not: anyone may write to it."""
     module, identity = crossing.native, id(tensor)
-    found = _entered.get(identity)
-    if found is not None and found[1] == _place_of(tensor) and crossing in found[2]:
-        position, version = found[2][crossing]
-        is_current = version is not None and version == module.version_of(tensor)
-        return module.in_graph_at(position if is_current else crossing.piece_of(tensor, cause), position)
-    piece = enter(tensor, crossing, cause)
-    if crossing.is_member:
-        node = _place_of(tensor)
-        if found is None or found[1] != node:
-            found = _entered[identity] = weakref.ref(tensor, lambda _: _entered.pop(identity, None)), node, {}
-        if crossing.moves and not crossing.is_weight and not tensor.is_leaf:
-            found[2][crossing] = module.in_graph_at(piece, piece), module.version_of(tensor)
-        else:
-            found[2][crossing] = module.without_data(piece), None
-    return piece
-
-
-def _place_of(tensor: paddle.Tensor) -> tuple[int, int]:
-    """In the graph and in memory. Assigning `.data` changes only the second."""
-    module = native.load()
-    return module.node_address(tensor), module.address_of(tensor)
+    state = module.node_address(tensor), module.address_of(tensor), module.version_of(tensor)
+    found = _moved.get(identity)
+    if found is None or found[1] != state:
+        found = _moved[identity] = weakref.ref(tensor, lambda _: _moved.pop(identity, None)), state, {}
+    if crossing not in found[2]:
+        found[2][crossing] = crossing.piece_of(tensor, cause)
+    return memory.detached(found[2][crossing])
 
 
 def leave(
     piece: paddle.Tensor, crossing: Crossing, cause: Cause, visit: Visit | None = None
 ) -> paddle.Tensor:
-    if needs_gradient(piece):
-        return _Leave.record(piece, crossing, _placed(cause), visit)
-    return crossing.labelled(piece, cause)
+    if not needs_gradient(piece):
+        return crossing.labelled(piece, cause)
+    return way_out(crossing, cause, visit).cross(piece, crossing.labelled(memory.detached(piece), cause))
 
 
 def _placed(cause: Cause) -> Cause:
@@ -212,87 +240,70 @@ def _backward_of(cause: Cause, reason: str) -> Cause:
     return Cause(f"{cause.operator} backward", reason, "", cause.place)
 
 
-class _Enter(Node):
-    @staticmethod
-    def forward(
-        ctx: Any, tensor: paddle.Tensor, crossing: Crossing, cause: Cause, visit: Any
-    ) -> paddle.Tensor:
-        ctx.materialize_grads = False
-        ctx.call = crossing, cause, visit
-        piece = crossing.piece_of(tensor, cause)
-        return crossing.stand_in() if crossing.is_dense and not crossing.is_member else piece
-
-    @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor | None) -> paddle.Tensor | None:
-        crossing, cause, visit = ctx.call
-        spec, port, passing = crossing.gradient_spec, crossing.port, visit and visit.passing
-        if gradient is None:
-            return None
-        if paddle.is_grad_enabled():
-            return _enter_backward_in_graph(gradient, crossing, cause)
-        is_plain = crossing.has_plain_gradient and not passing and not crossing.is_dense
-        if is_plain and (result := spec.try_wrap(gradient)) is not None:
-            return result
-        source = port.gradient
-        if passing:
-            source, spec = (
-                source.replacing(passing, _SUM),
-                tensors.spec_for(spec.layout.replacing(passing, _SUM)),
-            )
-        if not crossing.is_member:
-            return (
-                crossing.zeros(crossing.outer.shape)
-                if crossing.is_dense
-                else spec.unallocated(crossing.dtype)
-            )
-        with trace.because(_backward_of(cause, "the operand's gradient takes the operand's layout")):
-            local = crossing.deliver(gradient, source, spec.layout)
-        return local if crossing.is_dense else spec.wrap(local)
+def _backward(
+    backward: Callable[..., paddle.Tensor | None],
+    crossing: Crossing,
+    cause: Cause,
+    visit: Visit | None,
+    gradient: paddle.Tensor | None,
+    creates_graph: bool,
+    retained: Visit | None,
+) -> paddle.Tensor | None:
+    with paddle.set_grad_enabled(creates_graph):
+        return backward(gradient, crossing, cause, visit or retained)
 
 
-class _Leave(Node):
-    @staticmethod
-    def forward(
-        ctx: Any, piece: paddle.Tensor, crossing: Crossing, cause: Cause, visit: Any
-    ) -> paddle.Tensor:
-        ctx.materialize_grads = False
-        ctx.call, ctx.retained = (crossing, cause), visit
-        return crossing.labelled(piece, cause)
+def _enter_backward(
+    gradient: paddle.Tensor | None, crossing: Crossing, cause: Cause, visit: Visit | None
+) -> paddle.Tensor | None:
+    spec, port, passing = crossing.gradient_spec, crossing.port, visit.passing if visit else None
+    if gradient is None:
+        return None
+    if paddle.is_grad_enabled():
+        return _enter_backward_in_graph(gradient, crossing, cause)
+    source = port.gradient
+    if passing:
+        source, spec = (
+            source.replacing(passing, _SUM),
+            tensors.spec_for(spec.layout.replacing(passing, _SUM)),
+        )
+    if not crossing.is_member:
+        return crossing.zeros(crossing.outer.shape) if crossing.is_dense else spec.unallocated(crossing.dtype)
+    with trace.because(_backward_of(cause, "the operand's gradient takes the operand's layout")):
+        local = crossing.deliver(gradient, source, spec.layout)
+    return local if crossing.is_dense else spec.wrap(local)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: paddle.Tensor | None) -> paddle.Tensor:
-        (crossing, cause), visit = ctx.call, ctx.retained
-        if not crossing.is_member:
-            return crossing.stand_in()
-        if visit is not None and visit.released:
-            visit.gather_again(
-                _backward_of(cause, "a weight that is split over the batch's axis is gathered again")
-            )
-        spec = tensors.spec_or_none(gradient)
-        if spec is crossing.gradient_spec and crossing.has_plain_gradient and visit is None:
-            is_quick = crossing.averaged == 1 and not paddle.is_grad_enabled()
-            if is_quick and (piece := crossing.native.gradient_piece(gradient)) is not None:
-                return piece
-        source, inner = spec.layout if spec else crossing.outer.replicated, crossing.port.gradient
-        if visit is not None and visit.passing is not None:
-            passing = [axis for axis in inner.replica_axes if source.placements[axis] == _SUM]
-            visit.passing = () if paddle.is_grad_enabled() else tuple(passing)
-            inner = inner.replacing(visit.passing, _SUM)
-        if gradient is None and not crossing.port.sparse and not crossing.outer.dims_with_empty_shards():
-            return crossing.zeros()
-        if gradient is not None and needs_gradient(gradient):
-            return _leave_backward_in_graph(gradient, source, crossing, cause)
-        if gradient is None or not memory.has_data(gradient):
-            # Paddle drops an empty shard's gradient, and this rank must still take part.
-            source = source if spec else crossing.outer.reduced
-            local = memory.fill(
-                memory.allocate(source.box(world.rank()).shape, crossing.dtype, devices.current()), 0
-            )
-        else:
-            local = spec.unwrap(gradient) if spec else gradient
-        with trace.because(_backward_of(cause, "the result's gradient takes the result's layout")):
-            local = crossing.fetch(local, source, inner)
-        return unshared(memory.scaled(local, 1, crossing.averaged), gradient)
+
+def _leave_backward(
+    gradient: paddle.Tensor | None, crossing: Crossing, cause: Cause, visit: Visit | None
+) -> paddle.Tensor:
+    if not crossing.is_member:
+        return crossing.stand_in()
+    if visit is not None and visit.released:
+        visit.gather_again(
+            _backward_of(cause, "a weight that is split over the batch's axis is gathered again")
+        )
+    spec = tensors.spec_or_none(gradient)
+    source, inner = spec.layout if spec else crossing.outer.replicated, crossing.port.gradient
+    if visit is not None and visit.passing is not None:
+        passing = [axis for axis in inner.replica_axes if source.placements[axis] == _SUM]
+        visit.passing = () if paddle.is_grad_enabled() else tuple(passing)
+        inner = inner.replacing(visit.passing, _SUM)
+    if gradient is None and not crossing.port.sparse and not crossing.outer.dims_with_empty_shards():
+        return crossing.zeros()
+    if gradient is not None and needs_gradient(gradient):
+        return _leave_backward_in_graph(gradient, source, crossing, cause)
+    if gradient is None or not memory.has_data(gradient):
+        # Paddle drops an empty shard's gradient, and this rank must still take part.
+        source = source if spec else crossing.outer.reduced
+        local = memory.fill(
+            memory.allocate(source.box(world.rank()).shape, crossing.dtype, devices.current()), 0
+        )
+    else:
+        local = spec.unwrap(gradient) if spec else gradient
+    with trace.because(_backward_of(cause, "the result's gradient takes the result's layout")):
+        local = crossing.fetch(local, source, inner)
+    return unshared(memory.scaled(local, 1, crossing.averaged), gradient)
 
 
 def _enter_backward_in_graph(gradient: paddle.Tensor, crossing: Crossing, cause: Cause) -> paddle.Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base import core
 
+from ..comm import trace
 from ..comm.trace import Cause
 from ..eager import boundary, resharding
 from ..eager.gradients import needs_gradient
@@ -109,7 +110,9 @@ def entry_points() -> Iterator[Any]:
 @hooks.GATE.implement
 def _open(patcher: Patcher) -> None:
     module = native.load()
-    module.configure_gate(paddle.Tensor, _choose_route, paddle.is_grad_enabled, weights.derived, routes)
+    module.configure_gate(
+        paddle.Tensor, _choose_route, paddle.is_grad_enabled, weights.derived, routes, trace.active
+    )
     module.route_draws(draws.inside, _draw_inside)
     gated: list[Any] = []
     patcher.callback(lambda: [module.set_gated(op, False, False) for op in gated])
@@ -127,7 +130,9 @@ def watching(observe: Callable[[Any, list[paddle.Tensor], Arguments, Keywords], 
     module = native.load()
 
     def configure(choose: Any, remembered: dict[bytes, Route]) -> None:
-        module.configure_gate(paddle.Tensor, choose, paddle.is_grad_enabled, weights.derived, remembered)
+        module.configure_gate(
+            paddle.Tensor, choose, paddle.is_grad_enabled, weights.derived, remembered, trace.active
+        )
 
     def observed(op: Any, given: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
         configure(_choose_route, routes)

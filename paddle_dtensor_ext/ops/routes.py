@@ -11,7 +11,6 @@ import paddle
 
 from ..comm import trace
 from ..comm.trace import Cause
-from ..eager import views
 from ..eager.accumulation import accumulate_in_one_layout
 from ..eager.gradients import needs_gradient
 from ..errors import ArgumentError, ArgumentTypeError, LayoutError
@@ -22,14 +21,14 @@ from ..params import drift
 from ..runtime import convert, introspection, memory, native, tensors, world
 from ..runtime.autograd import reaches_other_leaves
 from . import autocast, causes, outside, weights, writing
-from .crossing import Crossing, Visit, crossing_for, enter, enter_shared, leave
+from .crossing import Crossing, Visit, crossing_for, enter, entry, leave, way_out
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 
 class Route:
-    # The layout of the result, once the native gate can do the whole call. See csrc/bindings/gate.cc.
+    # Set once the native gate can make the call. See csrc/bindings/shortcut.cc.
     shortcut: Any = None
 
     def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
@@ -135,10 +134,10 @@ class OnPieces(Route):
         self._refuses_leaf = bool(self.written) and self.tracked[self.written[0]] and name != "assign_out_"
         self._results: dict[int, tuple[Any, Crossing | None]] = {}
         self._may_shortcut = (
-            all(crossing.is_plain for crossing in self.crossings)
-            and not (any(self.tracked) or self.written or self.derives_weight or takes_site)
-            and self.attributes is None
-            and (plan is not None or not name.startswith("custom op"))
+            self.is_member
+            and not (self.written or self.derives_weight or self._is_users)
+            and not (self.regathered or self.meetings or self.large_gather)
+            and (plan is not None or not (any(self.tracked) or name.startswith("custom op")))
         )
 
     def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
@@ -155,29 +154,48 @@ class OnPieces(Route):
             if (parameter := weights.parameter_of(operands[at])) is not None:
                 drift.note_batch(parameter, operands[other], layout)
         visit = Visit(self.derives_weight) if self.derives_weight or self.regathered else None
-        pieces = []
-        for x, crossing, cause, tracked, shares in zip(
-            operands, self.crossings, self.causes, self.tracked, self.shares, strict=False
-        ):
-            if not tracked:
-                pieces.append(crossing.piece_of(x, cause))
-            elif shares and not self.derives_weight:
-                pieces.append(enter_shared(x, crossing, cause))
-            else:
-                pieces.append(enter(x, crossing, cause, visit))
+        pieces = [self.piece_at(at, x, visit) for at, x in enumerate(operands)]
         if self.written or self.plan is None:
             return self._run_writing(operands, pieces, args, kwargs)
         found = (self._run_users if self._is_users else self.run_kernel)(pieces, args, kwargs)
-        is_view = self._is_view(found, pieces[0])
-        results = self._leave(found, [0], visit)
-        if is_view:
-            self._record_views(results, operands, pieces, args, kwargs)
-        elif self._may_shortcut:
-            self._take_shortcut(found)
+        results = self.results_of(found, operands[0], pieces, args, kwargs, visit)
         for at in self.regathered:
             assert visit is not None
             visit.release(pieces[at], operands[at], self.crossings[at])
         return weights.mark_derived(results, operands[0]) if self.derives_weight else results
+
+    def piece_at(self, at: int, x: paddle.Tensor, visit: Visit | None = None) -> paddle.Tensor:
+        crossing, cause = self.crossings[at], self.causes[at]
+        if not self.tracked[at]:
+            return crossing.piece_of(x, cause)
+        if self.shares[at] and not self.derives_weight:
+            return enter(x, crossing, cause, is_shared=True)
+        return enter(x, crossing, cause, visit)
+
+    def results_of(
+        self,
+        found: Any,
+        first: paddle.Tensor,
+        pieces: list[paddle.Tensor],
+        args: Arguments,
+        kwargs: Keywords,
+        visit: Visit | None = None,
+    ) -> Any:
+        """From what a kernel gave that changed no operand. `first` is the first of those."""
+        is_view = self._is_view(found, pieces[0])
+        results = self._leave(found, [0], visit)
+        views = _flat(results) if is_view else []
+        links = self._view_links(len(views), pieces, args, kwargs) if views else {}
+        for index, link in links.items():
+            self.native.record_view(views[index], first, link)
+        # A link serves every call only if the route's key covers all that it replays.
+        if (
+            self._may_shortcut
+            and not trace.active
+            and (not is_view or (self._is_kernel and len(pieces) == 1))
+        ):
+            self._take_shortcut(found, links)
+        return results
 
     def run_kernel(self, pieces: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
         if self.attributes is not None:
@@ -207,14 +225,27 @@ class OnPieces(Route):
             )
         return found
 
-    def label(self, piece: Any) -> Any:
-        """For a result that the shortcut did not expect."""
-        return self._leave(piece, [0], None)
-
-    def _take_shortcut(self, found: Any) -> None:
-        crossing = self._results[0][1] if isinstance(found, paddle.Tensor) and self._results else None
-        if crossing is not None and crossing.is_plain and not (needs_gradient(found) or self._is_users):
-            self.shortcut = crossing.spec.native
+    def _take_shortcut(self, found: Any, links: dict[int, writing.ViewLink]) -> None:
+        pieces = found if type(found) in (list, tuple) else [found]
+        crossings = [
+            self._results[at][1] if isinstance(x, paddle.Tensor) and at in self._results else None
+            for at, x in enumerate(pieces)
+        ]
+        plain = [crossing for crossing in crossings if crossing is not None and crossing.is_plain]
+        if not plain or len(plain) < len(pieces):
+            self._may_shortcut = False
+            return
+        operands = [
+            crossing.in_native(entry(crossing, cause, is_shared=True) if tracked else None)
+            for crossing, cause, tracked in zip(self.crossings, self.causes, self.tracked, strict=True)
+        ]
+        results = [
+            crossing.in_native(
+                way_out(crossing, self.cause) if needs_gradient(pieces[at]) else None, links.get(at)
+            )
+            for at, crossing in enumerate(plain)
+        ]
+        self.shortcut = self.native.shortcut(self.op, self.attributes, operands, results, pieces is not found)
 
     def _leave(
         self, found: Any, count: list[int], visit: Visit | None, known: dict[int, Any] | None = None
@@ -301,13 +332,9 @@ class OnPieces(Route):
                 crossing = crossing_for(port.layout, plain, dtype, False, False, self.fills)
             if crossing is not None:
                 writing.write_back(self.name, operands[at], pieces[at], crossing, self.causes[at])
-        is_view = not changed and self._is_view(found, pieces[0])
-        results = self._leave(found, [0], None, {identity(pieces[at]): operands[at] for at in changed})
-        if is_view:
-            self._record_views(results, operands, pieces, args, kwargs)
-        elif self._may_shortcut and not changed:
-            self._take_shortcut(found)
-        return results
+        if not changed:
+            return self.results_of(found, operands[0], pieces, args, kwargs)
+        return self._leave(found, [0], None, {identity(pieces[at]): operands[at] for at in changed})
 
     def _is_view(self, found: Any, piece: paddle.Tensor) -> bool:
         first = found[0] if isinstance(found, list | tuple) and found else found
@@ -315,27 +342,26 @@ class OnPieces(Route):
             return False
         return self.native.shares_memory(first, piece) and not self.crossings[0].is_dense
 
-    def _record_views(
-        self,
-        results: Any,
-        operands: list[paddle.Tensor],
-        pieces: list[Any],
-        args: Arguments,
-        kwargs: Keywords,
-    ) -> None:
-        # Only pieces are kept, and the base's without data, so that a record holds no graph and no gathered copy.
+    def _view_links(
+        self, count: int, pieces: list[Any], args: Arguments, kwargs: Keywords
+    ) -> dict[int, writing.ViewLink]:
+        # Only pieces are kept, and the base's without data, so that a link holds no graph and no gathered copy.
         kept = [self.native.without_data(memory.detached(pieces[0])), *map(memory.detached, pieces[1:])]
+        # Nor does it hold the route, which holds it where Python's collector cannot see.
+        call, op, attributes = self.native.call_with, self.op, self.attributes
         args, kwargs = self.native.substitute(args, kwargs, kept)
 
         def replay(index: int, piece: paddle.Tensor) -> paddle.Tensor:
-            return _flat(self.run_kernel([piece, *kept[1:]], args, kwargs))[index]
+            found = (
+                call(op, args, kwargs, [piece, *kept[1:]]) if attributes is None else op(piece, *attributes)
+            )
+            return _flat(found)[index]
 
-        for index, result in enumerate(_flat(results)):
-            if (crossing := self._results[index][1]) is not None:
-                link = writing.ViewLink(
-                    self.crossings[0], functools.partial(replay, index), crossing, self.cause
-                )
-                views.record(result, operands[0], link)
+        return {
+            index: writing.ViewLink(self.crossings[0], functools.partial(replay, index), crossing, self.cause)
+            for index in range(count)
+            if (crossing := self._results[index][1]) is not None
+        }
 
 
 # The addends of a gradient norm, which are stacked and summed before anyone reads them.

@@ -13,12 +13,12 @@ from .patcher import Patcher
 
 _raised = threading.local()
 # It runs no Python code, in which a second signal could raise.
-_keep = functools.partial(setattr, _raised, "error")
+keep = functools.partial(setattr, _raised, "error")
 
 
 def kept(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that Paddle's backward calls."""
-    return native.load().reporting(function, _keep)
+    return native.load().reporting(function, keep)
 
 
 @hooks.BACKWARD_ERRORS.implement
@@ -32,7 +32,7 @@ def _apply(patcher: Patcher) -> None:
 
 
 def _run(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    _keep(None)
+    keep(None)
     try:
         return stock(*args, **kwargs)
     except Exception:

@@ -225,9 +225,21 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "operator": Job("A small operator, no gradient", small_operator, {"stock": 1.5, "torch": 1.5}, {"stock": 3, "torch": 3}),
-    "operator-grad": Job("A chain of them, with its backward", operator_chain, {"stock": 1, "torch": 1}, {"stock": 2, "torch": 2}),
-    "tensor-step": Job("Llama step, tensor parallel", llama_jobs.step("tensor"), {"floor": 1.1}, {"floor": 1.03}),
+    "operator": Job(
+        "A small operator, no gradient",
+        small_operator,
+        {"stock": 1.5, "torch": 1.5},
+        {"stock": 3, "torch": 3},
+    ),
+    "operator-grad": Job(
+        "A chain of them, with its backward",
+        operator_chain,
+        {"stock": 1, "torch": 1},
+        {"stock": 2, "torch": 2},
+    ),
+    "tensor-step": Job(
+        "Llama step, tensor parallel", llama_jobs.step("tensor"), {"floor": 1.1}, {"floor": 1.03}
+    ),
     "data-step": Job("Llama step, data parallel", llama_jobs.step("data"), {"torch": 1}, {"floor": 1.05}),
     "token": Job("Llama token, tensor parallel", llama_jobs.generation, {"stock": 1.5}, {"stock": 3}),
     "dropout": Job("Dropout, 64 MiB", dropout, {"stock": 1}, {"stock": 3}),

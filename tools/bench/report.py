@@ -19,7 +19,10 @@ def ratios(rounds, against):
     figure = "over_floor" if "over_floor" in rounds[0]["ours"] else "seconds"
     if against != "floor":
         return [each[against][figure] / each["ours"][figure] for each in rounds]
-    return [each["ours"].get("over_floor") or each["ours"]["seconds"] / each["floor"]["seconds"] for each in rounds]
+    return [
+        each["ours"].get("over_floor") or each["ours"]["seconds"] / each["floor"]["seconds"]
+        for each in rounds
+    ]
 
 
 def _with_spread(values):
@@ -34,7 +37,9 @@ def misses(results, kind):
         for against, goal in getattr(JOBS[name], kind).items():
             found = statistics.median(ratios(rounds, against))
             if found > goal if against == "floor" else found < goal:
-                lines.append(f"{JOBS[name].title}: {found:.2f}x {PEERS.get(against, 'the floor')}, not {goal}x")
+                lines.append(
+                    f"{JOBS[name].title}: {found:.2f}x {PEERS.get(against, 'the floor')}, not {goal}x"
+                )
     return lines
 
 

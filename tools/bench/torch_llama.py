@@ -38,7 +38,9 @@ class _Block(nn.Module):
 
     def forward(self, x, cos, sin, mask):
         normed = self.first_norm(x)
-        q, k, v = (each(normed).unflatten(2, (-1, _HEAD)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        q, k, v = (
+            each(normed).unflatten(2, (-1, _HEAD)).transpose(1, 2) for each in (self.q, self.k, self.v)
+        )
         scores = _rotated(q, cos, sin) @ _rotated(k, cos, sin).transpose(2, 3) * _HEAD**-0.5
         x = x + self.o((F.softmax(scores + mask, -1) @ v).transpose(1, 2).flatten(2))
         normed = self.second_norm(x)

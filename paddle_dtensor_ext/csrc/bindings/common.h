@@ -38,6 +38,11 @@ inline paddle::Tensor* TensorOrNull(py::handle object) {
   return &reinterpret_cast<paddle::pybind::TensorObject*>(object.ptr())->tensor;
 }
 
+inline paddle::Tensor& TensorOf(py::handle object) {
+  if (paddle::Tensor* tensor = TensorOrNull(object)) return *tensor;
+  Raise("ArgumentTypeError", "expected a tensor. Convert it with paddle.to_tensor.");
+}
+
 inline DistTensor* DistOrNull(py::handle object) {
   paddle::Tensor* tensor = TensorOrNull(object);
   if (!tensor || !tensor->impl() || !tensor->is_dist_tensor()) return nullptr;
@@ -68,9 +73,19 @@ inline bool HasData(const DenseTensor& tensor) {
   return tensor.Holder() && (tensor.Holder()->ptr() || tensor.numel() == 0);
 }
 
+inline py::object ToPython(const paddle::Tensor& tensor) {
+  return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
+}
+
 inline py::object ToPython(std::shared_ptr<phi::TensorBase> impl) {
-  return py::reinterpret_steal<py::object>(
-      paddle::pybind::ToPyObject(paddle::Tensor(std::move(impl)), false));
+  return ToPython(paddle::Tensor(std::move(impl)));
+}
+
+// A dense tensor over the same memory, with the same count of changes, outside any graph.
+inline py::object AliasOf(const DenseTensor& local) {
+  auto alias = std::make_shared<DenseTensor>();
+  *alias = local;
+  return ToPython(std::move(alias));
 }
 
 inline phi::DDim ToDims(const Sizes& sizes) {

@@ -102,7 +102,7 @@ py::cpp_function Wrapper(std::vector<Spec> specs, std::vector<int> dtypes) {
 void BindDistTensor(py::module_& module) {
   layer_type = py::object(py::module_::import("paddle.nn").attr("Layer")).release();
   numpy_integer_type = py::object(py::module_::import("numpy").attr("integer")).release();
-  py::class_<Spec>(module, "Spec", py::module_local())
+  py::class_<Spec, std::shared_ptr<Spec>>(module, "Spec", py::module_local())
       .def(py::init<const Sizes&, const Sizes&, const Sizes&, const std::vector<std::string>&,
                     const std::vector<PlacementCode>&, const std::optional<Sizes>&>())
       .def("wrap", &Spec::Wrap)

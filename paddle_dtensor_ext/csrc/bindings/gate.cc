@@ -4,19 +4,18 @@
 #include <cstring>
 #include <utility>
 
+#include "bindings/arguments.h"
 #include "bindings/layouts.h"
+#include "bindings/shortcut.h"
 
 namespace dtx {
 namespace {
 
 constexpr Py_ssize_t kMaxRoutes = 1 << 14;
-// A list of tensors, or a slice in an index, is one level down. Nothing of Paddle's is further.
-constexpr int kMaxDepth = 3;
 
 // None of these is ever released, since operators may run while Python ends.
 struct {
-  PyTypeObject* tensor_type = nullptr;
-  py::handle choose_route, is_grad_enabled, derived_weights, routes;
+  py::handle choose_route, is_grad_enabled, derived_weights, routes, traces;
   // For static mode, which Paddle tells by a thread's lack of a tracer.
   PyTypeObject* value_type = nullptr;
   py::handle is_dist_value, thread_state, append_to_program;
@@ -24,35 +23,6 @@ struct {
 } gate;
 
 thread_local bool bypassed = false;
-
-bool IsTensor(PyObject* object) { return PyObject_TypeCheck(object, gate.tensor_type); }
-bool IsSequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
-
-const paddle::Tensor& TensorIn(PyObject* object) {
-  return reinterpret_cast<paddle::pybind::TensorObject*>(object)->tensor;
-}
-
-bool IsDist(PyObject* tensor) {
-  return TensorIn(tensor).impl() && TensorIn(tensor).is_dist_tensor();
-}
-
-// The items of a tuple, a list or a slice; none for anything else.
-struct Items {
-  explicit Items(PyObject* object) {
-    if (IsSequence(object)) {
-      first = PySequence_Fast_ITEMS(object);
-      count = PySequence_Fast_GET_SIZE(object);
-    } else if (PySlice_Check(object)) {
-      first = &reinterpret_cast<PySliceObject*>(object)->start;
-      count = 3;
-    }
-  }
-  PyObject** begin() const { return first; }
-  PyObject** end() const { return first + count; }
-
-  PyObject** first = nullptr;
-  Py_ssize_t count = 0;
-};
 
 bool HoldsDist(PyObject* object, int depth) {
   if (PyLong_CheckExact(object)) return false;
@@ -83,8 +53,14 @@ class Call {
     }
   }
 
+  py::list OperandList() const {
+    py::list list(operands.size());
+    for (size_t at = 0; at < operands.size(); ++at) list[at] = py::handle(operands[at]);
+    return list;
+  }
+
   Key key;
-  py::list operands;
+  Operands operands;
   bool is_keyed = true;
 
  private:
@@ -129,7 +105,7 @@ class Call {
   }
 
   void AddTensor(PyObject* object) {
-    operands.append(object);
+    operands.push_back(object);
     if (IsDist(object)) {
       key.Add(kDist);
       key.AddLayout(*static_cast<const DistTensor*>(TensorIn(object).impl().get()));
@@ -143,7 +119,7 @@ class Call {
     }
     key.Add(static_cast<int64_t>(TensorIn(object).dtype()));
     key.Add(NeedsGradient(object) && IsRecording());
-    key.Add(Py_TYPE(object) != gate.tensor_type ||
+    key.Add(Py_TYPE(object) != tensor_type ||
             (PyDict_GET_SIZE(gate.derived_weights.ptr()) &&
              gate.derived_weights.contains(reinterpret_cast<uintptr_t>(object))));
   }
@@ -156,42 +132,6 @@ class Call {
   const bool keys_floats_;
   std::optional<bool> recording_;
 };
-
-template <typename Replace>
-py::object Replaced(PyObject* object, int depth, Replace& replace) {
-  if (IsTensor(object)) return replace(object);
-  const Items items(object);
-  if (!items.count || depth == kMaxDepth) return py::reinterpret_borrow<py::object>(object);
-  py::tuple copy(items.count);
-  bool changed = false;
-  for (Py_ssize_t index = 0; index < items.count; ++index) {
-    py::object item = Replaced(items.first[index], depth + 1, replace);
-    changed = changed || item.ptr() != items.first[index];
-    PyTuple_SET_ITEM(copy.ptr(), index, item.release().ptr());
-  }
-  if (!changed) return py::reinterpret_borrow<py::object>(object);
-  if (PyList_Check(object)) return py::list(copy);
-  if (PySlice_Check(object)) return py::type::handle_of(object)(*copy);
-  if (py::hasattr(object, "_make")) return py::handle(object).attr("_make")(copy);
-  return std::move(copy);
-}
-
-template <typename Replace>
-std::pair<py::object, py::object> ReplacedCall(PyObject* arguments, PyObject* keywords,
-                                               Replace replace) {
-  py::object positional = Replaced(arguments, -1, replace);
-  py::dict named;
-  PyObject *name, *value;
-  for (Py_ssize_t at = 0; keywords && PyDict_Next(keywords, &at, &name, &value);) {
-    named[name] = Replaced(value, 0, replace);
-  }
-  return {std::move(positional), std::move(named)};
-}
-
-py::object Checked(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
 
 // The arguments, with `values` in the places of their tensors.
 std::pair<py::object, py::object> Substitute(const py::tuple& arguments, const py::dict& keywords,
@@ -207,27 +147,13 @@ py::object CallWith(py::handle op, const py::tuple& arguments, const py::dict& k
   return Checked(PyObject_Call(op.ptr(), positional.ptr(), named.ptr()));
 }
 
-// The dense kernel on the pieces as they lie. Null if an operand has no data.
-py::object CallOnPieces(PyObject* op, PyObject* arguments, PyObject* keywords) {
-  bool has_data = true;
-  const auto [positional, named] = ReplacedCall(arguments, keywords, [&](PyObject* tensor) {
-    if (!IsDist(tensor)) return py::reinterpret_borrow<py::object>(tensor);
-    auto piece = std::make_shared<DenseTensor>();
-    *piece = static_cast<const DistTensor*>(TensorIn(tensor).impl().get())->value();
-    has_data = has_data && HasData(*piece);
-    return ToPython(std::move(piece));
-  });
-  if (!has_data) return {};
-  return Checked(PyObject_Call(op, positional.ptr(), keywords ? named.ptr() : nullptr));
-}
-
 bool IsBuildingProgram() {
   static PyObject* const name = PyUnicode_InternFromString("_dygraph_tracer_");
   return gate.thread_state && gate.thread_state.attr(name).is_none();
 }
 
-// A route is called with the operands, the arguments and the keywords. Once its `shortcut` is a
-// Spec, the call needs no move and no graph, and its one result has that layout.
+// A route is called with the operands, the arguments and the keywords. Its `shortcut`, once it has
+// one, does the same, but does not tell a trace where the call was made.
 py::object Route(PyObject* op, PyObject* arguments, PyObject* keywords) {
   static PyObject* const shortcut_name = PyUnicode_InternFromString("shortcut");
   const auto named = [&] {
@@ -241,17 +167,15 @@ py::object Route(PyObject* op, PyObject* arguments, PyObject* keywords) {
   auto route = py::reinterpret_borrow<py::object>(
       call.is_keyed ? PyDict_GetItem(gate.routes.ptr(), key.ptr()) : nullptr);
   if (!route) {
-    route = gate.choose_route(py::handle(op), call.operands, py::handle(arguments), named());
+    route = gate.choose_route(py::handle(op), call.OperandList(), py::handle(arguments), named());
     if (PyDict_GET_SIZE(gate.routes.ptr()) >= kMaxRoutes) PyDict_Clear(gate.routes.ptr());
     if (call.is_keyed) gate.routes[key] = route;
   }
-  if (const py::object shortcut = route.attr(shortcut_name); !shortcut.is_none()) {
-    if (const py::object piece = CallOnPieces(op, arguments, keywords)) {
-      py::object result = shortcut.cast<const Spec&>().Wrap(piece);
-      return result.is_none() ? route.attr("label")(piece) : result;
-    }
+  const py::object shortcut = route.attr(shortcut_name);
+  if (!shortcut.is_none() && !PyList_GET_SIZE(gate.traces.ptr())) {
+    return TakeShortcut(shortcut, route, call.operands, arguments, keywords);
   }
-  return route(call.operands, py::handle(arguments), named());
+  return route(call.OperandList(), py::handle(arguments), named());
 }
 
 // Paddle's own handling of DistTensors, for this call and all that it calls.
@@ -262,13 +186,14 @@ py::object CallStock(py::handle op, const py::tuple& arguments, const py::dict& 
   return Checked(result);
 }
 
-void ConfigureGate(py::type tensor_type, py::object choose_route, py::object is_grad_enabled,
-                   py::dict derived_weights, py::dict routes) {
-  gate.tensor_type = reinterpret_cast<PyTypeObject*>(tensor_type.release().ptr());
+void ConfigureGate(py::type of_tensors, py::object choose_route, py::object is_grad_enabled,
+                   py::dict derived_weights, py::dict routes, py::list traces) {
+  tensor_type = reinterpret_cast<PyTypeObject*>(of_tensors.release().ptr());
   gate.choose_route = choose_route.release();
   gate.is_grad_enabled = is_grad_enabled.release();
   gate.derived_weights = derived_weights.release();
   gate.routes = routes.release();
+  gate.traces = traces.release();
 }
 
 }  // namespace

@@ -45,79 +45,6 @@ inline PlacementCode Encode(const pd::Placement& placement) {
 #endif
 }
 
-// A layout in Paddle's terms, with this rank's local shape. Python checks it and caches it.
-class Spec {
- public:
-  Spec(const Sizes& shape, const Sizes& mesh_shape, const Sizes& ranks,
-       const std::vector<std::string>& names, const std::vector<PlacementCode>& codes,
-       const std::optional<Sizes>& local_shape)
-      : dims_(ToDims(shape)), mesh_(mesh_shape, ranks, names) {
-    std::vector<bool> split(shape.size());
-    for (const PlacementCode& code : codes) {
-      placements_.push_back(Decode(code));
-      if (!placements_.back()->is_shard()) continue;
-      nested_ = nested_ || split.at(std::get<1>(code));
-      split.at(std::get<1>(code)) = true;
-    }
-    attr_ = pd::ToTensorDistAttr(mesh_, placements_, dims_);
-    if (local_shape) local_dims_ = ToDims(*local_shape);
-  }
-
-  // None unless `local` is a contiguous dense tensor with data, of this rank's shape.
-  py::object Wrap(py::handle local) const {
-    const DenseTensor* dense = DenseOrNull(local);
-    if (!dense || !Fits(*dense) || !dense->meta().is_contiguous()) return py::none();
-    return ToPython(Make(*dense));
-  }
-
-  // None unless the DistTensor's shard has data, of this rank's shape.
-  py::object Unwrap(py::handle dist) const {
-    const DenseTensor& value = Dist(dist).value();
-    if (!Fits(value)) return py::none();
-    auto local = std::make_shared<DenseTensor>();
-    *local = value;
-    return ToPython(std::move(local));
-  }
-
-  // A DistTensor with no data, but with a place. An empty shard gets none, or it would count as
-  // data.
-  py::object Unallocated(int dtype, const Device& device) const {
-    const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), local_dims_.value_or(dims_));
-    std::shared_ptr<phi::Allocation> holder;
-    if (!local_dims_ || product(*local_dims_) > 0) {
-      holder = std::make_shared<phi::Allocation>(nullptr, 0, ToPlace(device));
-    }
-    return ToPython(Make(DenseTensor(holder, meta)));
-  }
-
- private:
-  bool Fits(const DenseTensor& local) const {
-    return local_dims_ && HasData(local) && local.dims() == *local_dims_;
-  }
-
-  // Assigning a DenseTensor shares its storage and its inplace version counter.
-  std::shared_ptr<DistTensor> Make(const DenseTensor& local) const {
-    std::shared_ptr<DistTensor> dist;
-#if DTX_PADDLE_VERSION >= 30200
-    // The cheaper constructor would respell [Shard(0), Shard(0)] with shard orders.
-    if (nested_) {
-      dist = std::make_shared<DistTensor>(std::make_shared<DenseTensor>(local), dims_, mesh_,
-                                          placements_);
-    }
-#endif
-    if (!dist) dist = std::make_shared<DistTensor>(dims_, attr_);
-    *dist->unsafe_mutable_value() = local;
-    return dist;
-  }
-
-  phi::DDim dims_;
-  pd::ProcessMesh mesh_;
-  pd::Placements placements_;
-  pd::TensorDistAttr attr_;
-  bool nested_ = false;
-  std::optional<phi::DDim> local_dims_;  // none on a rank outside the mesh
-};
-
 // A DistTensor holds its layout twice, and Paddle 2.6 does not always set the second copy.
 #if DTX_PADDLE_VERSION < 30000
 inline const pd::ProcessMesh& MeshOf(const DistTensor& dist) {
@@ -180,6 +107,7 @@ class Key {
     }
   }
 
+  bool operator==(const Key& other) const { return bytes_ == other.bytes_; }
   py::object bytes() const { return py::bytes(bytes_.data(), bytes_.size()); }
 
  private:
@@ -205,6 +133,90 @@ class Key {
   }
 
   paddle::small_vector<char, 256> bytes_;
+};
+
+// A layout in Paddle's terms, with this rank's local shape. Python checks it and caches it.
+class Spec {
+ public:
+  Spec(const Sizes& shape, const Sizes& mesh_shape, const Sizes& ranks,
+       const std::vector<std::string>& names, const std::vector<PlacementCode>& codes,
+       const std::optional<Sizes>& local_shape)
+      : dims_(ToDims(shape)), mesh_(mesh_shape, ranks, names) {
+    std::vector<bool> split(shape.size());
+    for (const PlacementCode& code : codes) {
+      placements_.push_back(Decode(code));
+      if (!placements_.back()->is_shard()) continue;
+      nested_ = nested_ || split.at(std::get<1>(code));
+      split.at(std::get<1>(code)) = true;
+    }
+    attr_ = pd::ToTensorDistAttr(mesh_, placements_, dims_);
+    if (local_shape) local_dims_ = ToDims(*local_shape);
+    key_.AddLayout(*Make(DenseTensor()));
+  }
+
+  // Null unless `local` is contiguous, and has data of this rank's shape.
+  std::shared_ptr<DistTensor> Labelled(const DenseTensor& local) const {
+    return Fits(local) && local.meta().is_contiguous() ? Make(local) : nullptr;
+  }
+
+  // The same from Python, with None for anything else too.
+  py::object Wrap(py::handle local) const {
+    const DenseTensor* dense = DenseOrNull(local);
+    auto dist = dense ? Labelled(*dense) : nullptr;
+    return dist ? ToPython(std::move(dist)) : py::none();
+  }
+
+  // Whether `dist` has this layout, and data.
+  bool Describes(const DistTensor& dist) const {
+    Key key;
+    key.AddLayout(dist);
+    return key == key_ && Fits(dist.value());
+  }
+
+  bool Fits(const DenseTensor& local) const {
+    return local_dims_ && HasData(local) && local.dims() == *local_dims_;
+  }
+
+  // None unless the DistTensor's shard has data, of this rank's shape.
+  py::object Unwrap(py::handle dist) const {
+    const DenseTensor& value = Dist(dist).value();
+    return Fits(value) ? AliasOf(value) : py::none();
+  }
+
+  // A DistTensor with no data, but with a place. An empty shard gets none, or it would count as
+  // data.
+  py::object Unallocated(int dtype, const Device& device) const {
+    const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), local_dims_.value_or(dims_));
+    std::shared_ptr<phi::Allocation> holder;
+    if (!local_dims_ || product(*local_dims_) > 0) {
+      holder = std::make_shared<phi::Allocation>(nullptr, 0, ToPlace(device));
+    }
+    return ToPython(Make(DenseTensor(holder, meta)));
+  }
+
+ private:
+  // Assigning a DenseTensor shares its storage and its inplace version counter.
+  std::shared_ptr<DistTensor> Make(const DenseTensor& local) const {
+    std::shared_ptr<DistTensor> dist;
+#if DTX_PADDLE_VERSION >= 30200
+    // The cheaper constructor would respell [Shard(0), Shard(0)] with shard orders.
+    if (nested_) {
+      dist = std::make_shared<DistTensor>(std::make_shared<DenseTensor>(local), dims_, mesh_,
+                                          placements_);
+    }
+#endif
+    if (!dist) dist = std::make_shared<DistTensor>(dims_, attr_);
+    *dist->unsafe_mutable_value() = local;
+    return dist;
+  }
+
+  phi::DDim dims_;
+  pd::ProcessMesh mesh_;
+  pd::Placements placements_;
+  pd::TensorDistAttr attr_;
+  Key key_;
+  bool nested_ = false;
+  std::optional<phi::DDim> local_dims_;  // none on a rank outside the mesh
 };
 
 inline bool NeedsGradient(py::handle tensor) {

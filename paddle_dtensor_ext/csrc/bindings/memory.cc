@@ -98,13 +98,6 @@ py::object Reinterpret(py::handle tensor, size_t start, const Sizes& shape, int 
   return ToPython(std::make_shared<DenseTensor>(bytes.holder, meta));
 }
 
-// The same storage and version counter under a new Python object, outside any graph.
-py::object Detached(py::handle tensor) {
-  auto alias = std::make_shared<DenseTensor>();
-  *alias = Local(tensor);
-  return ToPython(std::move(alias));
-}
-
 bool SharesMemory(py::handle first, py::handle second) {
   const auto &a = Local(first).Holder(), &b = Local(second).Holder();
   if (!a || !b) return false;
@@ -132,7 +125,7 @@ void BindMemory(py::module_& module) {
   module.def("host_buffer", &HostBuffer);
   module.def("bytes_to_overwrite", &BytesToOverwrite);
   module.def("reinterpret", &Reinterpret);
-  module.def("detached", &Detached);
+  module.def("detached", [](py::handle tensor) { return AliasOf(Local(tensor)); });
   module.def("shares_memory", &SharesMemory);
   module.def("device_of", &DeviceOf);
   module.def("dtype_of", [](py::handle tensor) { return static_cast<int>(Local(tensor).dtype()); });

@@ -3,9 +3,9 @@
 namespace dtx {
 
 using Binder = void(py::module_&);
-Binder BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
+Binder BindAutograd, BindCpuRanks, BindCrossingNodes, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
     BindExceptions, BindForks, BindGate, BindGloo, BindHandle, BindMemory, BindPieces,
-    BindSplitFactors, BindSteps, BindStructs, BindWatchdog;
+    BindShortcut, BindSplitFactors, BindSteps, BindStructs, BindViews, BindWatchdog;
 
 }  // namespace dtx
 
@@ -13,9 +13,9 @@ PYBIND11_MODULE(dtx_native, module) {
   using namespace dtx;
   module.attr("checks") = py::dict();
   for (Binder* bind :
-       {BindAutograd, BindCpuRanks, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
+       {BindAutograd, BindCpuRanks, BindCrossingNodes, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
         BindExceptions, BindForks, BindGate, BindGloo, BindHandle, BindMemory, BindPieces,
-        BindSplitFactors, BindSteps, BindStructs, BindWatchdog}) {
+        BindShortcut, BindSplitFactors, BindSteps, BindStructs, BindViews, BindWatchdog}) {
     bind(module);
   }
 }

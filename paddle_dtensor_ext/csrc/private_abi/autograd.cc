@@ -6,9 +6,8 @@
 //   backward which those are. So no PyLayer with two inputs can serve paddle.grad for one.
 // - It runs the hooks of its outputs, and then ignores what they return.
 //
-// The wheel has no header from which to derive a better node. So each of our nodes gets a copy of
-// the class's vtable with some methods wrapped. What that needs is looked up on a real node,
-// by StudyNode, which is this file's check at load.
+// So each of our PyLayers' nodes gets a copy of the class's vtable with some methods wrapped. What
+// that needs is looked up on a real node, by StudyNode, which is this file's check at load.
 #include <dlfcn.h>
 #include <link.h>
 
@@ -21,28 +20,7 @@
 
 #include "bindings/common.h"
 #include "bindings/layouts.h"
-#include "paddle/utils/small_vector.h"
-
-#pragma GCC visibility push(default)
-namespace egr {
-using Gradients = paddle::small_vector<std::vector<paddle::Tensor>, 15>;
-
-class GradNodeBase {
- public:
-  Gradients ApplyGradientHooks(const Gradients&);
-  // Per argument, a vector of records. All that is used of a record is its first byte, the
-  // stop_gradient flag, which StudyNode checks.
-  paddle::small_vector<std::vector<char>, 15>& MutableOutputMeta();
-  std::vector<std::shared_ptr<GradNodeBase>> NextFunctions();
-
-  void** vtable;
-};
-class EagerUtils {
- public:
-  static std::shared_ptr<GradNodeBase> grad_node(const paddle::Tensor&);
-};
-}  // namespace egr
-#pragma GCC visibility pop
+#include "private_abi/grad_nodes.h"
 
 namespace dtx {
 namespace {
@@ -63,6 +41,7 @@ struct {
   size_t hooks_word = 0;
 } node_class;
 
+void**& VtableOf(Node* node) { return *reinterpret_cast<void***>(node); }
 PyObject** Words(Node* node) { return reinterpret_cast<PyObject**>(node); }
 
 class ContextKeeper {
@@ -102,7 +81,7 @@ class HooksSetAside {
 };
 
 void Mend(Node* node) {
-  if (node && node->vtable == node_class.stock_vtable) node->vtable = node_class.our_vtable;
+  if (node && VtableOf(node) == node_class.stock_vtable) VtableOf(node) = node_class.our_vtable;
 }
 
 Gradients Call(Node* node, Gradients& gradients, bool create_graph, bool is_new_grad) {
@@ -112,15 +91,12 @@ Gradients Call(Node* node, Gradients& gradients, bool create_graph, bool is_new_
     if (!records.empty()) records[0] = false;
   }
   const ContextKeeper keeper(node);
-  if (HooksAt(node, node_class.hooks_word).empty()) {
-    return node_class.stock_call(node, gradients, create_graph, is_new_grad);
-  }
+  if (!HasHooks(node)) return node_class.stock_call(node, gradients, create_graph, is_new_grad);
   Gradients hooked = node->ApplyGradientHooks(gradients);
   const HooksSetAside once(node);
   return node_class.stock_call(node, hooked, create_graph, is_new_grad);
 }
 
-// Paddle calls this after a backward that does not retain the graph.
 void Clear(Node* node) {
   node_class.stock_clear(node);
   const py::gil_scoped_acquire locked;
@@ -129,7 +105,6 @@ void Clear(Node* node) {
   }
 }
 
-// paddle.grad runs on copies of the nodes.
 std::shared_ptr<Node> Copy(const Node* node) {
   std::shared_ptr<Node> copy = node_class.stock_copy(node);
   Mend(copy.get());
@@ -142,15 +117,13 @@ Node* NodeOf(py::handle output) {
 }
 
 template <typename Method>
-bool Wrap(std::vector<void*>& vtable, const char* name, Method ours, Method& stock) {
-  for (void*& method : vtable) {
-    Dl_info symbol;
-    if (dladdr(method, &symbol) && symbol.dli_sname && std::strstr(symbol.dli_sname, name)) {
-      stock = reinterpret_cast<Method>(std::exchange(method, reinterpret_cast<void*>(ours)));
-      return true;
-    }
+bool Wrap(void*& method, const char* name, Method ours, Method& stock) {
+  Dl_info symbol;
+  if (!dladdr(method, &symbol) || !symbol.dli_sname || !std::strstr(symbol.dli_sname, name)) {
+    return false;
   }
-  return false;
+  stock = reinterpret_cast<Method>(std::exchange(method, reinterpret_cast<void*>(ours)));
+  return true;
 }
 
 // Learns the class from the node of `output`, which has this context and two arguments, of which
@@ -160,13 +133,14 @@ bool StudyNode(py::handle output, py::handle context, const py::function& add_ho
   Node* node = NodeOf(output);
   Dl_info table;
   void* symbol = nullptr;
-  if (!node || !dladdr1(node->vtable, &table, &symbol, RTLD_DL_SYMENT) || !symbol) return false;
+  if (!node || !dladdr1(VtableOf(node), &table, &symbol, RTLD_DL_SYMENT) || !symbol) return false;
   const auto& arguments = node->MutableOutputMeta();
   if (arguments.size() != 2 || arguments[0].empty() || arguments[1].empty()) return false;
   if (arguments[0][0] != 0 || arguments[1][0] != 1) return false;
   size_t& word = node_class.context_word = 0;
   while (word < kMaxWords && Words(node)[word] != context.ptr()) ++word;
-  if (word == kMaxWords) return false;
+  // The context is the first member after those of the base class.
+  if (word * sizeof(void*) > sizeof(Node)) return false;
 
   // The hooks are in the map that is empty until one is added. The context comes after it.
   std::vector<size_t> empty_maps;
@@ -183,13 +157,14 @@ bool StudyNode(py::handle output, py::handle context, const py::function& add_ho
   void** first = static_cast<void**>(table.dli_saddr);
   const size_t length = static_cast<ElfW(Sym)*>(symbol)->st_size / sizeof(void*);
   auto& vtable = *new std::vector<void*>(first, first + length);  // nodes may outlive this module
-  if (!Wrap(vtable, "15GradNodePyLayerclE", &Call, node_class.stock_call) ||
-      !Wrap(vtable, "15GradNodePyLayer19ClearTensorWrappers", &Clear, node_class.stock_clear) ||
-      !Wrap(vtable, "15GradNodePyLayer4CopyE", &Copy, node_class.stock_copy)) {
+  // The offset, the type and two destructors come first, and `name` last, as in grad_nodes.h.
+  if (length != 8 || !Wrap(vtable[4], "15GradNodePyLayerclE", &Call, node_class.stock_call) ||
+      !Wrap(vtable[5], "15GradNodePyLayer19ClearTensorWrappers", &Clear, node_class.stock_clear) ||
+      !Wrap(vtable[6], "15GradNodePyLayer4CopyE", &Copy, node_class.stock_copy)) {
     return false;
   }
-  node_class.stock_vtable = node->vtable;
-  node_class.our_vtable = vtable.data() + (node->vtable - first);
+  node_class.stock_vtable = VtableOf(node);
+  node_class.our_vtable = vtable.data() + (VtableOf(node) - first);
   return true;
 }
 
@@ -200,12 +175,7 @@ py::object WithoutData(py::handle object) {
   auto nothing = std::make_shared<phi::Allocation>(nullptr, 0, local.place());
   tensor.set_impl(
       std::make_shared<DenseTensor>(nothing, phi::DenseTensorMeta(local.dtype(), local.dims())));
-  return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
-}
-
-bool IsLeafNode(const Node* node) {
-  const auto* type = static_cast<const std::type_info*>(node->vtable[-1]);
-  return std::strstr(type->name(), "GradNodeAccumulation");
+  return ToPython(tensor);
 }
 
 // Whether `outputs` depend on a tensor that needs a gradient, other than through `leaves`. Both may
@@ -254,6 +224,10 @@ class CutEdge {
 };
 
 }  // namespace
+
+bool HasHooks(Node* node) { return !HooksAt(node, node_class.hooks_word).empty(); }
+
+bool IsLeafNode(Node* node) { return std::strstr(typeid(*node).name(), "GradNodeAccumulation"); }
 
 void BindAutograd(py::module_& module) {
   module.def("without_data", &WithoutData);

@@ -1,0 +1,79 @@
+// Half of a model's operators make a view, and few views ever meet a write. So a record is cheap
+// to make, and is searched for only then.
+#include "bindings/views.h"
+
+#include <list>
+
+namespace dtx {
+namespace {
+
+struct View {
+  paddle::Tensor base;
+  py::object link;
+  std::weak_ptr<phi::TensorBase> own;
+  // Null once the record is forgotten.
+  const phi::TensorBase* identity;
+  bool is_stale = false;
+};
+
+// Under the GIL, oldest first.
+auto& live_views = *new std::list<std::shared_ptr<View>>;
+
+template <typename Test>
+std::vector<std::shared_ptr<View>> ViewsWhere(Test test) {
+  std::vector<std::shared_ptr<View>> found;
+  for (const auto& view : live_views) {
+    if (view->identity && test(*view)) found.push_back(view);
+  }
+  return found;
+}
+
+}  // namespace
+
+void RecordView(py::handle view, py::handle base, py::object link) {
+  std::shared_ptr<phi::TensorBase> owner = TensorOf(view).impl();
+  phi::TensorBase* const identity = owner.get();
+  const auto entry = live_views.insert(
+      live_views.end(),
+      std::make_shared<View>(View{paddle::Tensor(TensorOf(base).impl()), link, {}, identity}));
+  auto release = [owner = std::move(owner), entry](phi::TensorBase*) mutable {
+    owner.reset();
+    if (!Py_IsInitialized()) return;
+    const py::gil_scoped_acquire locked;
+    // Its base may be a view too, which must find the list in order when it goes.
+    const std::shared_ptr<View> last = std::move(*entry);
+    live_views.erase(entry);
+  };
+  TensorOf(view).set_impl(std::shared_ptr<phi::TensorBase>(identity, std::move(release)));
+  (*entry)->own = TensorOf(view).impl();
+}
+
+void BindViews(py::module_& module) {
+  py::class_<View, std::shared_ptr<View>>(module, "View", py::module_local())
+      .def_readonly("link", &View::link)
+      .def_readwrite("is_stale", &View::is_stale)
+      .def_property(
+          "base", [](const View& view) { return ToPython(view.base.impl()); },
+          [](View& view, py::handle base) { view.base = paddle::Tensor(TensorOf(base).impl()); })
+      .def("tensor",
+           [](const View& view) -> py::object {
+             auto impl = view.own.lock();
+             return impl ? ToPython(std::move(impl)) : py::none();
+           })
+      .def("forget", [](View& view) {
+        view.identity = nullptr;
+        view.base = paddle::Tensor();
+      });
+  module.def("record_view", &RecordView);
+  module.def("views_over", [](py::handle tensor) {
+    const phi::TensorBase* identity = TensorOf(tensor).impl().get();
+    return ViewsWhere([=](const View& view) { return view.base.impl().get() == identity; });
+  });
+  module.def("as_view", [](py::handle tensor) {
+    const phi::TensorBase* identity = TensorOf(tensor).impl().get();
+    const auto found = ViewsWhere([=](const View& view) { return view.identity == identity; });
+    return found.empty() ? nullptr : found.back();
+  });
+}
+
+}  // namespace dtx
