@@ -105,7 +105,7 @@ class Crossing:
             device = devices.device_of(piece)
             piece = memory.fill(memory.allocate(self.shape, memory.dtype_of(piece), device), 0)
         elif not memory.is_contiguous(piece):
-            piece = memory.detached(piece).contiguous()
+            piece = self.native.packed(piece)
         if self.port.is_shifted:
             piece = self._shifted(piece, in_blocks(inner, self.port.block), inner)
         return transfer(piece, inner, target, memory.dtype_of(piece))

@@ -70,20 +70,12 @@ class GlooTransport(Transport):
 
     def all_reduce(self, local: paddle.Tensor, ranks: Ranks, op: str) -> paddle.Tensor:
         dtype, size = memory.dtype_of(local), Box.whole(memory.shape_of(local)).size
-        result = memory.copy_of(local)
         if len(ranks) == 1 or not size:
-            return result
+            return memory.copy_of(local)
         if op == "sum" and dtype in _SUMMED_BY_GLOO and devices.current().is_host:
-            members = sorted(ranks)
-            group = gloo_group(members)
-            if not memory.on_host(result):
-                return memory.on_device(
-                    self.all_reduce(memory.on_device(local, devices.HOST), ranks, op),
-                    devices.device_of(local),
-                )
-            with failures_explained(members):
-                group.sum_in_place(result)
-            return result
+            total = _sum(memory.contiguous(memory.on_device(local, devices.HOST)), sorted(ranks), dtype, size)
+            return memory.on_device(total, devices.device_of(local))
+        result = memory.copy_of(local)
         flat = memory.reinterpret(result, 0, [size], dtype)
         sizes = SplitRule.BALANCED.sizes(size, [len(ranks)])
         piece = self.reduce_scatter(flat, ranks, op, 0, sizes)
@@ -130,6 +122,29 @@ class GlooTransport(Transport):
             group.all_gather(table, own)
         rows = dict(zip(members, memory.host_array(table).tolist(), strict=True))
         return [rows[rank] for rank in ranks]
+
+
+def _sum(local: paddle.Tensor, members: Ranks, dtype: np.dtype, size: int) -> paddle.Tensor:
+    result = memory.allocate_like(local)
+    if len(members) > 2:
+        group = gloo_group(members)
+        with failures_explained(members):
+            group.sum(result, local)
+        return result
+    # Two ranks swap their addends: the bytes of a ring, in one round.
+    (peer,), step = in_pair_order(members), _CHUNK_BYTES // dtype.itemsize
+    link, started = Link(peer), []
+    with kept_in_sync([peer]), np.errstate(all="ignore"):
+        for start in range(0, size, step):
+            own, total = (
+                memory.reinterpret(each, start * dtype.itemsize, [min(step, size - start)], dtype)
+                for each in (local, result)
+            )
+            started.append((link.start(own, total), memory.host_array(own), memory.host_array(total)))
+        for finish, addend, received in started:
+            finish()
+            np.add(received, addend, out=received)
+    return result
 
 
 class _Lane:

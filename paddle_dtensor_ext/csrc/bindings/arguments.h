@@ -58,8 +58,8 @@ py::object Replaced(PyObject* object, int depth, Replace& replace) {
   if (PyList_Check(object)) return py::list(copy);
   if (PySlice_Check(object)) return py::type::handle_of(object)(*copy);
   if (!PyTuple_CheckExact(object) && py::hasattr(object, "_make")) {
- return py::handle(object).attr("_make")(copy);
-}
+    return py::handle(object).attr("_make")(copy);
+  }
   return std::move(copy);
 }
 

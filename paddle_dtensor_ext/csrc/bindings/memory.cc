@@ -1,7 +1,10 @@
 // Allocating local tensors and reaching their bytes. None of it depends on Paddle's current mode.
+#include "bindings/memory.h"
+
 #include <sys/mman.h>
 
-#include "bindings/common.h"
+#include <cstring>
+
 #include "paddle/phi/common/memory_utils.h"
 
 namespace dtx {
@@ -114,7 +117,37 @@ py::object DeviceOf(py::handle tensor) {
                         place.GetDeviceType());
 }
 
+// Row by row. Paddle's kernel works out each element's address, which takes ten times as long.
+template <size_t kBytes>
+char* Pack(const phi::DenseTensorMeta& meta, int dim, const char* from, char* into) {
+  const int64_t count = meta.dims[dim], step = meta.strides[dim] * int64_t{kBytes};
+  const bool is_row = dim == meta.dims.size() - 1;
+  if (is_row && step == kBytes) return static_cast<char*>(mempcpy(into, from, count * kBytes));
+  for (int64_t at = 0; at < count; ++at, from += step) {
+    into = is_row ? static_cast<char*>(mempcpy(into, from, kBytes))
+                  : Pack<kBytes>(meta, dim + 1, from, into);
+  }
+  return into;
+}
+
 }  // namespace
+
+DenseTensor Packed(const DenseTensor& strided) {
+  const size_t bytes = phi::SizeOf(strided.dtype());
+  const bool is_on_cpu = strided.place().GetType() == phi::AllocationType::CPU;
+  if (!is_on_cpu || !strided.numel() || strided.dims().size() < 1) {
+    return Local(AliasOf(strided).attr("contiguous")());
+  }
+  const auto holder = phi::memory_utils::AllocShared(strided.place(), strided.numel() * bytes);
+  const auto pack = bytes == 1   ? Pack<1>
+                    : bytes == 2 ? Pack<2>
+                    : bytes == 4 ? Pack<4>
+                    : bytes == 8 ? Pack<8>
+                                 : Pack<16>;
+  const char* first = static_cast<char*>(strided.Holder()->ptr()) + strided.meta().offset;
+  pack(strided.meta(), 0, first, static_cast<char*>(holder->ptr()));
+  return DenseTensor(holder, phi::DenseTensorMeta(strided.dtype(), strided.dims()));
+}
 
 void BindMemory(py::module_& module) {
   py::class_<Bytes>(module, "Bytes", py::module_local(), py::buffer_protocol())
@@ -126,6 +159,7 @@ void BindMemory(py::module_& module) {
   module.def("bytes_to_overwrite", &BytesToOverwrite);
   module.def("reinterpret", &Reinterpret);
   module.def("detached", [](py::handle tensor) { return AliasOf(Local(tensor)); });
+  module.def("packed", [](py::handle tensor) { return AliasOf(Packed(WithData(tensor))); });
   module.def("shares_memory", &SharesMemory);
   module.def("device_of", &DeviceOf);
   module.def("dtype_of", [](py::handle tensor) { return static_cast<int>(Local(tensor).dtype()); });

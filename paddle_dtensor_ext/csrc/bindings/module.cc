@@ -3,9 +3,9 @@
 namespace dtx {
 
 using Binder = void(py::module_&);
-Binder BindAutograd, BindCpuRanks, BindCrossingNodes, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
-    BindExceptions, BindForks, BindGate, BindGloo, BindHandle, BindMemory, BindPieces,
-    BindShortcut, BindSplitFactors, BindSteps, BindStructs, BindViews, BindWatchdog;
+Binder BindAutograd, BindCpuRanks, BindCrossingNodes, BindDevice, BindDeviceKernels, BindDistTensor,
+    BindEntryPoints, BindExceptions, BindForks, BindGate, BindGloo, BindHandle, BindMemory,
+    BindPieces, BindShortcut, BindSplitFactors, BindSteps, BindStructs, BindViews, BindWatchdog;
 
 }  // namespace dtx
 
@@ -13,9 +13,10 @@ PYBIND11_MODULE(dtx_native, module) {
   using namespace dtx;
   module.attr("checks") = py::dict();
   for (Binder* bind :
-       {BindAutograd, BindCpuRanks, BindCrossingNodes, BindDevice, BindDeviceKernels, BindDistTensor, BindEntryPoints,
-        BindExceptions, BindForks, BindGate, BindGloo, BindHandle, BindMemory, BindPieces,
-        BindShortcut, BindSplitFactors, BindSteps, BindStructs, BindViews, BindWatchdog}) {
+       {BindAutograd,     BindCpuRanks,    BindCrossingNodes, BindDevice, BindDeviceKernels,
+        BindDistTensor,   BindEntryPoints, BindExceptions,    BindForks,  BindGate,
+        BindGloo,         BindHandle,      BindMemory,        BindPieces, BindShortcut,
+        BindSplitFactors, BindSteps,       BindStructs,       BindViews,  BindWatchdog}) {
     bind(module);
   }
 }

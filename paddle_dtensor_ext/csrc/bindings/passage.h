@@ -15,7 +15,8 @@ struct Passage {
   py::object report;
   // The layout in which the gradient only needs its label put on or taken off, if there is one.
   std::shared_ptr<const Spec> plain;
-  // Unless 0, entries of one tensor with the same number share a node, where their gradients add up.
+  // Unless 0, entries of one tensor with the same number share a node, where their gradients add
+  // up.
   uintptr_t sharing;
   // Dropped by a backward that does not retain the graph.
   py::object retained;

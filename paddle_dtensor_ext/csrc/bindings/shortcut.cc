@@ -3,6 +3,7 @@
 #include "bindings/shortcut.h"
 
 #include "bindings/arguments.h"
+#include "bindings/memory.h"
 #include "bindings/passage.h"
 #include "bindings/views.h"
 
@@ -63,7 +64,7 @@ struct Shortcut {
     const bool is_view = dense->Holder() == Local(first_piece).Holder() && IsDist(first);
     if (is_view == crossing.link.is_none() || NeedsGradient(piece) != !!crossing.held) return {};
     auto dist = crossing.spec->Labelled(*dense);
-    if (!dist) dist = crossing.spec->Labelled(Local(AliasOf(*dense).attr("contiguous")()));
+    if (!dist) dist = crossing.spec->Labelled(Packed(*dense));
     py::object result = ToPython(std::move(dist));
     if (crossing.held) Cross(piece, result, crossing.passage, *crossing.held);
     if (is_view) RecordView(result, first, crossing.link);
@@ -73,7 +74,8 @@ struct Shortcut {
   py::object Results(py::handle found, PyObject* first, py::handle first_piece) const {
     if (has_one_result) return Result(results[0], found, first, first_piece);
     const bool is_list = PyList_CheckExact(found.ptr());
-    if (!(is_list || PyTuple_CheckExact(found.ptr())) || py::len(found) != results.size()) return {};
+    if (!(is_list || PyTuple_CheckExact(found.ptr())) || py::len(found) != results.size())
+      return {};
     py::tuple all(results.size());
     for (size_t at = 0; at < results.size(); ++at) {
       py::object one = Result(results[at], Items(found.ptr()).first[at], first, first_piece);
@@ -97,19 +99,21 @@ py::object TakeShortcut(py::handle held, py::handle route, const Operands& opera
   if (py::object results = shortcut.Results(found, operands[0], pieces[0])) return results;
   py::list all_pieces;
   for (const py::object& piece : pieces) all_pieces.append(piece);
-  return route.attr("results_of")(found, py::handle(operands[0]), all_pieces, py::handle(arguments),
-                                  keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict());
+  return route.attr("results_of")(
+      found, py::handle(operands[0]), all_pieces, py::handle(arguments),
+      keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict());
 }
 
 void BindShortcut(py::module_& module) {
   py::class_<Crossing>(module, "Crossing", py::module_local())
       .def(py::init<std::shared_ptr<Spec>, int, py::object, py::object>());
   // A capsule, since it is opened on every call, and pybind's casts look up the type.
-  module.def("shortcut", [](py::object kernel, py::object attributes, std::vector<Crossing> operands,
-                            std::vector<Crossing> results, bool has_one_result) {
-    return py::capsule(new Shortcut{kernel, attributes, operands, results, has_one_result},
-                       [](void* shortcut) { delete static_cast<Shortcut*>(shortcut); });
-  });
+  module.def(
+      "shortcut", [](py::object kernel, py::object attributes, std::vector<Crossing> operands,
+                     std::vector<Crossing> results, bool has_one_result) {
+        return py::capsule(new Shortcut{kernel, attributes, operands, results, has_one_result},
+                           [](void* shortcut) { delete static_cast<Shortcut*>(shortcut); });
+      });
 }
 
 }  // namespace dtx

@@ -86,8 +86,8 @@ class CrossingNode final : public egr::GradNodeBase {
   paddle::Tensor FromPython(const paddle::Tensor& gradient, bool create_graph) const {
     const py::gil_scoped_acquire locked;
     const bool is_absent =
-        !gradient.impl() || (gradient.is_dense_tensor() &&
-                             !static_cast<DenseTensor*>(gradient.impl().get())->Holder());
+        !gradient.impl() ||
+        (gradient.is_dense_tensor() && !static_cast<DenseTensor*>(gradient.impl().get())->Holder());
     try {
       const py::object result = passage_.backward(is_absent ? py::none() : ToPython(gradient),
                                                   create_graph, passage_.retained);

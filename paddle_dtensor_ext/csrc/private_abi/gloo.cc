@@ -3,6 +3,8 @@
 // That class meets under the same store keys for every group, so two groups that form at once
 // pair the wrong ranks. The communicator inside it has keys of its own. Its send blocks until it is
 // received, which leaves one direction of a link idle, so messages use gloo's buffers directly.
+#include <sched.h>
+
 #include <chrono>
 #include <deque>
 
@@ -100,11 +102,30 @@ class Message {
   std::unique_ptr<Buffer> buffer_;
 };
 
+// Threads that start meanwhile do not push another off its core when they wake. gloo's would, and
+// would then spin for a time slice on the lock that the other holds: 2 ms for a message of 0.1.
+class PoliteThreads {
+ public:
+  PoliteThreads() : is_changed_(sched_getscheduler(0) == SCHED_OTHER && Set(SCHED_BATCH)) {}
+  ~PoliteThreads() {
+    if (is_changed_) Set(SCHED_OTHER);
+  }
+
+ private:
+  static bool Set(int policy) {
+    const sched_param none{};
+    return sched_setscheduler(0, policy, &none) == 0;
+  }
+
+  const bool is_changed_;
+};
+
 class GlooGroup {
  public:
   GlooGroup(int index, int size, const std::string& key) {
     using phi::distributed::CommContextManager;
     py::gil_scoped_release unlocked;
+    const PoliteThreads polite;
     CommContextManager::CreateGlooCommContext(phi::distributed::CreateOrGetGlobalTCPStore(), key,
                                               index, size);
     gloo_ =
@@ -135,9 +156,9 @@ class GlooGroup {
     for (; count; --count) under_way_.pop_front();
   }
 
-  void SumInPlace(py::handle tensor) {
-    Wait([gloo = gloo_, data = Borrowed(tensor)]() mutable {
-      gloo->AllReduce(&*data, *data, kSum, kTag);
+  void Sum(py::handle result, py::handle addend) {
+    Wait([gloo = gloo_, total = Borrowed(result), own = Borrowed(addend)] {
+      gloo->AllReduce(total, *own, kSum, kTag);
     });
   }
 
@@ -192,7 +213,7 @@ void BindGloo(py::module_& module) {
       .def("start_send", &GlooGroup::StartSend)
       .def("start_receive", &GlooGroup::StartReceive)
       .def("finish_oldest", &GlooGroup::FinishOldest)
-      .def("sum_in_place", &GlooGroup::SumInPlace)
+      .def("sum", &GlooGroup::Sum)
       .def("all_gather", &GlooGroup::AllGather);
 }
 
