@@ -1,7 +1,7 @@
 """`export`. It needs Paddle only for a source that holds Paddle's objects."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..storage.export_writing import write_files
@@ -20,6 +20,7 @@ def export(
     mapping: WeightMap | None = None,
     like: PathLike | None = None,
     strict: bool = True,
+    ignore: str | Iterable[str] = (),
     prefix: str = "",
     storage_options: Options = None,
 ) -> None:
@@ -28,7 +29,8 @@ def export(
     `path` is one file if it ends in the format's extension, and else a folder in the hub's layout; the format
     "paddlenlp" is safetensors as PaddleNLP reads them. `prefix` takes one part of the source, `mapping` gives it
     the stored names and shapes, and `dtype` casts the floats. `like` is the model whose config and tokenizer go
-    along, and whose keys and shapes must match unless `strict` is False.
+    along, and whose keys and shapes must match, except those that `ignore` names by their stored names, as for a
+    new head. `strict=False` skips that check.
 
     It streams in bounded memory. If the source holds DistTensors, every rank of the job calls it; otherwise it
     does not communicate, so call it on one.
@@ -57,6 +59,7 @@ def export(
                 mapping=mapping,
                 like=like,
                 strict=strict,
+                ignore=ignore,
                 options=storage_options,
             )
         )

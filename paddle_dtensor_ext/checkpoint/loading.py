@@ -13,11 +13,12 @@ import numpy as np
 from ..comm import control
 from ..errors import CheckpointError, DTensorError
 from ..runtime.modes import eager_entry_point
+from ..storage.key_patterns import matcher
 from ..storage.limits import MAX_LISTED, listed
 from ..storage.paths import Options
 from ..storage.weight_map import WeightMap
 from . import async_save, coordinator
-from .reading import same_source, unused
+from .reading import same_source
 from .reading.load_plan import LoadPlan
 from .reading.read_teams import teams_by_rank
 from .reading.shared_opening import SharedOpening
@@ -106,7 +107,7 @@ def _load(
     @functools.cache
     def prepare() -> dict[str, Any]:
         nonlocal plan, is_ignored
-        is_ignored, opened = unused.matcher(ignore), Source(opening.source(), options, mapping)
+        is_ignored, opened = matcher(ignore), Source(opening.source(), options, mapping)
         plan = LoadPlan(Entries(state, HANDLERS, undo, opened), opened)
         return {"used": _as_bits(plan), "source": same_source.describe(opened, plan.used)}
 

@@ -4,7 +4,7 @@ import collections
 import fnmatch
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,13 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     }
 
 
-def require_alike(like: PathLike, folder: Place, tensors: Mapping[str, Any], options: Options) -> None:
+def require_alike(
+    like: PathLike,
+    folder: Place,
+    tensors: Mapping[str, Any],
+    is_ignored: Callable[[str], bool],
+    options: Options,
+) -> None:
     """A loader fills a missing weight with random numbers, and drops one that it does not know."""
     try:
         original = open_place(folder)
@@ -103,9 +109,11 @@ def require_alike(like: PathLike, folder: Place, tensors: Mapping[str, Any], opt
     problems = [
         f"{key!r} is missing."
         for key in shapes
-        if not (key in tensors or key in spare or is_leftover(key, shapes))
+        if not (key in tensors or key in spare or is_leftover(key, shapes) or is_ignored(key))
     ]
     for key, tensor in tensors.items():
+        if is_ignored(key):
+            continue
         if key not in shapes:
             problems.append(f"{key!r} is not one of its tensors.")
         elif tensor.shape != shapes[key]:
@@ -113,5 +121,6 @@ def require_alike(like: PathLike, folder: Place, tensors: Mapping[str, Any], opt
     if problems:
         raise ArgumentError(
             "export: the tensors are not those of the model in like=, so its config would not describe them. Pass "
-            "the mapping that it was loaded with; or strict=False, and edit the config." + listed(problems)
+            "the mapping that it was loaded with; or name a changed head in ignore=, and edit the config."
+            + listed(problems)
         )

@@ -1,11 +1,9 @@
 """Which stored entries a load must not leave behind."""
 
-import fnmatch
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...errors import ArgumentTypeError
 from ...storage import flat_key
 from ...storage.formats.hub import is_leftover
 from ..source import DRAWS, Source, prefix_of
@@ -17,21 +15,6 @@ _STOCK_OPTIMIZER_KEY = re.compile(
     r"|velocity|inf_norm|momentum|mean_(square|grad)|avg_squared_(grad|update)|momentum_decay_pow|mu_product"
     r"|rho|prevs|learning_rates|[dym])_[0-9]+|learning_rate_[0-9]+"
 )
-
-
-def matcher(ignore: Any) -> Callable[[str], bool]:
-    """Whether `ignore` names a key: as itself, as one of its dotted starts, or by a pattern."""
-    names = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
-    if not all(isinstance(name, str) for name in names):
-        raise ArgumentTypeError(f"ignore is {ignore!r:.80}. Pass keys or patterns, such as ['model.head.*'].")
-    exact = set(names)
-    patterns = [re.compile(fnmatch.translate(name)) for name in names if {*name} & {*"*?["}]
-
-    def matches(key: str) -> bool:
-        starts = [key, *(key[: dot.start()] for dot in re.finditer(r"\.", key))] if exact else []
-        return any(start in exact or any(each.match(start) for each in patterns) for start in starts)
-
-    return matches
 
 
 def left_behind(entries: Entries, source: Source, is_spare: Callable[[str], bool]) -> dict[str, str]:

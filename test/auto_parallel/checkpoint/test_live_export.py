@@ -173,6 +173,14 @@ def test_tensors_that_the_config_does_not_describe_are_refused(tmp_path, origina
     assert_holds(checkpoint.open(tmp_path / "new"), tensors)
 
 
+def test_ignore_lets_a_head_differ_and_still_checks_the_rest(tmp_path, original):
+    tensors = {"w": W.T, "head.weight": W}
+    with pytest.raises(dtx.DTensorError, match=r"\A(?s:(?!'head).)*shape \[7, 5\](?s:(?!'head).)*\Z"):
+        checkpoint.export(tensors, tmp_path / "new", like=original, ignore="head")
+    checkpoint.export({"head.weight": W}, tmp_path / "new", like=original, ignore=["head", "w"])
+    assert_holds(checkpoint.open(tmp_path / "new"), {"head.weight": W})
+
+
 def test_paddlenlps_form_has_its_mark_and_bfloat16_as_uint16(tmp_path, original):
     checkpoint.export(original, tmp_path / "new", format="paddlenlp")
     with safetensors.safe_open(tmp_path / "new/model.safetensors", "np") as file:
