@@ -65,7 +65,7 @@ def kept_in_sync(peers: Sequence[int]) -> Iterator[None]:
 
 def gloo_group(members: Ranks) -> Any:
     group = group_of(
-        "gloo", members, lambda _, index, size, key: native.load().GlooGroup(index, size, str(key))
+        "gloo", members, lambda store, index, size, key: native.load().GlooGroup(store, index, size, str(key))
     )
     # gloo aborts the process if its own timeout coincides with a peer's hanging up, so ranks give up in turn.
     group.set_timeout(world.timeout() + 0.25 * (world.rank() % 8))

@@ -16,7 +16,7 @@
 #define PADDLE_WITH_GLOO
 #include "paddle/phi/core/distributed/comm_context_manager.h"
 #undef PADDLE_WITH_GLOO
-#include "paddle/phi/core/distributed/store/store_utils.h"
+#include "paddle/phi/core/distributed/store/store.h"
 
 // The wheel exports these classes but lacks gloo's headers, without which Paddle's cannot be used.
 namespace gloo {
@@ -120,14 +120,36 @@ class PoliteThreads {
   const bool is_changed_;
 };
 
+// A connection of comm/store.py, for a group's set-up. On Paddle's own, each request waits 40 ms.
+class PythonStore final : public phi::distributed::Store {
+ public:
+  explicit PythonStore(py::handle connection) : connection_(connection) {}
+
+  void set(const std::string& key, const std::vector<uint8_t>& value) override {
+    const py::gil_scoped_acquire locked;
+    connection_.attr("set")(key, py::bytes(std::string(value.begin(), value.end())));
+  }
+
+  std::vector<uint8_t> get(const std::string& key) override {
+    const py::gil_scoped_acquire locked;
+    const auto value = connection_.attr("get")(key).cast<std::string>();
+    return {value.begin(), value.end()};
+  }
+
+  void wait(const std::string& key) override { get(key); }
+
+ private:
+  py::handle connection_;
+};
+
 class GlooGroup {
  public:
-  GlooGroup(int index, int size, const std::string& key) {
+  GlooGroup(py::handle connection, int index, int size, const std::string& key) {
     using phi::distributed::CommContextManager;
     py::gil_scoped_release unlocked;
     const PoliteThreads polite;
-    CommContextManager::CreateGlooCommContext(phi::distributed::CreateOrGetGlobalTCPStore(), key,
-                                              index, size);
+    CommContextManager::CreateGlooCommContext(std::make_shared<PythonStore>(connection), key, index,
+                                              size);
     gloo_ =
         static_cast<phi::distributed::GlooCommContext*>(CommContextManager::GetInstance().Get(key));
     // Kept for ever: at exit, Paddle would destroy it under a wait that was interrupted.
@@ -208,7 +230,7 @@ bool ContextIsInPlace() {
 void BindGloo(py::module_& module) {
   CheckAtLoad(module, "a GlooCommContext starts with gloo's context", &ContextIsInPlace);
   py::class_<GlooGroup>(module, "GlooGroup", py::module_local())
-      .def(py::init<int, int, const std::string&>())
+      .def(py::init<py::handle, int, int, const std::string&>())
       .def("set_timeout", &GlooGroup::SetTimeout)
       .def("start_send", &GlooGroup::StartSend)
       .def("start_receive", &GlooGroup::StartReceive)
