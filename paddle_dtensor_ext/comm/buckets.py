@@ -55,12 +55,16 @@ def _buckets(group: Sequence[Request]) -> Iterator[list[Request]]:
         size = (
             math.prod(source.shape) * memory.dtype_of(tensor).itemsize // source.mesh.size(source.shard_axes)
         )
+        if size >= BUCKET_BYTES // 4:  # its collective costs less than copying it in and out
+            yield [(tensor, target)]
+            continue
         if bucket and total + size > BUCKET_BYTES:
             yield bucket
             bucket, total = [], 0
         bucket.append((tensor, target))
         total += size
-    yield bucket
+    if bucket:
+        yield bucket
 
 
 def _reduce_together(bucket: Sequence[Request], scatters: bool) -> list[paddle.Tensor]:

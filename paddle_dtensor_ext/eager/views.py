@@ -32,7 +32,7 @@ def hand_over(tensor: paddle.Tensor, heir: paddle.Tensor) -> None:
 
 
 def is_linked(tensor: paddle.Tensor) -> bool:
-    return bool(native.load().as_view(tensor) or native.load().views_over(tensor))
+    return native.load().is_linked(tensor)
 
 
 def _read_again(view: paddle.Tensor) -> None:

@@ -120,7 +120,11 @@ class OnPieces(Route):
         self.regathered = [
             at
             for at, crossing in enumerate(self.crossings)
-            if any(self.tracked) and self.shares[at] and crossing.is_weight and causes.gathers(crossing)
+            if any(self.tracked)
+            and plan
+            and not self.written
+            and crossing.is_weight
+            and causes.gathers(crossing)
         ]
         self.attributes: Arguments | None = None
         if plan and plan.rule.attributes and self.is_member:
@@ -133,12 +137,14 @@ class OnPieces(Route):
         self._returns_written = writing.is_in_place(name) or writing.is_legacy(op)
         self._refuses_leaf = bool(self.written) and self.tracked[self.written[0]] and name != "assign_out_"
         self._results: dict[int, tuple[Any, Crossing | None]] = {}
-        self._may_shortcut = (
-            self.is_member
-            and not (self.written or self.derives_weight or self._is_users)
-            and not (self.regathered or self.meetings or self.large_gather)
-            and (plan is not None or not (any(self.tracked) or name.startswith("custom op")))
+        self._may_shortcut = self.is_member and not (
+            self.derives_weight or self._is_users or self.regathered or self.meetings or self.large_gather
         )
+        if self.written or plan is None:  # the shortcut can put no piece back, in memory or in the graph
+            is_plain = all(crossing.is_plain for crossing in self.crossings) and not any(self.tracked)
+            self._may_shortcut &= is_plain and (
+                plan is not None or not (self.written or name.startswith("custom op"))
+            )
 
     def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
         if self._is_kernel and self.regathered and autocast.is_on():
@@ -155,10 +161,9 @@ class OnPieces(Route):
                 drift.note_batch(parameter, operands[other], layout)
         visit = Visit(self.derives_weight) if self.derives_weight or self.regathered else None
         pieces = [self.piece_at(at, x, visit) for at, x in enumerate(operands)]
-        if self.written or self.plan is None:
-            return self._run_writing(operands, pieces, args, kwargs)
-        found = (self._run_users if self._is_users else self.run_kernel)(pieces, args, kwargs)
-        results = self.results_of(found, operands[0], pieces, args, kwargs, visit)
+        versions = None if self.plan else list(map(self.native.version_of, pieces))
+        found = (self._run_users if self._is_users and self.plan else self.run_kernel)(pieces, args, kwargs)
+        results = self.results_of(found, operands, pieces, args, kwargs, visit, versions)
         for at in self.regathered:
             assert visit is not None
             visit.release(pieces[at], operands[at], self.crossings[at])
@@ -175,19 +180,22 @@ class OnPieces(Route):
     def results_of(
         self,
         found: Any,
-        first: paddle.Tensor,
+        operands: list[paddle.Tensor],
         pieces: list[paddle.Tensor],
         args: Arguments,
         kwargs: Keywords,
         visit: Visit | None = None,
+        versions: list[int] | None = None,
     ) -> Any:
-        """From what a kernel gave that changed no operand. `first` is the first of those."""
+        """From what the kernel gave. Without a rule, the pieces' `versions` before it tell which it changed."""
+        if changed := self._changed(found, pieces, versions) if versions else self.written:
+            return self._write_back(found, operands, pieces, changed)
         is_view = self._is_view(found, pieces[0])
         results = self._leave(found, [0], visit)
         views = _flat(results) if is_view else []
         links = self._view_links(len(views), pieces, args, kwargs) if views else {}
         for index, link in links.items():
-            self.native.record_view(views[index], first, link)
+            self.native.record_view(views[index], operands[0], link)
         # A link serves every call only if the route's key covers all that it replays.
         if (
             self._may_shortcut
@@ -245,7 +253,9 @@ class OnPieces(Route):
             )
             for at, crossing in enumerate(plain)
         ]
-        self.shortcut = self.native.shortcut(self.op, self.attributes, operands, results, pieces is not found)
+        self.shortcut = self.native.shortcut(
+            self.op, self.attributes, operands, results, pieces is not found, []
+        )
 
     def _leave(
         self, found: Any, count: list[int], visit: Visit | None, known: dict[int, Any] | None = None
@@ -304,20 +314,22 @@ class OnPieces(Route):
         outer = port.layout.replicated if is_scalar else port.layout.reduced if is_reduced else port.layout
         return crossing_for(outer, port, dtype, False, False, self.fills)
 
-    def _run_writing(
-        self, operands: list[paddle.Tensor], pieces: list[Any], args: Arguments, kwargs: Keywords
-    ) -> Any:
-        """The kernel overwrites pieces as it would whole tensors. Then each takes its place in its tensor."""
-        versions = [] if self.plan else list(map(self.native.version_of, pieces))
-        found = self.run_kernel(pieces, args, kwargs)
+    def _changed(self, found: Any, pieces: list[Any], versions: list[int]) -> Sequence[int]:
         identity = self.native.identity
         returned = set(map(identity, _flat(found))) if self._returns_written else ()
-        changed = [
+        return [
             at
             for at, piece in enumerate(pieces)
             if at in self.written
-            or (versions and (identity(piece) in returned or versions[at] != self.native.version_of(piece)))
+            or identity(piece) in returned
+            or versions[at] != self.native.version_of(piece)
         ]
+
+    def _write_back(
+        self, found: Any, operands: list[paddle.Tensor], pieces: list[Any], changed: Sequence[int]
+    ) -> Any:
+        """The kernel has overwritten pieces as it would whole tensors. Each takes its place in its tensor."""
+        is_in_shards = self.plan is not None
         for at in changed:
             crossing: Crossing | None = self.crossings[at]
             if self.plan is None or not self.plan.rule.writes:
@@ -330,11 +342,16 @@ class OnPieces(Route):
                 port, dtype = self.crossings[at].port, self.crossings[at].dtype
                 plain = Port.plain(port.layout)._replace(sparse=port.sparse)
                 crossing = crossing_for(port.layout, plain, dtype, False, False, self.fills)
-            if crossing is not None:
-                writing.write_back(self.name, operands[at], pieces[at], crossing, self.causes[at])
-        if not changed:
-            return self.results_of(found, operands[0], pieces, args, kwargs)
-        return self._leave(found, [0], None, {identity(pieces[at]): operands[at] for at in changed})
+            is_in_shards &= crossing is not None and writing.write_back(
+                self.name, operands[at], pieces[at], crossing, self.causes[at]
+            )
+        self._may_shortcut &= is_in_shards
+        if self._may_shortcut and not trace.active and self.shortcut is None:
+            crossings = [crossing.in_native(None) for crossing in self.crossings]
+            self.shortcut = self.native.shortcut(self.op, self.attributes, crossings, [], False, changed)
+        return self._leave(
+            found, [0], None, {self.native.identity(pieces[at]): operands[at] for at in changed}
+        )
 
     def _is_view(self, found: Any, piece: paddle.Tensor) -> bool:
         first = found[0] if isinstance(found, list | tuple) and found else found

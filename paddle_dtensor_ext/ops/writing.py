@@ -56,14 +56,17 @@ def written_operands(name: str, plan: Plan | None, operands: Sequence[Operand]) 
 
 def write_back(
     name: str, target: paddle.Tensor, piece: paddle.Tensor, crossing: Crossing, cause: Cause
-) -> None:
-    """Make `target` what the kernel left in `piece`. It keeps its layout and its memory where it can."""
+) -> bool:
+    """Make `target` what the kernel left in `piece`. It keeps its layout and its memory where it can.
+
+    Returns whether the kernel had written to its shard, so that nothing was left to do but tell its views.
+    """
     module, is_tracked = native.load(), needs_gradient(piece) and not piece.is_leaf
     is_same = tuple(target.shape) == crossing.outer.shape and memory.dtype_of(target) == crossing.dtype
     is_same = is_same and name != "set_"  # which changes the strides, and not the memory
     if is_same and not is_tracked and crossing.is_plain and memory.shares_memory(piece, target):
         views.follow_write(target)
-        return
+        return True
     if is_tracked and target.is_leaf and not target.stop_gradient:
         is_tracked, piece = False, memory.detached(piece)
     value = leave(piece, crossing, cause)
@@ -84,6 +87,7 @@ def write_back(
         views.follow_write(target)
     if is_tracked:
         module.take_place_in_graph(target, value)
+    return False
 
 
 def _store(target: paddle.Tensor, value: paddle.Tensor, cause: Cause) -> None:

@@ -187,18 +187,19 @@ def check_on(call, grid, layouts, with_gradients):
         name: paddle.to_tensor(OPERANDS[name]) if words is None else distribute(OPERANDS[name], mesh, words)
         for name, words in layouts.items()
     }
-    # Twice, since the second call takes the remembered route.
-    for _ in range(1 if with_gradients else 2):
+    # Twice, since the second call takes the route's native shortcut.
+    for _ in range(2):
         found, gradients = run(call, tensors, with_gradients)
         assert len(found) == len(expected)
         for at, pair in enumerate(zip(found, expected, strict=True)):
             compare(*pair, f"result {at}")
-    for name, gradient in expected_gradients.items():
-        if gradient is not None or gradients[name] is not None:
-            zeros = paddle.zeros(OPERANDS[name].shape)
-            compare(
-                *(zeros if each is None else each for each in (gradients[name], gradient)),
-                f"gradient of {name}",
-            )
+        for name, gradient in expected_gradients.items():
+            if gradient is not None or gradients[name] is not None:
+                zeros = paddle.zeros(OPERANDS[name].shape)
+                compare(
+                    *(zeros if each is None else each for each in (gradients[name], gradient)),
+                    f"gradient of {name}",
+                )
+            tensors[name].clear_gradient(False)
     for name, tensor in tensors.items():
         compare(tensor, paddle.to_tensor(OPERANDS[name]), f"{name} afterwards")

@@ -18,7 +18,7 @@ CONFIG = {
     "rope_theta": 10000.0,
 }
 BATCH, LENGTH, LEARNING_RATE = 16, 32, 0.5
-_STEPS, _PROMPT, _NEW_TOKENS = 9, [5, 17, 3, 99, 1200, 8001, 15999, 42], 8
+_STEPS, _PROMPT, _NEW_TOKENS = 15, [5, 17, 3, 99, 1200, 8001, 15999, 42], 8
 
 
 def _batch(step):

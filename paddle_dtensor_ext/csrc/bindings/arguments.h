@@ -76,6 +76,17 @@ std::pair<py::object, py::object> ReplacedCall(PyObject* arguments, PyObject* ke
   return {std::move(positional), std::move(named)};
 }
 
+template <typename Objects>
+py::list ListOf(const Objects& objects) {
+  py::list list;
+  for (py::handle object : objects) list.append(object);
+  return list;
+}
+
+inline py::dict DictOf(PyObject* keywords) {
+  return keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
+}
+
 inline py::object Checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);

@@ -53,12 +53,6 @@ class Call {
     }
   }
 
-  py::list OperandList() const {
-    py::list list(operands.size());
-    for (size_t at = 0; at < operands.size(); ++at) list[at] = py::handle(operands[at]);
-    return list;
-  }
-
   Key key;
   Operands operands;
   bool is_keyed = true;
@@ -156,18 +150,16 @@ bool IsBuildingProgram() {
 // one, does the same, but does not tell a trace where the call was made.
 py::object Route(PyObject* op, PyObject* arguments, PyObject* keywords) {
   static PyObject* const shortcut_name = PyUnicode_InternFromString("shortcut");
-  const auto named = [&] {
-    return keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
-  };
   if (IsBuildingProgram()) {
-    return gate.append_to_program(py::handle(op), py::handle(arguments), named());
+    return gate.append_to_program(py::handle(op), py::handle(arguments), DictOf(keywords));
   }
   const Call call(op, arguments, keywords);
   const py::object key = call.key.bytes();
   auto route = py::reinterpret_borrow<py::object>(
       call.is_keyed ? PyDict_GetItem(gate.routes.ptr(), key.ptr()) : nullptr);
   if (!route) {
-    route = gate.choose_route(py::handle(op), call.OperandList(), py::handle(arguments), named());
+    route = gate.choose_route(py::handle(op), ListOf(call.operands), py::handle(arguments),
+                              DictOf(keywords));
     if (PyDict_GET_SIZE(gate.routes.ptr()) >= kMaxRoutes) PyDict_Clear(gate.routes.ptr());
     if (call.is_keyed) gate.routes[key] = route;
   }
@@ -175,7 +167,7 @@ py::object Route(PyObject* op, PyObject* arguments, PyObject* keywords) {
   if (!shortcut.is_none() && !PyList_GET_SIZE(gate.traces.ptr())) {
     return TakeShortcut(shortcut, route, call.operands, arguments, keywords);
   }
-  return route(call.OperandList(), py::handle(arguments), named());
+  return route(ListOf(call.operands), py::handle(arguments), DictOf(keywords));
 }
 
 // Paddle's own handling of DistTensors, for this call and all that it calls.

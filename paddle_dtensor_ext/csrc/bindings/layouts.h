@@ -151,7 +151,7 @@ class Spec {
     }
     attr_ = pd::ToTensorDistAttr(mesh_, placements_, dims_);
     if (local_shape) local_dims_ = ToDims(*local_shape);
-    key_.AddLayout(*Make(DenseTensor()));
+    key_.AddLayout(*Make(WithoutMemory(phi::DataType::FLOAT32, phi::CPUPlace())));
   }
 
   // Null unless `local` is contiguous, and has data of this rank's shape.
@@ -186,15 +186,18 @@ class Spec {
   // A DistTensor with no data, but with a place. An empty shard gets none, or it would count as
   // data.
   py::object Unallocated(int dtype, const Device& device) const {
-    const phi::DenseTensorMeta meta(static_cast<phi::DataType>(dtype), local_dims_.value_or(dims_));
-    std::shared_ptr<phi::Allocation> holder;
-    if (!local_dims_ || product(*local_dims_) > 0) {
-      holder = std::make_shared<phi::Allocation>(nullptr, 0, ToPlace(device));
-    }
-    return ToPython(Make(DenseTensor(holder, meta)));
+    DenseTensor local = WithoutMemory(static_cast<phi::DataType>(dtype), ToPlace(device));
+    if (local_dims_ && product(*local_dims_) == 0)
+      local = DenseTensor(std::shared_ptr<phi::Allocation>(), local.meta());
+    return ToPython(Make(local));
   }
 
  private:
+  DenseTensor WithoutMemory(phi::DataType dtype, const phi::Place& place) const {
+    return DenseTensor(std::make_shared<phi::Allocation>(nullptr, 0, place),
+                       phi::DenseTensorMeta(dtype, local_dims_.value_or(dims_)));
+  }
+
   // Assigning a DenseTensor shares its storage and its inplace version counter.
   std::shared_ptr<DistTensor> Make(const DenseTensor& local) const {
     std::shared_ptr<DistTensor> dist;

@@ -35,6 +35,8 @@ struct Shortcut {
   py::object attributes;
   std::vector<Crossing> operands, results;
   bool has_one_result;
+  // The operands that the kernel overwrites in their shards. Then there are no other results.
+  std::vector<size_t> written;
 
   py::object PieceOf(py::handle route, size_t at, PyObject* operand) const {
     const Crossing& crossing = operands[at];
@@ -84,6 +86,27 @@ struct Shortcut {
     }
     return is_list ? py::object(py::list(all)) : all;
   }
+
+  // `found`, with each overwritten operand in its piece's place. Null if there is more to do.
+  py::object Overwritten(py::handle found, const Operands& given, const Pieces& pieces) const {
+    for (size_t at : written) {
+      const DenseTensor &piece = Local(pieces[at]), &shard = Local(given[at]);
+      const bool is_shard = piece.Holder() == shard.Holder() && piece.meta() == shard.meta();
+      if (!is_shard || IsLinked(given[at])) return {};
+    }
+    bool is_complete = true;
+    auto operand_for = [&](PyObject* result) {
+      for (size_t at : written) {
+        if (TensorIn(result).impl() == TensorIn(pieces[at].ptr()).impl()) {
+          return py::reinterpret_borrow<py::object>(given[at]);
+        }
+      }
+      is_complete = is_complete && !(DenseOrNull(result) && HasData(Local(result)));
+      return py::reinterpret_borrow<py::object>(result);
+    };
+    py::object results = Replaced(found.ptr(), 0, operand_for);
+    return is_complete ? results : py::object();
+  }
 };
 
 }  // namespace
@@ -96,24 +119,23 @@ py::object TakeShortcut(py::handle held, py::handle route, const Operands& opera
     pieces.push_back(shortcut.PieceOf(route, at, operands[at]));
   }
   const py::object found = shortcut.Run(pieces, arguments, keywords);
-  if (py::object results = shortcut.Results(found, operands[0], pieces[0])) return results;
-  py::list all_pieces;
-  for (const py::object& piece : pieces) all_pieces.append(piece);
-  return route.attr("results_of")(
-      found, py::handle(operands[0]), all_pieces, py::handle(arguments),
-      keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict());
+  py::object results = shortcut.written.empty() ? shortcut.Results(found, operands[0], pieces[0])
+                                                : shortcut.Overwritten(found, operands, pieces);
+  if (results) return results;
+  return route.attr("results_of")(found, ListOf(operands), ListOf(pieces), py::handle(arguments),
+                                  DictOf(keywords));
 }
 
 void BindShortcut(py::module_& module) {
   py::class_<Crossing>(module, "Crossing", py::module_local())
       .def(py::init<std::shared_ptr<Spec>, int, py::object, py::object>());
   // A capsule, since it is opened on every call, and pybind's casts look up the type.
-  module.def(
-      "shortcut", [](py::object kernel, py::object attributes, std::vector<Crossing> operands,
-                     std::vector<Crossing> results, bool has_one_result) {
-        return py::capsule(new Shortcut{kernel, attributes, operands, results, has_one_result},
-                           [](void* shortcut) { delete static_cast<Shortcut*>(shortcut); });
-      });
+  module.def("shortcut", [](py::object kernel, py::object attributes,
+                            std::vector<Crossing> operands, std::vector<Crossing> results,
+                            bool has_one_result, std::vector<size_t> written) {
+    return py::capsule(new Shortcut{kernel, attributes, operands, results, has_one_result, written},
+                       [](void* shortcut) { delete static_cast<Shortcut*>(shortcut); });
+  });
 }
 
 }  // namespace dtx

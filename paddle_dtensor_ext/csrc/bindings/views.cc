@@ -48,7 +48,16 @@ void RecordView(py::handle view, py::handle base, py::object link) {
   (*entry)->own = TensorOf(view).impl();
 }
 
+bool IsLinked(py::handle tensor) {
+  const phi::TensorBase* identity = TensorOf(tensor).impl().get();
+  const auto involves = [=](const View& view) {
+    return view.identity == identity || view.base.impl().get() == identity;
+  };
+  return !ViewsWhere(involves).empty();
+}
+
 void BindViews(py::module_& module) {
+  module.def("is_linked", &IsLinked);
   py::class_<View, std::shared_ptr<View>>(module, "View", py::module_local())
       .def_readonly("link", &View::link)
       .def_readwrite("is_stale", &View::is_stale)

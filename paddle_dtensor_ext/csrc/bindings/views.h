@@ -9,4 +9,7 @@ namespace dtx {
 // tensor over the view's DistTensor, detached ones included.
 void RecordView(py::handle view, py::handle base, py::object link);
 
+// Whether it is a view or has one.
+bool IsLinked(py::handle tensor);
+
 }  // namespace dtx

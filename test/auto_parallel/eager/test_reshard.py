@@ -128,7 +128,7 @@ def count_sent_bytes():
     sent, start = [], links.Link.start
 
     def counting_start(link, outgoing, incoming):
-        sent.append(0 if outgoing is None else outgoing.shape[0])
+        sent.append(0 if outgoing is None else outgoing.shape[0] * outgoing.element_size())
         return start(link, outgoing, incoming)
 
     links.Link.start = counting_start
@@ -147,7 +147,7 @@ LINE, GRID = [0, 1, 2, 3], [[0, 1], [2, 3]]
         (LINE, "P", LINE, "S1", [48] * 4),
         (LINE, "S0", LINE[::-1], "S0", [16] * 4),
         (GRID, "S0 S1", GRID, "S1 S0", [0, 16, 16, 0]),
-        (GRID, "P S0", GRID, "R S1", [16] * 4),
+        (GRID, "P S0", GRID, "R S1", [32 + 16] * 4),  # the sum of two addends, and then the boxes
     ],
 )
 @pytest.mark.on_ranks(4)
