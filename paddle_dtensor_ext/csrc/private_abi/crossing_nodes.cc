@@ -109,6 +109,7 @@ class CrossingNode final : public egr::GradNodeBase {
 void Cross(py::handle argument, py::handle result, py::handle owner, Passage& passage) {
   static PyObject* const stop_gradient = PyUnicode_InternFromString("stop_gradient");
   paddle::Tensor &before = *TensorOrNull(argument), &after = *TensorOrNull(result);
+  if (passage.enters && egr::CheckGradNodeAccumulation) egr::CheckGradNodeAccumulation(before);
   const Entrance entrance = passage.sharing ? EntranceOf(before, passage) : Entrance();
   std::weak_ptr<egr::GradNodeBase>* shared = entrance[0] ? &shared_entries[entrance] : nullptr;
   std::shared_ptr<egr::GradNodeBase> node = shared ? shared->lock() : nullptr;

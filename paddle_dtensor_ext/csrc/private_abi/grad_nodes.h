@@ -43,6 +43,9 @@ class EagerUtils {
   static AutogradMeta* autograd_meta(paddle::Tensor*);
   static void SetHistory(AutogradMeta*, const std::shared_ptr<GradNodeBase>&);
 };
+
+// Has a leaf's node expect the dtype that the leaf has now. Null where Paddle casts no gradients.
+[[gnu::weak]] void CheckGradNodeAccumulation(const paddle::Tensor&);
 }  // namespace egr
 #pragma GCC visibility pop
 

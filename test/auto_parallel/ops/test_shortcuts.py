@@ -76,6 +76,14 @@ def written_through_views(x, w):
     return base, turned, left, right
 
 
+def after_a_cast(x, w):
+    layer = paddle.nn.Layer()
+    layer.w = w
+    layer.to(dtype="float64")
+    (x.astype("float64") @ layer.w).sum().backward()
+    return x.grad, layer.w.grad
+
+
 def adam_steps(x, w):
     optimizer = paddle.optimizer.AdamW(0.1, parameters=[w])
     for _ in range(3):
@@ -94,6 +102,7 @@ PROGRAMS = [
     two_backwards,
     written_after_use,
     written_through_views,
+    after_a_cast,
     adam_steps,
 ]
 
@@ -117,6 +126,7 @@ def test_a_repeated_program_equals_dense(program, layouts):
     expected = program(*operands())
     for _ in range(3):
         for found, each in zip(program(*operands(layouts)), expected, strict=True):
+            assert found.dtype == each.dtype
             np.testing.assert_allclose(whole(found), local(each.detach().clone()), 2e-4, 2e-5)
 
 
