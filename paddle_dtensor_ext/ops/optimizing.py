@@ -17,6 +17,7 @@ from ..layout import Layout
 from ..params import choices, drift, optimizers, updates
 from ..runtime import convert, hooks, native, tensors
 from ..runtime.patcher import Patcher
+from ..runtime.rebinding import wrap_everywhere
 from .gate import decomposes
 
 _CAUSE = Cause("optimizer", "the ranks' gradients are added up, once in a step")
@@ -53,7 +54,7 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(paddle.nn.ClipGradByGlobalNorm, "_dygraph_clip", _with_our_reshard)
     patcher.wrap(api._ShardOptimizer, "__init__", _with_our_reshard)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
-        patcher.wrap_everywhere((paddle.nn.utils,), name, _clip)
+        wrap_everywhere(patcher, (paddle.nn.utils,), name, _clip)
 
 
 def _step(

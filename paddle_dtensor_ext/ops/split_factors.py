@@ -13,6 +13,7 @@ from ..eager import assigning, resharding
 from ..eager.sharding import sharded_value
 from ..runtime import convert, hooks, memory, tensors, version
 from ..runtime.patcher import Patcher
+from ..runtime.rebinding import wrap_everywhere
 
 # By the id of a tensor: that tensor, and its copy.
 _Copies = dict[int, tuple[paddle.Tensor, paddle.Tensor]]
@@ -21,9 +22,9 @@ _Copies = dict[int, tuple[paddle.Tensor, paddle.Tensor]]
 @hooks.FUSED_TENSORS.implement
 def _apply(patcher: Patcher) -> None:
     if version.HAS_SPLIT_FACTOR:
-        patcher.wrap_everywhere((dist,), "save_state_dict", _save)
-        patcher.wrap_everywhere((dist,), "load_state_dict", _load)
-        patcher.wrap_everywhere((api, dist), "reshard", _reshard)
+        wrap_everywhere(patcher, (dist,), "save_state_dict", _save)
+        wrap_everywhere(patcher, (dist,), "load_state_dict", _load)
+        wrap_everywhere(patcher, (api, dist), "reshard", _reshard)
 
 
 def _reshard(stock: Callable[..., Any], dist_tensor: Any, mesh: Any, placements: Any) -> Any:

@@ -18,6 +18,7 @@ from ..params import stale_optimizers
 from ..runtime import convert, hooks, memory, tensors, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
+from ..runtime.rebinding import wrap_everywhere
 from ..runtime.tensors import supported_spec
 from ..static.values import refuse_factor
 from .arguments import can_place, trimmed
@@ -34,7 +35,7 @@ def _apply(patcher: Patcher) -> None:
         unshard_dtensor,
         local_map,
     ):
-        patcher.wrap_everywhere((api, dist), adapter.__name__, adapter)
+        wrap_everywhere(patcher, (api, dist), adapter.__name__, adapter)
 
 
 def shard_tensor(

@@ -12,6 +12,7 @@ from .. import checkpoint
 from ..comm import control
 from ..runtime import hooks, tensors, world
 from ..runtime.patcher import Patcher
+from ..runtime.rebinding import wrap_everywhere
 from ..runtime.tensors import supported_spec
 from ..storage.limits import listed
 from ..storage.remote.redaction import redacted
@@ -23,7 +24,7 @@ _MASTER_NAMES = ("master_weights", "_fp32_master")
 
 @hooks.LOAD_STATE_DICT.implement
 def _apply(patcher: Patcher) -> None:
-    patcher.wrap_everywhere((dist,), "load_state_dict", _load_state_dict)
+    wrap_everywhere(patcher, (dist,), "load_state_dict", _load_state_dict)
 
 
 def _load_state_dict(stock: Any, *args: Any, **kwargs: Any) -> None:

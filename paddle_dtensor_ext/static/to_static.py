@@ -20,6 +20,7 @@ from ..params import drift, optimizers, updates
 from ..runtime import convert, devices, hooks, memory, modes, native, tensors, version, world
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
+from ..runtime.rebinding import wrap_everywhere
 from ..storage.limits import listed
 from . import dist_model, steps, values
 from .lowering import operands, passes
@@ -39,7 +40,7 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(pir, "apply_dist2dense_pass", lambda stock, program: passes.make_dense(program, stock))
     native.load().route_programs(pir.Value, values.is_dist, framework.global_var, gate.append)
     patcher.set(pir.Value, "_is_initialized", lambda value: True)  # `item` asks it of a distributed value
-    patcher.wrap_everywhere((utils,), "_complete_op_dist_attr", passes.complete_meshes)
+    wrap_everywhere(patcher, (utils,), "_complete_op_dist_attr", passes.complete_meshes)
     patcher.wrap(paddle.static.nn.control_flow, "cf_yield", control_flow.yield_alike)
     patcher.wrap(engine.Engine, "_parallel_pir", _run_passes)
     patcher.wrap(engine, "apply_partition_pass", _partition)

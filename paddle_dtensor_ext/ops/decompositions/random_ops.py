@@ -21,6 +21,7 @@ from ...layout.rules.pointwise import aligned
 from ...runtime import devices, hooks, memory, tensors, version
 from ...runtime.autograd import Node
 from ...runtime.patcher import Patcher
+from ...runtime.rebinding import wrap_everywhere
 from ..gate import decomposes, operator
 from ..routes import Site
 
@@ -116,11 +117,11 @@ def _exponential(op: Any, x: paddle.Tensor, rate: float) -> paddle.Tensor:
 def _apply(patcher: Patcher) -> None:
     for name in ("rand_like", "randn_like", "randint_like"):
         if hasattr(paddle, name):
-            patcher.wrap_everywhere((paddle,), name, functools.partial(_like, name))
+            wrap_everywhere(patcher, (paddle,), name, functools.partial(_like, name))
     for name in ("dropout", "alpha_dropout", "feature_alpha_dropout"):
         if hasattr(F, name):
-            patcher.wrap_everywhere((F,), name, functools.partial(_with_dense_mask, name))
-    patcher.wrap_everywhere((paddle,), "normal", _with_dense_noise)
+            wrap_everywhere(patcher, (F,), name, functools.partial(_with_dense_mask, name))
+    wrap_everywhere(patcher, (paddle,), "normal", _with_dense_noise)
     for kind in _with_subclasses(paddle.distribution.Distribution):
         for name in {"sample", "rsample"} & vars(kind).keys():
             patcher.wrap(kind, name, _with_dense_noise)
