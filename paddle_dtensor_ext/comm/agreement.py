@@ -8,7 +8,7 @@ import paddle
 import xxhash
 
 from ..errors import LayoutError, about
-from ..layout import Mesh, Placements, Replicate, Shape
+from ..layout import Layout, Mesh, Placements, Replicate, Shape
 from ..layout.pieces import even_shape, joined_shape
 from ..layout.placement import normalize
 from ..runtime import convert, memory, version, world
@@ -112,3 +112,18 @@ def _require_equal(what: str, values: Sequence[object], mesh: Mesh, remedy: str)
             raise LayoutError(
                 f"{what} differ: {values[0]} on rank {mesh.ranks[0]}, but {value} on rank {rank}. {remedy}."
             )
+
+
+def meet_to_read(layout: Layout) -> None:
+    """On one card, people print and save on rank 0 alone. NCCL would pair that gather with the others' next call."""
+    ranks = sorted(layout.mesh.ranks_along(world.rank(), [*layout.shard_axes, *layout.partials]))
+    if len(ranks) == 1:
+        return
+    world.require_running(ranks)
+    control.meet(
+        "reads",
+        ranks,
+        purpose=f"reading a split tensor of shape {list(layout.shape)}",
+        hint="print, numpy and paddle.save gather it, so every rank must call them. To read this rank's piece "
+        "alone, use dtensor_to_local; to save, checkpoint.save.",
+    )

@@ -9,18 +9,18 @@ from ..layout.rules import Operand, Plan
 from .crossing import Crossing
 
 NOTICE_BYTES = 16 << 20
-_READS = ("numpy", "_getitem_from_offset")
+READS = ("numpy", "_getitem_from_offset")
 _STAGE_3 = "a weight that is split over the batch's axis is gathered for each use"
 
 
 def of_result(name: str) -> Cause:
-    return Cause(name, "the result is reduced at once, or cut where Paddle cuts it")
+    return Cause(name, "its result needs summing, or its pieces' edges must move")
 
 
 def of_operand(name: str, plan: Plan | None, operands: Sequence[Operand], at: int) -> Cause:
     x = operands[at]
     if plan is None:
-        if name in _READS:
+        if name in READS:
             return Cause(name, "its values are read", "Read this rank's piece with dtensor_to_local.")
         advice = "Give it one with register_rule, or run it on the pieces with local_map."
         return Cause(name, "no rule covers this call, so it runs on whole tensors", advice)
@@ -39,7 +39,7 @@ def of_operand(name: str, plan: Plan | None, operands: Sequence[Operand], at: in
             )
     if any(isinstance(p, Partial) for p in x.layout.placements):
         return Cause(name, f"it needs the sum of operand {at}")
-    advice = "Use a number of ranks that divides the outer of the dims that are merged or split."
+    advice = "Use a number of ranks that divides the number of blocks."
     return Cause(name, "the pieces' edges do not fall between whole blocks, such as heads", advice)
 
 
@@ -57,7 +57,7 @@ def large_gather(crossings: Sequence[Crossing], causes: Sequence[Cause]) -> str 
             gathers(crossing)
             and size > NOTICE_BYTES
             and cause.reason != _STAGE_3
-            and cause.operator not in _READS
+            and cause.operator not in READS
         ):
             return (
                 f"{cause.operator} gathers {size / 2**20:.0f} MiB of a tensor of {crossing.outer}: {cause.reason}. "

@@ -189,7 +189,7 @@ def _choose_route(op: Any, given: list[paddle.Tensor], args: Arguments, kwargs: 
         return OnPieces(name, op, operands, given, plan, takes_site=op.takes_site)
     is_legacy = writing.is_legacy(op)
     if _decomposes(known_as := f"legacy.{name}" if is_legacy else name, args, kwargs):
-        cause = Cause(name, "it works across a split dim, and exchanges only each rank's summary")
+        cause = Cause(name, "it works across a split dim, so the ranks combine their results")
         return Rewritten(cause, functools.partial(_decomposed, DECOMPOSITIONS[known_as].run, op))
     plan = (
         None if is_legacy else catalog.plan_by_name(name, operands, args, kwargs, version.HAS_NESTED_SHARDS)

@@ -8,7 +8,9 @@ from typing import Any
 import paddle
 from paddle.base import core, unique_name
 from paddle.base.framework import EagerParamBase
+from paddle.tensor import to_string
 
+from ..comm.agreement import meet_to_read
 from ..eager import assigning
 from ..eager.sharding import sharded_value
 from ..fill import lazy_parameters
@@ -30,6 +32,7 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(EagerParamBase, "__deepcopy__", _deepcopy)
     patcher.wrap(paddle.Tensor, "_is_initialized", _is_initialized)
     patcher.wrap(paddle.Tensor, "clear_gradient", _clear_gradient)
+    patcher.wrap(to_string, "dist_tensor_to_string", _to_string)
     data = vars(paddle.Tensor)["data"]
     patcher.set(
         paddle.Tensor,
@@ -48,6 +51,12 @@ def _apply(patcher: Patcher) -> None:
 def _is_initialized(stock: Any, self: paddle.Tensor) -> bool:
     """An empty shard is too. Or an optimizer would skip it on this rank alone, whose peers then wait for it."""
     return bool(stock(self)) or (tensors.is_dist(self) and memory.has_data(self))
+
+
+def _to_string(stock: Any, tensor: paddle.Tensor, *args: Any) -> str:
+    if (spec := supported_spec(tensor)) and spec.box is not None and memory.has_data(tensor):
+        meet_to_read(spec.layout)
+    return stock(tensor, *args)
 
 
 def _clear_gradient(stock: Any, self: paddle.Tensor, set_to_zero: bool = True) -> None:

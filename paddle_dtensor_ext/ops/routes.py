@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from ..comm import trace
+from ..comm.agreement import meet_to_read
 from ..comm.trace import Cause
 from ..eager.accumulation import accumulate_in_one_layout
 from ..eager.gradients import needs_gradient
@@ -133,6 +134,7 @@ class OnPieces(Route):
             self.attributes = plan.rule.attributes(shape)
         # A user's function, unlike a kernel, can use tensors that it was not given.
         self._is_users = isinstance(op, types.FunctionType) and not takes_site and self.is_member
+        self._is_read = name in causes.READS and self.is_member
         self._is_kernel = not isinstance(op, types.FunctionType)
         self._returns_written = writing.is_in_place(name) or writing.is_legacy(op)
         self._refuses_leaf = bool(self.written) and self.tracked[self.written[0]] and name != "assign_out_"
@@ -154,6 +156,8 @@ class OnPieces(Route):
                 return self.native.call_with(self.op, args, kwargs, cast)
         if self.large_gather and not trace.active:
             _notice(self.large_gather)
+        if self._is_read:
+            meet_to_read(self.crossings[0].outer)
         if self._refuses_leaf and operands[self.written[0]].is_leaf:
             raise writing.leaf_error(self.name)
         for at, other, layout in self.meetings:

@@ -19,7 +19,7 @@ from ...layout import Box, Move, SplitRule
 from ...runtime import devices, memory, world
 from .base import Ranks, Transport
 from .groups import failures_explained
-from .links import Link, gloo_group, in_pair_order, kept_in_sync
+from .links import Link, gloo_group, in_pair_order, kept_in_sync, tag_of
 
 # Small enough to stay in the cache between packing and sending.
 _CHUNK_BYTES = 1 << 20
@@ -58,7 +58,11 @@ class GlooTransport(Transport):
         lanes = collections.deque(_Lane(source, target) for _ in range(_LANES if peers else 0))
         with kept_in_sync(peers):
             for peer in peers:
-                link = Link(peer)
+                link = Link(
+                    peer,
+                    tag_of("move", source, outgoing.get(peer)),
+                    tag_of("move", target, incoming.get(peer)),
+                )
                 for sent, received in itertools.zip_longest(
                     _chunks(source, outgoing.get(peer)), _chunks(target, incoming.get(peer))
                 ):
@@ -92,7 +96,10 @@ class GlooTransport(Transport):
         own = pieces[world.rank()]
         result = memory.allocate_like(local, own.shape)
         sender, arrivals, dtype = _endpoint(local), _endpoint(result), memory.dtype_of(local)
-        links = [Link(peer) for peer in in_pair_order(ranks)]
+        links = [
+            Link(peer, tag_of(op, local, pieces[peer]), tag_of(op, local, own))
+            for peer in in_pair_order(ranks)
+        ]
         chunks = [_chunks(local, own), *(_chunks(local, pieces[link.peer]) for link in links)]
         with kept_in_sync([link.peer for link in links]):
             # One chunk of every piece per round, so that the wide accumulator stays small.
@@ -125,15 +132,15 @@ class GlooTransport(Transport):
 
 
 def _sum(local: paddle.Tensor, members: Ranks, dtype: np.dtype, size: int) -> paddle.Tensor:
-    result = memory.allocate_like(local)
+    result, tag = memory.allocate_like(local), tag_of("all_reduce", local, Box.whole(memory.shape_of(local)))
     if len(members) > 2:
         group = gloo_group(members)
         with failures_explained(members):
-            group.sum(result, local)
+            group.sum(result, local, tag)
         return result
     # Two ranks swap their addends: the bytes of a ring, in one round.
     (peer,), step = in_pair_order(members), _CHUNK_BYTES // dtype.itemsize
-    link, started = Link(peer), []
+    link, started = Link(peer, tag, tag), []
     with kept_in_sync([peer]), np.errstate(all="ignore"):
         for start in range(0, size, step):
             own, total = (

@@ -69,7 +69,8 @@ def failures_explained(ranks: Sequence[int]) -> Iterator[None]:
         peers = control.name_ranks([rank for rank in ranks if rank != world.rank()])
         raise CommunicationError(
             f"the exchange with {peers} failed: {str(error).strip()}. "
-            "A peer has died, raised an error or is in a different call; see its log."
+            "A peer has died, raised an error or is in a different call, as when one rank alone prints a split tensor; "
+            "see its log."
         ) from error
 
 

@@ -1,15 +1,17 @@
-"""Messages between two ranks over gloo. They carry no label, so only their order pairs them up."""
+"""Messages between two ranks over gloo. Those with equal tags pair up, in their order."""
 
 import contextlib
 import functools
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import paddle
 
 from ...errors import CommunicationError
-from ...runtime import native, world
+from ...layout import Box
+from ...runtime import memory, native, world
 from .. import control
 from .base import Ranks
 from .groups import failures_explained, group_of
@@ -19,11 +21,16 @@ _unfinished: set[int] = set()
 os.register_at_fork(after_in_child=_unfinished.clear)
 
 
-class Link:
-    """The connection to one peer."""
+def tag_of(kind: str, tensor: paddle.Tensor, box: Box | None) -> int:
+    """What both ends know of a message, so that one from a different call is not taken for it."""
+    return zlib.crc32(f"{kind} {memory.dtype_of(tensor).char} {box.shape}".encode()) if box else 0
 
-    def __init__(self, peer: int) -> None:
-        self.peer = peer
+
+class Link:
+    """The connection to one peer, for messages with these tags."""
+
+    def __init__(self, peer: int, sent: int = 0, received: int = 0) -> None:
+        self.peer, self._sent, self._received = peer, sent, received
         self._pair = sorted((world.rank(), peer))
 
     @functools.cached_property
@@ -38,9 +45,9 @@ class Link:
         index, count = self._pair.index(self.peer), (incoming is not None) + (outgoing is not None)
         with failures_explained(self._pair):
             if incoming is not None:
-                self._group.start_receive(incoming, index)
+                self._group.start_receive(incoming, index, self._received)
             if outgoing is not None:
-                self._group.start_send(outgoing, index)
+                self._group.start_send(outgoing, index, self._sent)
 
         def finish() -> None:
             if count:

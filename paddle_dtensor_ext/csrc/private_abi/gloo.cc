@@ -63,25 +63,25 @@ extern void* gloo_comm_context_vtable[] asm("_ZTVN3phi11distributed15GlooCommCon
 
 namespace {
 
-// Calls on one group follow each other in one order on all its ranks, so one tag serves them all.
-constexpr uint32_t kTag = 0;
 constexpr int kSum = 0;
+// gloo pairs only messages and collectives with equal tags, so ranks that are in different calls
+// time out. Otherwise they would take each other's values, or abort if the sizes differ.
 // Messages of one slot arrive in order. The collectives' slots have a small number in the top byte.
 constexpr uint64_t kMessageSlot = uint64_t{0xd7} << 56;
 
 // A contiguous host tensor on its way to or from a peer.
 class Message {
  public:
-  Message(gloo::Context& context, py::handle tensor, int peer, bool is_outgoing)
+  Message(gloo::Context& context, py::handle tensor, int peer, uint32_t tag, bool is_outgoing)
       : data_(Local(tensor)), is_outgoing_(is_outgoing), timeout_(context.getTimeout()) {
     const size_t bytes = data_.numel() * phi::SizeOf(data_.dtype());
     void* start = static_cast<char*>(data_.Holder()->ptr()) + data_.meta().offset;
     py::gil_scoped_release unlocked;
     buffer_.reset(static_cast<Buffer*>(context.createUnboundBuffer(start, bytes).release()));
     if (is_outgoing_) {
-      buffer_->send(peer, kMessageSlot, 0, bytes);
+      buffer_->send(peer, kMessageSlot | tag, 0, bytes);
     } else {
-      buffer_->recv(peer, kMessageSlot, 0, bytes);
+      buffer_->recv(peer, kMessageSlot | tag, 0, bytes);
     }
   }
 
@@ -160,12 +160,12 @@ class GlooGroup {
     gloo_->context->setTimeout(std::chrono::milliseconds(static_cast<int64_t>(seconds * 1000) + 1));
   }
 
-  void StartSend(py::handle tensor, int peer) {
-    under_way_.emplace_back(*gloo_->context, tensor, peer, true);
+  void StartSend(py::handle tensor, int peer, uint32_t tag) {
+    under_way_.emplace_back(*gloo_->context, tensor, peer, tag, true);
   }
 
-  void StartReceive(py::handle tensor, int peer) {
-    under_way_.emplace_back(*gloo_->context, tensor, peer, false);
+  void StartReceive(py::handle tensor, int peer, uint32_t tag) {
+    under_way_.emplace_back(*gloo_->context, tensor, peer, tag, false);
   }
 
   void FinishOldest(size_t count) {
@@ -178,15 +178,15 @@ class GlooGroup {
     for (; count; --count) under_way_.pop_front();
   }
 
-  void Sum(py::handle result, py::handle addend) {
-    Wait([gloo = gloo_, total = Borrowed(result), own = Borrowed(addend)] {
-      gloo->AllReduce(total, *own, kSum, kTag);
+  void Sum(py::handle result, py::handle addend, uint32_t tag) {
+    Wait([gloo = gloo_, tag, total = Borrowed(result), own = Borrowed(addend)] {
+      gloo->AllReduce(total, *own, kSum, tag);
     });
   }
 
   void AllGather(py::handle result, py::handle piece) {
     Wait([gloo = gloo_, all = Borrowed(result), own = Borrowed(piece)]() mutable {
-      gloo->AllGather(&*all, *own, kTag);
+      gloo->AllGather(&*all, *own, 0);
     });
   }
 

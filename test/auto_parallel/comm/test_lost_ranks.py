@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import fake_device
 import numpy as np
+import paddle
 import paddle.distributed as dist
 import pytest
 from fake_device import strict_nccl
@@ -211,3 +212,26 @@ def test_plain_values_over_the_stores_limit_are_saved(tmp_path):
         assert state["seen"] == numbers
 
     run_ranks(worker, 2, timeout=120)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    "alone",
+    ["print(weight)", "paddle.save({'w': weight}, str(path))", "dtx.full_tensor(weight)", "weight.norm()"],
+)
+def test_a_call_on_one_rank_alone_raises_and_garbles_no_value(alone, ranks, tmp_path):
+    def worker():
+        # A shard has as many bytes as the sum that the other ranks go on to.
+        weight = sharded(np.ones((2 * ranks, 3), "float32"), mesh_of(), S(0))
+        addends = sharded(np.ones((2, 3), "float32"), mesh_of(), P())
+        whole(weight), whole(addends)
+        dist.barrier()
+        os.environ["PADDLE_DTENSOR_TIMEOUT"] = str(TIMEOUT)
+        names = {"paddle": paddle, "dtx": dtx, "weight": weight, "path": tmp_path / "w.pdparams"}
+        with pytest.raises(CommunicationError) as caught:
+            dtx.full_tensor(addends) if dist.get_rank() else eval(alone, names)
+        return str(caught.value)
+
+    first, *others = run_ranks(worker, ranks, timeout=25, device="cpu")
+    assert ("every rank must call them" if alone.startswith("p") else "in a different call") in first
+    assert all("in a different call" in message for message in others)
