@@ -13,7 +13,7 @@ import numpy as np
 from ..comm import control
 from ..errors import CheckpointError, DTensorError
 from ..runtime.modes import eager_entry_point
-from ..storage.key_patterns import matcher
+from ..storage.key_patterns import Ignored
 from ..storage.limits import MAX_LISTED, listed
 from ..storage.paths import Options
 from ..storage.weight_map import WeightMap
@@ -53,8 +53,10 @@ def load(
     names it (as in "model.head" or "*.lora_A") or `strict` is False. `verify=False` skips the hashes.
     `mapping` is a `WeightMap` from the model's names and shapes to the source's.
 
-    - An ignored key that both sides have is still loaded. Buffers that hub models once stored, such as `attn.bias`,
-      `position_ids`, `rotary_emb.inv_freq` and `num_batches_tracked`, never count as left over.
+    - An ignored key that both sides have is still loaded. If its shape differs, as a new head's does, it counts as
+      missing, provided that `ignore` spells it or its start out; a pattern excuses no shape.
+    - Buffers that hub models once stored, such as `attn.bias`, `position_ids`, `rotary_emb.inv_freq` and
+      `num_batches_tracked`, never count as left over.
     - A stored dict or list fills a place that holds `{}`, `[]` or None. Parameters and DistTensors are never
       created.
     - Moments find their parameter by its key. An optimizer that was saved without its model is loaded without it,
@@ -100,19 +102,18 @@ def _load(
     options: Options,
 ) -> LoadResult:
     plan: LoadPlan
-    is_ignored: Callable[[str], bool]
 
     opening = SharedOpening(source, options)
 
     @functools.cache
     def prepare() -> dict[str, Any]:
-        nonlocal plan, is_ignored
-        is_ignored, opened = matcher(ignore), Source(opening.source(), options, mapping)
-        plan = LoadPlan(Entries(state, HANDLERS, undo, opened), opened)
+        nonlocal plan
+        ignored, opened = Ignored(ignore), Source(opening.source(), options, mapping)
+        plan = LoadPlan(Entries(state, HANDLERS, undo, opened), opened, ignored)
         return {"used": _as_bits(plan), "source": same_source.describe(opened, plan.used)}
 
     def check() -> dict[str, Any]:
-        plan.complete(_from_bits(plan, first["used"]), is_ignored, strict)
+        plan.complete(_from_bits(plan, first["used"]), strict)
         if not plan.problems:
             plan.check_ranges(verify)
         problems = list(dict.fromkeys(plan.problems))
@@ -191,8 +192,8 @@ def _agree(findings: list[dict[str, Any]]) -> control.ByRank:
             for problem, ranks in problems.items()
         ]
         advice = (
-            "\nTo rename, slice or transpose, pass a mapping of views from checkpoint.open. To allow a key to be "
-            "missing or left over, name it in ignore=; strict=False allows all."
+            "\nTo rename or transpose, pass a WeightMap as mapping=. To let a key be missing, left over or of "
+            "another shape, name it in ignore=."
         )
         raise CheckpointError(
             f"{findings[0]['source']} cannot be loaded into this state; nothing was changed."

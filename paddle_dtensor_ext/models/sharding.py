@@ -66,7 +66,8 @@ def _layouts(slots: Sequence[Slot], mesh: Mesh, plan: Mapping[str, Sharding]) ->
         if not matched:
             near = difflib.get_close_matches(glob, [slot.name for slot in slots], cutoff=0)
             raise ArgumentError(
-                f"{glob!r} matches no parameter or buffer. Use the names of state_dict(); the nearest are {near}."
+                f"{glob!r} matches no parameter or buffer. Use the names of state_dict(), with * or [qk] as in "
+                f"file names; the nearest are {near}."
             )
         for slot in matched:
             matches.setdefault(id(slot.tensor), []).append(_match(slot, glob, sharding))

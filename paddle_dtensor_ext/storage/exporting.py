@@ -18,7 +18,7 @@ from .formats.native.manifest import MANIFEST_NAME
 from .formats.pdparams import pickle_parts
 from .formats.safetensors import encode_header
 from .json_text import memory_to_parse
-from .key_patterns import matcher
+from .key_patterns import Ignored
 from .limits import MAX_HEADER_MEMORY, MAX_NESTING, brief, listed
 from .opening import open_checkpoint
 from .paths import Options, PathLike, Place, is_path, place_to_write, require_one_recipient
@@ -44,13 +44,14 @@ def plan_export(
     like: PathLike | None = None,
     strict: bool = True,
     ignore: Any = (),
+    config: Any = None,
     options: Options = None,
 ) -> ExportPlan:
     """Check everything that can be checked without reading, and lay out the files."""
     if format not in FORMATS:
         raise ArgumentError(f"export: format is {format!r}. Use one of {list(FORMATS)}.")
     require_one_recipient((source, path, like), options)
-    is_ignored = matcher(ignore)
+    ignored = Ignored(ignore)
     place, mapping = place_to_write(path, options), checked_mapping(mapping)
     named = _FORMATS_BY_SUFFIX.get(place.suffix)
     if named is not None and (named == "pdparams") != (format == "pdparams"):
@@ -82,10 +83,10 @@ def plan_export(
     model: Any = source if like is None and is_path(source) and not named else like
     if model is not None and (folder := side_files.folder_of(model, options)):
         if like is not None and strict and format == "safetensors":
-            side_files.require_alike(like, folder, outputs, is_ignored, options)
-        files = side_files.carried_over(folder, outputs, for_paddle=format != "safetensors")
+            side_files.require_alike(like, folder, outputs, ignored, bool(config), options)
+        files = side_files.carried_over(folder, outputs, config or {}, for_paddle=format != "safetensors")
         plan = {place / name: [content] for name, content in files.items()}
-    elif like is not None:
+    elif like is not None or config:
         raise ArgumentError(
             f"export: like= names no folder with a {side_files.CONFIG}. Pass the model's folder."
         )

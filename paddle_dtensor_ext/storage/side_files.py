@@ -4,7 +4,7 @@ import collections
 import fnmatch
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from .files import DataFile, UnreadableError, damaged
 from .folders import is_file, is_folder, names_in, snapshot_of
 from .formats.hub import is_leftover
 from .json_text import read_json
+from .key_patterns import Ignored
 from .limits import listed
 from .opening import open_place
 from .paths import Options, PathLike, Place, options_for, place_of
@@ -38,7 +39,9 @@ def folder_of(path: PathLike, options: Options) -> Place | None:
     return folder if is_folder(folder) and is_file(folder / CONFIG) else None
 
 
-def carried_over(folder: Place, tensors: Mapping[str, Any], for_paddle: bool) -> dict[str, bytes]:
+def carried_over(
+    folder: Place, tensors: Mapping[str, Any], changes: Any, for_paddle: bool
+) -> dict[str, bytes]:
     """The files by name. The config tells of `tensors`, since loaders cast the weights to the type that it names."""
     names = [name for name in names_in(folder) if any(fnmatch.fnmatchcase(name, each) for each in _PATTERNS)]
     files = {name: DataFile(folder / name) for name in names if is_file(folder / name)}
@@ -47,6 +50,12 @@ def carried_over(folder: Place, tensors: Mapping[str, Any], for_paddle: bool) ->
     config = read_json(folder / CONFIG)
     if not isinstance(config, dict):
         raise damaged(folder / CONFIG, "it is not a JSON object")
+    try:
+        config |= json.loads(json.dumps({**changes}))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"export: config= cannot be written ({error}). Pass a dict of JSON values."
+        ) from None
     elements: collections.Counter[str] = collections.Counter()
     for tensor in tensors.values():
         if dtypes.is_float(tensor.dtype):
@@ -76,7 +85,8 @@ def require_alike(
     like: PathLike,
     folder: Place,
     tensors: Mapping[str, Any],
-    is_ignored: Callable[[str], bool],
+    ignored: Ignored,
+    has_new_config: bool,
     options: Options,
 ) -> None:
     """A loader fills a missing weight with random numbers, and drops one that it does not know."""
@@ -109,18 +119,16 @@ def require_alike(
     problems = [
         f"{key!r} is missing."
         for key in shapes
-        if not (key in tensors or key in spare or is_leftover(key, shapes) or is_ignored(key))
+        if not (key in tensors or key in spare or is_leftover(key, shapes) or key in ignored)
     ]
     for key, tensor in tensors.items():
-        if is_ignored(key):
-            continue
         if key not in shapes:
-            problems.append(f"{key!r} is not one of its tensors.")
-        elif tensor.shape != shapes[key]:
+            problems += [] if key in ignored else [f"{key!r} is not one of its tensors."]
+        elif tensor.shape != shapes[key] and not (key in ignored and has_new_config):
             problems.append(f"{key!r} has shape {list(tensor.shape)}, not {list(shapes[key])}.")
     if problems:
         raise ArgumentError(
             "export: the tensors are not those of the model in like=, so its config would not describe them. Pass "
-            "the mapping that it was loaded with; or name a changed head in ignore=, and edit the config."
-            + listed(problems)
+            "the mapping that it was loaded with. For a changed head, name it in ignore=, and pass its entries, such "
+            "as id2label, in config=." + listed(problems)
         )

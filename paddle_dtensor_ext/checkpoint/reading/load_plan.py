@@ -17,6 +17,7 @@ from ...params import masters, optimizers
 from ...runtime import memory, tensors, world
 from ...storage import StoredTensor, can_cast, near_keys
 from ...storage.files import DataFile
+from ...storage.key_patterns import Ignored
 from ...storage.limits import MAX_LISTED, brief
 from ...storage.progress import progress
 from ...storage.tensors.base import ArrayTensor
@@ -36,8 +37,8 @@ _COMPARED_BYTES = 4 << 20
 class LoadPlan:
     """Nothing changes before `read`."""
 
-    def __init__(self, entries: Entries, source: Source) -> None:
-        self.source = source
+    def __init__(self, entries: Entries, source: Source, ignored: Ignored) -> None:
+        self.source, self._ignored = source, ignored
         self.problems: list[str] = []
         self.missing: list[str] = []
         self.used: set[str] = set()
@@ -59,11 +60,11 @@ class LoadPlan:
         for key, entry in entries.values.items():
             self._plan_value(entries.stored_as.get(key, key), entry)
 
-    def complete(self, used: Container[str], is_ignored: Callable[[str], bool], strict: bool) -> None:
+    def complete(self, used: Container[str], strict: bool) -> None:
         """Once it is known which keys any rank uses: regrow containers, and find the remaining problems."""
 
         def is_spare(key: str) -> bool:
-            return not (key in self.used or key in used or key == DRAWS or is_ignored(key))
+            return not (key in self.used or key in used or key == DRAWS or key in self._ignored)
 
         self._regrow(is_spare)
         for file in sorted(self._files, key=lambda file: file.path):
@@ -72,7 +73,7 @@ class LoadPlan:
             except CheckpointError as error:
                 self.problems.append(str(error))
         if strict:
-            self._explain_missing([key for key in self.missing if not is_ignored(key)])
+            self._explain_missing([key for key in self.missing if key not in self._ignored])
             self.problems += [
                 f"{brief(key)} is stored, but {owner} does not take it."
                 for key, owner in left_behind(self._entries, self.source, is_spare).items()
@@ -145,7 +146,9 @@ class LoadPlan:
         """`names` are all the keys of one target; any of them may be the stored one."""
         is_only = len(names) == 1 and names[0] in self.source.tensors
         found = names if is_only else [key for key in names if key in self.source]
-        if not found:
+        if not found or (
+            all(map(self._ignored.spells_out, names)) and self._has_other_shape(found[0], target)
+        ):
             self.missing += names
             return
         self.used.update(found)
@@ -195,6 +198,10 @@ class LoadPlan:
             if size and may_overflow(stored.dtype, dtype) and not stored.is_remote:
                 self._narrowed.append((found[0], stored[box.slices], dtype))
         self._reads.append(Read(found[0], target, stored, spec, dtype))
+
+    def _has_other_shape(self, key: str, target: Any) -> bool:
+        stored, shape = self.source.tensors.get(key), tuple(target.shape)
+        return stored is not None and stored.shape != shape and min(shape, default=0) >= 0
 
     def _stored(self, key: str, dtype: np.dtype) -> StoredTensor | None:
         """The tensor at `key`, in the form that a target of `dtype` takes."""

@@ -181,6 +181,19 @@ def test_ignore_lets_a_head_differ_and_still_checks_the_rest(tmp_path, original)
     assert_holds(checkpoint.open(tmp_path / "new"), {"head.weight": W})
 
 
+def test_a_head_of_another_shape_needs_its_config(tmp_path, original):
+    with pytest.raises(dtx.DTensorError, match=r"(?s)in config=.*shape \[7, 5\]"):
+        checkpoint.export({"w": W.T}, tmp_path / "new", like=original, ignore="w")
+    with pytest.raises(dtx.DTensorError, match="dict of JSON values"):
+        checkpoint.export({"w": W.T}, tmp_path / "new", like=original, ignore="w", config={"id2label": {1}})
+    assert not (tmp_path / "new").exists()
+    checkpoint.export(
+        {"w": W.T}, tmp_path / "new", like=original, ignore="w", config={"id2label": {0: "cat"}}
+    )
+    before, after = (json.loads((each / "config.json").read_bytes()) for each in (original, tmp_path / "new"))
+    assert after["id2label"] == {"0": "cat"} and before.keys() < after.keys()
+
+
 def test_paddlenlps_form_has_its_mark_and_bfloat16_as_uint16(tmp_path, original):
     checkpoint.export(original, tmp_path / "new", format="paddlenlp")
     with safetensors.safe_open(tmp_path / "new/model.safetensors", "np") as file:

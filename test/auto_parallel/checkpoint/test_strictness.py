@@ -263,3 +263,22 @@ def test_the_new_keys_of_a_dict_that_grew_keep_their_type(tmp_path):
         )
 
     run_ranks(worker, 1)
+
+
+def test_an_ignored_head_of_another_shape_is_left_for_materialize(tmp_path):
+    checkpoint.export({"0.weight": W, "1.weight": np.ones((3, 9), "float32")}, tmp_path)
+
+    def check():
+        with paddle.LazyGuard():
+            model = paddle.nn.Sequential(
+                *(paddle.nn.Linear(*sizes, bias_attr=False) for sizes in ((2, 3), (3, 4)))
+            )
+        dtx.shard_parameters(model, mesh_of(), {"*": [S(0)]})
+        for options in {"strict": False}, {"ignore": "*"}:
+            with pytest.raises(dtx.CheckpointError, match=r"(?s)has shape \[3, 4\].*ignore="):
+                checkpoint.load(model, tmp_path, **options)
+        assert checkpoint.load(model, tmp_path, ignore=["0", "1"]) == (["1.weight"], ["1.weight"])
+        body, head = (local(dtx.full_tensor(p)) for p in dtx.materialize(model).parameters())
+        assert (body == W).all() and len(np.unique(head)) == 12
+
+    run_ranks(check)
