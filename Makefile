@@ -4,15 +4,17 @@ SECOND_GPU = $(word 2,$(shell nvidia-smi --query-gpu=index --format=csv,noheader
 DEVICE ?= $(if $(and $(filter test,$(MAKECMDGOALS)),$(SECOND_GPU)),gpu,cpu)
 # The two wheels own the same files, so they cannot share an environment.
 VENV ?= .venv$(if $(filter gpu,$(DEVICE)),-gpu)
-JOBS ?= 2
+# More than two cores take, since ranks often wait for each other.
+JOBS ?= 3
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready-$(DEVICE)
 NO_GPU_WHEEL = If pip found no paddlepaddle-gpu 3: set PIP_EXTRA_INDEX_URL to the index that Paddle's installation guide gives for your CUDA, or pass DEVICE=cpu.
 NATIVE_SOURCES = $(shell find paddle_dtensor_ext/csrc tools -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
-.PHONY: setup demo test test-install conformance lint format matrix bench
+.PHONY: setup demo test test-slow conformance lint format matrix bench
 
 setup: $(READY)
+	@$(BIN)/python -m compileall -q paddle_dtensor_ext
 	@$(BIN)/python -m paddle_dtensor_ext build
 
 $(READY): pyproject.toml
@@ -27,9 +29,8 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
-# Real compiles and new virtual environments, which take minutes.
-test-install: setup
-	$(BIN)/python -m pytest -m install
+test-slow: setup
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 conformance: setup
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal --layouts $(or $(LAYOUTS),9) -k conformance $(ARGS)

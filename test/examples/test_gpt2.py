@@ -126,6 +126,7 @@ def test_a_variant_that_the_model_would_get_wrong_is_refused(tmp_path):
         weights.read_config(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_demo_runs_offline_under_the_launcher_resumes_on_three_ranks_and_leaves_nothing(tmp_path):
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "TMPDIR": str(tmp_path)}
     environment["PYTHONPATH"] = str(Path(dtx.__file__).parents[1])

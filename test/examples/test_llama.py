@@ -198,6 +198,7 @@ def smol():
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.slow
 def test_smollm2_gives_the_greedy_tokens_of_transformers(smol, ranks):
     def on_rank():
         with paddle.LazyGuard():
@@ -208,6 +209,7 @@ def test_smollm2_gives_the_greedy_tokens_of_transformers(smol, ranks):
     assert run_ranks(on_rank, ranks, timeout=600) == [ANSWER] * ranks
 
 
+@pytest.mark.slow
 def test_the_demo_says_so_when_it_has_no_hub(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
@@ -229,6 +231,7 @@ numpy.save({str(tmp_path / "logits")!r}, model(torch.tensor([{PROMPT}])).logits.
     return np.load(tmp_path / "logits.npy")
 
 
+@pytest.mark.slow
 def test_smollm2_goes_from_the_hub_through_a_bucket_to_transformers(smol, bucket, tmp_path):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("transformers is not installed")

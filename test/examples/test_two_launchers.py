@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from paths import ROOT
 
 import paddle_dtensor_ext as dtx
@@ -79,6 +80,7 @@ def end(launcher):
         launcher.wait()
 
 
+@pytest.mark.slow
 def test_the_example_trains_like_the_dense_model_and_saves_across_two_nodes(tmp_path):
     example = ROOT / "examples" / "gpt2" / "run.py"
     printed, _ = launch_on_two_nodes(tmp_path, example, "--steps", "2", "--save", tmp_path / "saved")

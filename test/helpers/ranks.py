@@ -17,6 +17,7 @@ import warnings
 from multiprocessing.connection import Connection, Pipe
 
 import cloudpickle
+import s3_server
 
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -123,3 +124,5 @@ def _import_for_ranks():
 
     with contextlib.suppress(ImportError):
         import s3fs  # noqa: F401
+
+        s3_server.share_client_data()

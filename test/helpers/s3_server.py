@@ -1,8 +1,10 @@
 """A real S3 server on this machine, which counts what it serves and can be told to misbehave."""
 
 import contextlib
+import functools
 import logging
 import os
+import ssl
 import threading
 import time
 import uuid
@@ -75,6 +77,23 @@ class Server:
 
     def close(self):
         self._server.shutdown()
+
+
+def share_client_data():
+    """Each client reads megabytes of JSON and the world's certificates. Forks of this process share one reading."""
+    from aiobotocore.httpsession import AIOHTTPSession
+    from botocore.loaders import JSONFileLoader, Loader
+
+    loader = Loader()
+    read, services = functools.cache(JSONFileLoader().load_file), loader.list_available_services
+    JSONFileLoader.load_file = lambda _, path: read(path)
+    Loader.list_available_services = lambda _, type_name: services(type_name)
+    for name in ("endpoints", "partitions", "sdk-default-configuration"):
+        loader.load_data(name)
+    for kind in ("service-2", "endpoint-rule-set-1"):
+        loader.load_service_model("s3", kind)
+    context = ssl.create_default_context()
+    AIOHTTPSession._build_verify_context = lambda *_: context
 
 
 def _backend():

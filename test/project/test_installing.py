@@ -19,7 +19,7 @@ def test_skips(number): pytest.skip("this Paddle has no wings")
 """
 
 
-@pytest.mark.install
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_the_example_runs_in_a_new_environment(way):
     if not (TOOLS.parent / ".git").exists():

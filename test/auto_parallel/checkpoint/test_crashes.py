@@ -159,6 +159,7 @@ def test_everything_is_synced_before_the_commit_and_removed_only_after_it(tmp_pa
     ]
 
 
+@pytest.mark.slow
 def test_50_sigkills_at_random_moments_each_leave_a_whole_checkpoint(tmp_path):
     rng, folder, kills_with_debris, step = random.Random(0), tmp_path / "run", 0, 0
     checkpoint.save(state_at(step), folder)
@@ -274,6 +275,7 @@ def test_saving_works_without_locks_or_a_folders_fsync(tmp_path):
     assert (checkpoint.open(tmp_path / "hub")["w"].numpy() == whole_step(tmp_path / "run/step-2")).all()
 
 
+@pytest.mark.slow
 def test_without_locks_another_job_may_save_at_any_moment(tmp_path):
     def other_job(folder):
         with as_on_a_network_file_system():

@@ -121,6 +121,7 @@ def test_runs_give_back_any_list():
     assert to_runs([*range(16384), 3]) == [[0, 1, 16384], 3]
 
 
+@pytest.mark.slow
 def test_the_simulation_of_a_save_and_a_load_finds_nothing_that_grows():
     command = [sys.executable, "-m", "tools.simulate_cluster", "--ranks", "1024", "2048", "--layers", "1"]
     ran = subprocess.run(command, cwd=TOOLS.parent, capture_output=True, text=True, timeout=600)

@@ -159,6 +159,7 @@ def test_second_derivatives_that_would_be_wrong_raise(name):
         grad(total(output), x, create_graph=True)
 
 
+@pytest.mark.slow
 def test_ten_thousand_steps_leave_memory_flat():
     def worker():
         # An axis of one rank keeps the graph's nodes and spares the test the sockets.

@@ -104,6 +104,7 @@ def test_a_later_drift_is_found_at_the_next_power_of_two_and_only_those_steps_ex
 
 
 @pytest.mark.parametrize("rounding", [0, 1e-6])
+@pytest.mark.slow
 def test_500_steps_with_dropout_clipping_and_uneven_shards_raise_no_alarm(rounding, tmp_path):
     def worker():
         mesh, noise = mesh_of(2, 2), np.random.default_rng(world.rank())

@@ -58,7 +58,7 @@ def break_every_file(sources):
         source.write_text('#include "no_such_header.h"\n')
 
 
-@pytest.mark.install
+@pytest.mark.slow
 def test_eight_processes_on_an_empty_cache_compile_once_and_all_work(cache):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(python, [USE] * 8))
@@ -212,7 +212,7 @@ PROPERTIES = "std::unique_ptr<StorageProperties> storage_properties_{nullptr};"
 HOLDER = "std::shared_ptr<phi::Allocation> holder_;"
 
 
-@pytest.mark.install
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edits", "finding"),
     [

@@ -94,6 +94,7 @@ PD_BUILD_GRAD_OP(running_sum).Inputs({paddle::Grad("Out")}).Outputs({paddle::Gra
 """
 
 
+@pytest.mark.slow
 def test_a_custom_op_is_gathered_until_it_has_a_rule(tmp_path):
     (tmp_path / "op.cc").write_text(CUSTOM_OP)
 
