@@ -370,7 +370,7 @@ class OnPieces(Route):
         kept = [self.native.without_data(memory.detached(pieces[0])), *map(memory.detached, pieces[1:])]
         # Nor does it hold the route, which holds it where Python's collector cannot see.
         call, op, attributes = self.native.call_with, self.op, self.attributes
-        args, kwargs = self.native.substitute(args, kwargs, kept)
+        args, kwargs = _frozen(self.native.substitute(args, kwargs, kept))
 
         def replay(index: int, piece: paddle.Tensor) -> paddle.Tensor:
             found = (
@@ -388,6 +388,15 @@ class OnPieces(Route):
 # The addends of a gradient norm, which are stacked and summed before anyone reads them.
 _STAY_PARTIAL = ("squared_l2_norm", "stack")
 _noticed: set[tuple[str, int]] = set()
+
+
+def _frozen(value: Any) -> Any:
+    """With its own lists, since the caller may go on to change theirs."""
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_frozen, value))
+    return value
 
 
 def _leaves(found: Any) -> list[Any]:

@@ -4,10 +4,18 @@
 
 #include <list>
 
+#include "bindings/releasing.h"
+
 namespace dtx {
 namespace {
 
 struct View {
+  // Its turn to go may come without the GIL.
+  ~View() {
+    const py::gil_scoped_acquire locked;
+    link = py::object();
+  }
+
   paddle::Tensor base;
   py::object link;
   std::weak_ptr<phi::TensorBase> own;
@@ -35,14 +43,15 @@ void RecordView(py::handle view, py::handle base, py::object link) {
   phi::TensorBase* const identity = owner.get();
   const auto entry = live_views.insert(
       live_views.end(),
-      std::make_shared<View>(View{paddle::Tensor(TensorOf(base).impl()), link, {}, identity}));
+      std::shared_ptr<View>(new View{paddle::Tensor(TensorOf(base).impl()), link, {}, identity}));
   auto release = [owner = std::move(owner), entry](phi::TensorBase*) mutable {
     owner.reset();
     if (!Py_IsInitialized()) return;
     const py::gil_scoped_acquire locked;
     // Its base may be a view too, which must find the list in order when it goes.
-    const std::shared_ptr<View> last = std::move(*entry);
+    std::shared_ptr<View> last = std::move(*entry);
     live_views.erase(entry);
+    ReleaseInTurn(std::move(last));
   };
   TensorOf(view).set_impl(std::shared_ptr<phi::TensorBase>(identity, std::move(release)));
   (*entry)->own = TensorOf(view).impl();

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "bindings/passage.h"
+#include "bindings/releasing.h"
 #include "private_abi/grad_nodes.h"
 
 namespace dtx {
@@ -115,6 +116,7 @@ void Cross(py::handle argument, py::handle result, py::handle owner, Passage& pa
   std::shared_ptr<egr::GradNodeBase> node = shared ? shared->lock() : nullptr;
   if (!node) {
     node = std::make_shared<CrossingNode>(owner, passage, entrance);
+    if (!passage.enters) node = ReleasedInTurn(std::move(node));
     // Both are described by the piece. Paddle would copy a DistTensor's layout, and never read it.
     paddle::Tensor described((passage.enters ? after : before).impl());
     described.set_autograd_meta(before.mutable_autograd_meta());

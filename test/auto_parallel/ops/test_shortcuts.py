@@ -76,6 +76,15 @@ def written_through_views(x, w):
     return base, turned, left, right
 
 
+def with_a_reused_list(x, w):
+    base, order = x.detach().reshape([5, 2, 2]).clone(), [0, 2, 1]
+    first = base.transpose(order)
+    order[1:] = 1, 2
+    second = base.transpose([0, 2, 1])
+    second[:, 0] = -1.0
+    return base, first, second
+
+
 def after_a_cast(x, w):
     layer = paddle.nn.Layer()
     layer.w = w
@@ -102,6 +111,7 @@ PROGRAMS = [
     two_backwards,
     written_after_use,
     written_through_views,
+    with_a_reused_list,
     after_a_cast,
     adam_steps,
 ]
@@ -163,6 +173,17 @@ def test_a_forgotten_route_is_freed():
     gate.routes.clear()
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+@pytest.mark.on_ranks(1)
+def test_a_long_chain_of_views_and_nodes_is_freed_without_recursion():
+    x, _ = operands(("S0", "R"))
+    x.stop_gradient, last = False, x
+    for _ in range(100_000):
+        last = last.transpose([1, 0])
+    assert native.load().is_linked(x)
+    del last
+    assert not native.load().is_linked(x)
 
 
 def test_packing_a_strided_tensor_keeps_every_byte():
