@@ -31,8 +31,8 @@ def export(
     "paddlenlp" is safetensors as PaddleNLP reads them. `prefix` takes one part of the source, `mapping` gives it
     the stored names and shapes, and `dtype` casts the floats. `like` is the model whose config and tokenizer go
     along, and whose keys and shapes must match, except those that `ignore` names by their stored names, as for a
-    new head. `strict=False` skips that check. `config` replaces entries of the config, such as `id2label`, and
-    is required if an ignored tensor has another shape.
+    new head. `strict=False` skips that check. `config` replaces top-level entries of the config, such as
+    `id2label`, and is required if an ignored tensor has another shape.
 
     It streams in bounded memory. If the source holds DistTensors, every rank of the job calls it; otherwise it
     does not communicate, so call it on one.

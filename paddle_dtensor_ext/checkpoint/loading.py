@@ -54,7 +54,7 @@ def load(
     `mapping` is a `WeightMap` from the model's names and shapes to the source's.
 
     - An ignored key that both sides have is still loaded. If its shape differs, as a new head's does, it counts as
-      missing, provided that `ignore` spells it or its start out; a pattern excuses no shape.
+      missing, provided that `ignore` has the key or its own layer; a pattern or a wider name excuses no shape.
     - Buffers that hub models once stored, such as `attn.bias`, `position_ids`, `rotary_emb.inv_freq` and
       `num_batches_tracked`, never count as left over.
     - A stored dict or list fills a place that holds `{}`, `[]` or None. Parameters and DistTensors are never

@@ -21,12 +21,14 @@ class Ignored:
         self._patterns = [re.compile(fnmatch.translate(name)) for name in names if {*name} & {*"*?["}]
 
     def __contains__(self, key: str) -> bool:
-        return self.spells_out(key) or any(
-            each.match(start) for each in self._patterns for start in _starts(key)
+        starts = _starts(key) if self._exact else []
+        return any(
+            start in self._exact or any(each.match(start) for each in self._patterns) for start in starts
         )
 
     def spells_out(self, key: str) -> bool:
-        return bool(self._exact) and not self._exact.isdisjoint(_starts(key))
+        """Whether it or its own layer is named. A wider name would excuse a whole model of the wrong size."""
+        return key in self._exact or key.rpartition(".")[0] in self._exact
 
 
 def _starts(key: str) -> list[str]:

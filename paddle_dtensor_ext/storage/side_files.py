@@ -124,7 +124,7 @@ def require_alike(
     for key, tensor in tensors.items():
         if key not in shapes:
             problems += [] if key in ignored else [f"{key!r} is not one of its tensors."]
-        elif tensor.shape != shapes[key] and not (key in ignored and has_new_config):
+        elif tensor.shape != shapes[key] and not (ignored.spells_out(key) and has_new_config):
             problems.append(f"{key!r} has shape {list(tensor.shape)}, not {list(shapes[key])}.")
     if problems:
         raise ArgumentError(

@@ -282,3 +282,5 @@ def test_an_ignored_head_of_another_shape_is_left_for_materialize(tmp_path):
         assert (body == W).all() and len(np.unique(head)) == 12
 
     run_ranks(check)
+    with pytest.raises(dtx.CheckpointError, match="has shape"):
+        checkpoint.load({"model": layers(1)}, {"model": {"0.weight": W, "0.bias": W[0]}}, ignore="model")
