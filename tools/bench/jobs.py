@@ -214,7 +214,7 @@ class Job(NamedTuple):
     """`must` is how many times faster than each peer ours has to be. Without an entry, stock cannot do the job.
 
     For "floor", it is the most that ours may take over that. A job that times its own floor reports `over_floor`,
-    and is compared with a peer by that. `aim` is a further goal, in the same terms, which fails no run.
+    which "torch over floor" compares. `aim` is a further goal, in the same terms, which fails no run.
     """
 
     title: str
@@ -240,7 +240,9 @@ JOBS = {
     "tensor-step": Job(
         "Llama step, tensor parallel", llama_jobs.step("tensor"), {"floor": 1.1}, {"floor": 1.03}
     ),
-    "data-step": Job("Llama step, data parallel", llama_jobs.step("data"), {"torch": 1}, {"floor": 1.05}),
+    "data-step": Job(
+        "Llama step, data parallel", llama_jobs.step("data"), {"torch over floor": 1}, {"floor": 1.05}
+    ),
     "token": Job("Llama token, tensor parallel", llama_jobs.generation, {"stock": 1.5}, {"stock": 3}),
     "dropout": Job("Dropout, 64 MiB", dropout, {"stock": 1}, {"stock": 3}),
     "uniform": Job(

@@ -16,13 +16,13 @@ def duration(seconds):
 
 def ratios(rounds, against):
     """How many times faster ours is than a peer, or slower than the floor. Per round, so taken side by side."""
-    figure = "over_floor" if "over_floor" in rounds[0]["ours"] else "seconds"
-    if against != "floor":
-        return [each[against][figure] / each["ours"][figure] for each in rounds]
-    return [
-        each["ours"].get("over_floor") or each["ours"]["seconds"] / each["floor"]["seconds"]
-        for each in rounds
-    ]
+    if against == "floor":
+        return [
+            each["ours"].get("over_floor") or each["ours"]["seconds"] / each["floor"]["seconds"]
+            for each in rounds
+        ]
+    peer, figure = ("torch", "over_floor") if against == "torch over floor" else (against, "seconds")
+    return [each[peer][figure] / each["ours"][figure] for each in rounds]
 
 
 def _with_spread(values):
@@ -37,9 +37,7 @@ def misses(results, kind):
         for against, goal in getattr(JOBS[name], kind).items():
             found = statistics.median(ratios(rounds, against))
             if found > goal if against == "floor" else found < goal:
-                lines.append(
-                    f"{JOBS[name].title}: {found:.2f}x {PEERS.get(against, 'the floor')}, not {goal}x"
-                )
+                lines.append(f"{JOBS[name].title}: {found:.2f}x {PEERS.get(against, against)}, not {goal}x")
     return lines
 
 

@@ -1,4 +1,4 @@
-"""The Llama of examples/llama in PyTorch, operator for operator, split as PyTorch's guides do it."""
+"""The Llama of examples/llama in PyTorch, on DTensors: by parallelize_module, or replicated, without DDP."""
 
 import contextlib
 
@@ -41,7 +41,8 @@ class _Block(nn.Module):
         q, k, v = (
             each(normed).unflatten(2, (-1, _HEAD)).transpose(1, 2) for each in (self.q, self.k, self.v)
         )
-        scores = _rotated(q, cos, sin) @ _rotated(k, cos, sin).transpose(2, 3) * _HEAD**-0.5
+        k, v = (each.repeat_interleave(1, 1) for each in (_rotated(k, cos, sin), v))
+        scores = _rotated(q, cos, sin) @ k.transpose(2, 3) * _HEAD**-0.5
         x = x + self.o((F.softmax(scores + mask, -1) @ v).transpose(1, 2).flatten(2))
         normed = self.second_norm(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
