@@ -117,7 +117,7 @@ def _require_equal(what: str, values: Sequence[object], mesh: Mesh, remedy: str)
 def meet_to_read(layout: Layout) -> None:
     """On one card, people print and save on rank 0 alone. NCCL would pair that gather with the others' next call."""
     ranks = sorted(layout.mesh.ranks_along(world.rank(), [*layout.shard_axes, *layout.partials]))
-    if len(ranks) == 1:
+    if len(ranks) == 1 or 0 in layout.shape:
         return
     world.require_running(ranks)
     control.meet(
