@@ -22,6 +22,8 @@ SMALL = (4, 100)
 LARGE = (2200, 2200)
 IMPATIENT = {"config_kwargs": {"read_timeout": 1}}
 
+pytestmark = pytest.mark.slow
+
 
 def state_at(step, shape=SMALL, dim=0):
     return {"w": sharded(np.full(shape, step, "float32"), mesh_of(), S(dim)), "step": step}
@@ -177,7 +179,6 @@ def test_a_listing_that_is_denied_does_not_pass_for_an_empty_run(bucket, server)
 
 
 @pytest.mark.parametrize("target", ["step-2", "step-3"], ids=["overwriting", "pruning"])
-@pytest.mark.slow
 def test_a_crash_before_any_write_leaves_the_old_checkpoint_or_the_new(bucket, server, target):
     """A crash leaves the bucket as it is at that moment, so one save yields a copy for every moment."""
     root, moments, steps = f"{bucket.url}/run", [], []

@@ -36,6 +36,7 @@ CHOSEN = [
 @pytest.mark.skipif(
     version.NUMBERS < (3, 3), reason="this Paddle has no CPU fallback known to round half types as a GPU does"
 )
+@pytest.mark.slow
 def test_the_features_work_on_a_device_whose_memory_the_host_cannot_touch(request):
     native.load()
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "test/helpers", ROOT)))}
