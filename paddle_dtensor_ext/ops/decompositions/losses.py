@@ -1,19 +1,22 @@
 """Losses over classes that are split. Only a few numbers for each sample travel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import _C_ops
 
 from ...errors import GradientError
 from ...layout.rules import Operand, Rule
 from ...layout.rules.rule import dim_of, labels_of
+from ...runtime import devices, memory, tensors
 from ...runtime.autograd import Node
 from ..gate import decomposes, operator
 from ..routes import Site
 from .lookups import ROW, read_own
-from .summaries import shifted_exponentials, widened
+from .summaries import in_stages, shifted_exponentials, widened
 
 
 def _has_split_classes(
@@ -30,13 +33,22 @@ def _cross_entropy(op: Any, logits: paddle.Tensor, label: paddle.Tensor, is_soft
         loss = ((total.log() - shifted) * label.detach().astype(shifted.dtype)).sum(dim, keepdim=True)
         return (powers / total).astype(logits.dtype), loss.astype(logits.dtype)
     # In place, so that beside the logits there is one buffer of their size, as in Paddle's kernel.
-    top = widened(_C_ops.max(logits.detach(), [dim], True))
+    top = widened(in_stages(logits.detach(), dim, True, functools.partial(_reduced, "max")))
     softmax = (widened(logits.detach()) - top).exp_()
-    total = softmax.sum(dim, keepdim=True)
+    total = in_stages(softmax, dim, True, functools.partial(_reduced, "sum"))
     softmax, counts = softmax.multiply_(1 / total).astype(logits.dtype), label != ignored
     label = _own_classes(label, counts, logits.shape[dim])
     loss = _own_loss(logits, softmax, label, counts, total.log() + top, dim, logits.shape[dim])
     return softmax, loss.astype(logits.dtype)
+
+
+def _reduced(kind: str, x: paddle.Tensor, dims: list[int]) -> paddle.Tensor:
+    """Outside any graph. On a CPU, Paddle's reductions of a row take five times as long as NumPy's."""
+    if not (tensors.is_dense(x) and memory.has_data(x) and memory.on_host(x)):
+        return getattr(paddle, kind)(x, dims, keepdim=True)
+    with np.errstate(all="ignore"):
+        values = getattr(np, kind)(memory.host_array(x), tuple(dims), keepdims=True)
+    return memory.from_array(values, devices.device_of(x))
 
 
 def _own_loss_rule(logits: Operand, softmax: Operand, *rest: Any) -> Rule:
