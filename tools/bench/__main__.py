@@ -19,6 +19,8 @@ from .measuring import MIB, slowest
 from .paddle_backends import Ours, Stock
 
 GROWING_JOBS = ("uniform", "load", "load-swapped", "load-tiny", "save", "reshard")
+# They are over in a moment, in which a shared machine may run at half its speed. So they get more rounds.
+BRIEF_JOBS = ("operator", "operator-grad", "token", "load-tiny", "map", "map-grad")
 MAX_TOLL, MAX_SHARE = 0.3e-6, 0.01
 
 
@@ -123,7 +125,8 @@ def main():
     try:
         print(report.HEADER)
         for name in (name for name in JOBS if name in chosen):
-            results[name] = [bench.one_round(name) for _ in range(arguments.rounds)]
+            rounds = arguments.rounds * (3 if name in BRIEF_JOBS else 1)
+            results[name] = [bench.one_round(name) for _ in range(rounds)]
             print(report.row(name, results[name]), flush=True)
         if len(results) == len(JOBS):
             report.draw(results, arguments.chart)
