@@ -366,17 +366,11 @@ class OnPieces(Route):
     def _view_links(
         self, count: int, pieces: list[Any], args: Arguments, kwargs: Keywords
     ) -> dict[int, writing.ViewLink]:
-        # Only pieces are kept, and the base's without data, so that a link holds no graph and no gathered copy.
-        kept = [self.native.without_data(memory.detached(pieces[0])), *map(memory.detached, pieces[1:])]
-        # Nor does it hold the route, which holds it where Python's collector cannot see.
-        call, op, attributes = self.native.call_with, self.op, self.attributes
-        args, kwargs = _frozen(self.native.substitute(args, kwargs, kept))
+        call_on = writing.replayable(self.op, self.attributes, pieces, args, kwargs)
 
+        # It must not hold the route, which holds it where Python's collector cannot see.
         def replay(index: int, piece: paddle.Tensor) -> paddle.Tensor:
-            found = (
-                call(op, args, kwargs, [piece, *kept[1:]]) if attributes is None else op(piece, *attributes)
-            )
-            return _flat(found)[index]
+            return _flat(call_on(piece))[index]
 
         return {
             index: writing.ViewLink(self.crossings[0], functools.partial(replay, index), crossing, self.cause)
@@ -388,15 +382,6 @@ class OnPieces(Route):
 # The addends of a gradient norm, which are stacked and summed before anyone reads them.
 _STAY_PARTIAL = ("squared_l2_norm", "stack")
 _noticed: set[tuple[str, int]] = set()
-
-
-def _frozen(value: Any) -> Any:
-    """With its own lists, since the caller may go on to change theirs."""
-    if isinstance(value, dict):
-        return {key: _frozen(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_frozen, value))
-    return value
 
 
 def _leaves(found: Any) -> list[Any]:

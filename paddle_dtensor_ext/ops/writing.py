@@ -105,6 +105,27 @@ def _store(target: paddle.Tensor, value: paddle.Tensor, cause: Cause) -> None:
         memory.mark_written(target)
 
 
+def replayable(
+    op: Any, attributes: Any, pieces: Sequence[paddle.Tensor], args: Any, kwargs: Any
+) -> Callable[[paddle.Tensor], Any]:
+    """A kernel's call, as a function of its first piece. It holds no graph, and none of that piece's data."""
+    if attributes is not None:
+        return lambda piece: op(piece, *attributes)
+    module, others = native.load(), list(map(memory.detached, pieces[1:]))
+    first = module.without_data(memory.detached(pieces[0]))
+    args, kwargs = _frozen(module.substitute(args, kwargs, [first, *others]))
+    return lambda piece: module.call_with(op, args, kwargs, [piece, *others])
+
+
+def _frozen(value: Any) -> Any:
+    """With its own lists, since the caller may go on to change theirs."""
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_frozen, value))
+    return value
+
+
 class ViewLink(NamedTuple):
     """A view operator's call, to be run again. `replay` gives the dense view of the base's piece."""
 
