@@ -94,7 +94,7 @@ class Source:
     @functools.cached_property
     def scale_keys(self) -> dict[str, str]:
         """The key of each FP8 weight's scale."""
-        scales = {key: each.scale for key, each in self.tensors.items() if isinstance(each, ScaledTensor)}
+        scales = {key: each.scale for key, each in self.tensors.items() if type(each) is ScaledTensor}
         keys = {id(tensor): key for key, tensor in self.tensors.items()} if scales else {}
         return {key: keys[id(scale)] for key, scale in scales.items() if id(scale) in keys}
 
@@ -177,17 +177,17 @@ class Source:
         self.checkpoints[prefix] = checkpoint
         self.origins.add(checkpoint.origin)
         self.optional.update(prefix + key for key in checkpoint.optional)
-        paths = checkpoint.value_paths
-        if isinstance(checkpoint, NativeCheckpoint):
-            self.types.update((prefix + key, kind) for key, kind in checkpoint.types.items())
-            paths = {**checkpoint.type_paths, **paths}
-        self.paths.update((prefix + key, (*path, *steps)) for key, steps in paths.items())
         tables: list[tuple[dict[str, Any], Mapping[str, Any]]] = [
             (self.tensors, checkpoint),
             (self.values, checkpoint.plain_values),
             (self.names, checkpoint.parameter_names),
             (self.skipped, checkpoint.skipped),
         ]
+        paths = checkpoint.value_paths
+        if isinstance(checkpoint, NativeCheckpoint):
+            tables.append((self.types, checkpoint.types))
+            paths = {**checkpoint.type_paths, **paths}
+        self.paths.update((prefix + key, (*path, *steps)) for key, steps in paths.items())
         for table, entries in tables:
             table.update(
                 {prefix + key: entry for key, entry in entries.items()} if prefix else entries.items()

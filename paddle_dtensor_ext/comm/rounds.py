@@ -58,6 +58,8 @@ class Round:
         self._prefix, self._ranks, self._purpose, self._hint = f"dtx/{channel}/{name}", ranks, purpose, hint
         self._branches = range(0, len(ranks), BRANCH_RANKS)
         self._store = store.connection()
+        # Nobody else writes these keys before the round is over, so they need not be read back.
+        self._written: dict[str, str] = {}
 
     def run(self, text: str, answer: Callable[[list[Any]], tuple[str, ByRank | None]]) -> tuple[Any, Any]:
         """`text` is JSON. One rank has `answer` make of all of them a text for all, and perhaps a value for each."""
@@ -164,6 +166,7 @@ class Round:
 
     def _write(self, key: str, text: str) -> None:
         store.write(f"{self._prefix}/{key}", text)
+        self._written[key] = text
 
     def _read(self, key: str) -> str:
-        return store.read(f"{self._prefix}/{key}").decode()
+        return self._written.get(key) or store.read(f"{self._prefix}/{key}").decode()

@@ -11,7 +11,7 @@ from ..errors import ArgumentTypeError
 from ..layout import Box, Layout
 from ..layout.parts import Chunk
 from ..params.masters import part_for
-from ..runtime import convert, memory, tensors, world
+from ..runtime import convert, memory, native, tensors, world
 from ..runtime.devices import Device
 from ..runtime.tensors import ShardSpec
 from . import kernels, keys
@@ -56,18 +56,24 @@ def from_formula(
 
 def overwrite(tensor: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int = 0) -> None:
     """`fill` for a tensor that is in use or lazy, on any rank. A backward that saved the old values raises."""
-    box = spec.box if spec else Box.whole(memory.shape_of(tensor))
-    is_plain = not spec or not (spec.is_empty or spec.identity is not None)
-    if (
-        callable(values)
-        and box
-        and is_plain
-        and (out := memory.array_to_overwrite(tensor, box.shape)) is not None
-    ):
-        tensors.cancel_initializer(tensor)
-        values(box, out)  # the short way, since a load may have thousands of small tensors
+    if callable(values) and (found := bytes_to_overwrite(tensor, spec)):
+        box, data = found  # the short way, since a load may have thousands of small tensors
+        values(box, np.ndarray(box.shape, memory.dtype_of(tensor), data))
     elif (local := tensors.writable_local(tensor)) is not None:
         fill(local, spec, values, key)
+
+
+def bytes_to_overwrite(tensor: paddle.Tensor, spec: ShardSpec | None) -> tuple[Box, memoryview] | None:
+    """This rank's box and its memory, if that is contiguous on the host and takes the values as they are."""
+    box, shape = (
+        (spec.box, spec.local_shape) if spec else (Box.whole(whole := memory.shape_of(tensor)), whole)
+    )
+    if box is None or shape is None or 0 in shape or (spec and spec.identity is not None):
+        return None
+    if (data := native.load().bytes_to_overwrite(tensor, shape)) is None:
+        return None
+    tensors.cancel_initializer(tensor)
+    return box, memoryview(data)
 
 
 def fill(local: paddle.Tensor, spec: ShardSpec | None, values: Values, key: int = 0) -> None:

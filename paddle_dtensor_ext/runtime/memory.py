@@ -96,12 +96,6 @@ def host_array(tensor: paddle.Tensor) -> np.ndarray:
     )
 
 
-def array_to_overwrite(tensor: paddle.Tensor, shape: Shape) -> np.ndarray | None:
-    """`host_array` and `mark_written` in one call; None unless it is contiguous host memory of `shape`."""
-    buffer = native.load().bytes_to_overwrite(tensor, shape)
-    return None if buffer is None else np.ndarray(shape, dtype_of(tensor), buffer)
-
-
 def run_of(tensor: paddle.Tensor, box: Box) -> paddle.Tensor | None:
     """A box, which is not empty, as a contiguous view; None if its memory has gaps."""
     return native.load().run_of(tensor, box.start, box.shape)

@@ -185,7 +185,7 @@ def _flattened(value: object, path: tuple[object, ...]) -> Iterator[tuple[str, S
 
 def _safetensors_parts(outputs: Mapping[str, Output], format: str) -> list[bytes | Output]:
     """Each loader insists on a mark that it knows. Under PaddleNLP's, a uint16 stands for bfloat16."""
-    described = dict(outputs)
+    described = dict(sorted(outputs.items(), key=lambda item: -item[1].dtype.itemsize))  # keeps all aligned
     for key, output in outputs.items() if format == "paddlenlp" else ():
         if output.dtype == np.uint16:
             raise ArgumentError(

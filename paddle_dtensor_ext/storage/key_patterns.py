@@ -20,8 +20,11 @@ class Ignored:
         self._exact = set(names)
         self._patterns = [re.compile(fnmatch.translate(name)) for name in names if {*name} & {*"*?["}]
 
+    def __bool__(self) -> bool:
+        return bool(self._exact)
+
     def __contains__(self, key: str) -> bool:
-        starts = _starts(key) if self._exact else []
+        starts = _starts(key) if self else []
         return any(
             start in self._exact or any(each.match(start) for each in self._patterns) for start in starts
         )

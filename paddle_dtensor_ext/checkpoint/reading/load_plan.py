@@ -89,7 +89,14 @@ class LoadPlan:
 
     @functools.cached_property
     def shared(self) -> SharedReads:
-        return SharedReads([read for read in self._reads if read.is_shared], self._entries.own)
+        return SharedReads(self._by_sharing[True], self._entries.own)
+
+    @functools.cached_property
+    def _by_sharing(self) -> dict[bool, list[Read]]:
+        reads: dict[bool, list[Read]] = {True: [], False: []}
+        for read in self._reads:
+            reads[read.is_shared].append(read)
+        return reads
 
     def read(self, verify: bool, teams: dict[str, Runs]) -> None:
         with progress("load", 0 if self._rank else self._nbytes) as advance:
@@ -99,9 +106,13 @@ class LoadPlan:
                 advance(out.nbytes)
 
             self.shared.run(teams, verify, advance)
-            for _, target, stored, spec, _ in (read for read in self._reads if not read.is_shared):
+            for _, target, stored, spec, dtype in self._by_sharing[False]:
                 if isinstance(target, np.ndarray):
                     stored.read_into(Box.whole(target.shape), target, verify)
+                    continue
+                found = shards.bytes_to_overwrite(target, spec) if verify and stored.dtype == dtype else None
+                if found and stored.read_block(*found):
+                    advance(len(found[1]))
                 else:
                     shards.overwrite(target, spec, functools.partial(read_box, stored))
 
@@ -111,8 +122,9 @@ class LoadPlan:
             assign(value)
         for finish in self._entries.after_load:
             finish()
-        loaded = {id(read.target) for read in self._reads}
-        for target in (read.target for read in self._reads if dtypes.is_narrow_float(read.dtype)):
+        narrow = set(filter(dtypes.is_narrow_float, {read.dtype for read in self._reads}))
+        loaded = {id(read.target) for read in self._reads} if narrow else set()
+        for target in (read.target for read in self._reads if read.dtype in narrow):
             if tensors.is_parameter(target) and loaded.isdisjoint(map(id, optimizers.masters_of(target))):
                 masters.sync(target)
 
@@ -146,14 +158,12 @@ class LoadPlan:
         """`names` are all the keys of one target; any of them may be the stored one."""
         is_only = len(names) == 1 and names[0] in self.source.tensors
         found = names if is_only else [key for key in names if key in self.source]
-        if not found or (
-            all(map(self._ignored.spells_out, names)) and self._has_other_shape(found[0], target)
-        ):
+        if not found or (self._ignored and self._is_excused(names, found[0], target)):
             self.missing += names
             return
         self.used.update(found)
-        if self.source.scale_keys:
-            self.used.update(filter(None, map(self.source.scale_keys.get, found)))
+        if scales := self.source.scale_keys:
+            self.used.update(filter(None, map(scales.get, found)))
         spec = None
         if isinstance(target, np.ndarray):
             shape, dtype, box = target.shape, target.dtype, Box.whole(target.shape)
@@ -176,8 +186,8 @@ class LoadPlan:
         is_exact = len(found) == 1 and stored is not None and stored.shape == shape and stored.dtype == dtype
         if not (is_exact or all(self._fits(key, shape, dtype) for key in found)) or stored is None:
             return
-        is_product = isinstance(stored, ScaledTensor) and dtype != stored.unscaled.dtype
-        if is_product and (scale := self.source.scale_keys.get(found[0])) in self._own_keys:
+        is_product = scales and isinstance(stored, ScaledTensor) and dtype != stored.unscaled.dtype
+        if is_product and (scale := scales.get(found[0])) in self._own_keys:
             self.problems.append(
                 f"{found[0]!r} is multiplied by its scale, so a state that takes {scale!r} too would apply it "
                 "twice. Leave the scale out, or pass the weight's .unscaled from checkpoint.open."
@@ -199,7 +209,10 @@ class LoadPlan:
                 self._narrowed.append((found[0], stored[box.slices], dtype))
         self._reads.append(Read(found[0], target, stored, spec, dtype))
 
-    def _has_other_shape(self, key: str, target: Any) -> bool:
+    def _is_excused(self, names: list[str], key: str, target: Any) -> bool:
+        """For being stored in another shape."""
+        if not all(map(self._ignored.spells_out, names)):
+            return False
         stored, shape = self.source.tensors.get(key), tuple(target.shape)
         return stored is not None and stored.shape != shape and min(shape, default=0) >= 0
 

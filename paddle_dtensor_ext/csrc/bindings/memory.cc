@@ -55,18 +55,20 @@ DenseTensor& WithData(py::handle tensor) {
 
 // The bytes from a tensor's first element to the end of its allocation, which this keeps alive.
 struct Bytes {
-  explicit Bytes(const DenseTensor& tensor)
-      : holder(tensor.Holder()), offset(std::min(tensor.meta().offset, holder->size())) {}
+  explicit Bytes(const DenseTensor& tensor, size_t limit = SIZE_MAX)
+      : holder(tensor.Holder()),
+        offset(std::min(tensor.meta().offset, holder->size())),
+        limit(limit) {}
 
   char* data() const { return static_cast<char*>(holder->ptr()) + offset; }
-  size_t size() const { return holder->size() - offset; }
+  size_t size() const { return std::min(holder->size() - offset, limit); }
 
   void CheckRange(size_t start, size_t count) const {
     if (start > size() || count > size() - start) throw py::index_error("past the tensor's end");
   }
 
   std::shared_ptr<phi::Allocation> holder;
-  size_t offset;
+  size_t offset, limit;
 };
 
 // The buffer, offset, shape and strides in elements from which NumPy makes a view.
@@ -89,7 +91,7 @@ py::object BytesToOverwrite(py::handle tensor, const Sizes& shape) {
     return py::none();
   }
   local.InplaceVersionCounter().Bump();
-  return py::cast(Bytes(local));
+  return py::cast(Bytes(local, local.numel() * phi::SizeOf(local.dtype())));
 }
 
 // A contiguous tensor over part of another's bytes.

@@ -117,12 +117,11 @@ def encode_header(
 ) -> tuple[bytes, dict[str, int]]:
     """The header for `tensors` (anything with a shape and a dtype), and each one's offset in the file.
 
-    The data follows in the order of the offsets: widest type first, which keeps every tensor aligned. The header
-    is padded to `size`.
+    The data follows in the order of `tensors`, which must keep each aligned. The header is padded to `size`.
     """
     entries: dict[str, Any] = {METADATA: dict(metadata)}
     starts, end = {}, 0
-    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+    for key, tensor in tensors.items():
         if key == METADATA:
             raise CheckpointError(f"safetensors reserves the key {key!r}. Rename that tensor.")
         if tensor.dtype not in _CODES:

@@ -144,6 +144,13 @@ class StoredTensor(abc.ABC):
         """`read_into` for a caller that has checked its arguments, and whose box has elements."""
         self._read(box, out, verify)
 
+    def read_block(self, box: Box, target: memoryview) -> bool:
+        """Whether the box was one hashed block, and its bytes are now in `target`, verified.
+
+        It spares small tensors the general reader's set-up. After False, that reader fills them or says why not.
+        """
+        return False
+
     def files_unchecked(self, box: Box) -> Iterable[DataFile]:
         """`files` for such a caller. A file may come more than once."""
         return self._files(box)

@@ -29,7 +29,7 @@ _scratch = threading.local()
 
 def as_bytes(array: np.ndarray) -> memoryview:
     """The memory of a contiguous array. NumPy's own buffer export refuses bfloat16."""
-    return array.reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 class FileTensor(StoredTensor):

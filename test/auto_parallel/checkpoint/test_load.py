@@ -138,6 +138,15 @@ def test_a_bad_file_that_one_rank_reads_is_raised_on_all(tmp_path, damage, cause
     run_ranks(check, 2)
 
 
+@pytest.mark.parametrize("number", range(3))
+def test_each_of_many_small_tensors_is_verified(tmp_path, number):
+    checkpoint.save({f"w{n}": dense(W + 100 * n) for n in range(3)}, tmp_path)
+    (file,) = tmp_path.glob("*.safetensors")
+    file.write_bytes(file.read_bytes().replace((W[2] + 100 * number).tobytes(), (-W[2]).tobytes()))
+    with pytest.raises(dtx.DTensorError, match=f"'w{number}' at byte .* fails its hash"):
+        checkpoint.load({f"w{n}": dense(np.zeros_like(W)) for n in range(3)}, tmp_path)
+
+
 def test_without_verification_a_flipped_byte_is_read_as_it_is(tmp_path):
     _, file = saved_by_two_ranks(tmp_path)
     file.write_bytes(file.read_bytes().replace(np.float32(34).tobytes(), np.float32(-1).tobytes(), 1))

@@ -17,6 +17,7 @@ from support import P, R, S, dense, local, mesh_of, sharded, whole
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import checkpoint
 from paddle_dtensor_ext.checkpoint import per_rank, save_job
+from paddle_dtensor_ext.layout import Box
 from paddle_dtensor_ext.runtime import convert, memory, version
 from paddle_dtensor_ext.storage.formats.native import folder, planning
 from paddle_dtensor_ext.testing import run_ranks
@@ -102,6 +103,24 @@ def test_replicas_and_ties_are_written_once_and_evenly_as_plain_safetensors(tmp_
     assert [sum(piece.size for piece in pieces.values()) for pieces in files] == [2 * 35 + 1024] * 4
     np.testing.assert_array_equal(files[1]["large[16:32, 0:64]"], large[16:32])
     np.testing.assert_array_equal(checkpoint.open(tmp_path)["tied"].numpy(), large)
+
+
+def test_pieces_of_whole_cache_lines_start_on_one_and_the_others_are_aligned(tmp_path):
+    shapes = {"int8": (6, 1), "float64": (2, 1), "float16": (4, 32), "float32": (6, 1), "uint8": (2, 64)}
+    arrays = {name: np.arange(np.prod(shape), dtype=name).reshape(shape) for name, shape in shapes.items()}
+    run_ranks(
+        lambda: checkpoint.save(
+            {k: sharded(v, mesh_of(), S(0), dtype=k) for k, v in arrays.items()}, tmp_path
+        )
+    )
+    for rank, file in enumerate(sorted(tmp_path.glob("*.safetensors"))):
+        for name, values in arrays.items():
+            piece = np.split(values, 2)[rank].tobytes()
+            (span,) = checkpoint.open(tmp_path)[name].spans(
+                Box.whole(values.shape).split(0, [len(values) // 2] * 2)[rank], False
+            )
+            assert file.read_bytes()[span.start : span.stop] == piece
+            assert span.start % (values.itemsize if len(piece) % 64 else 64) == 0
 
 
 def test_2_ranks_save_over_a_checkpoint_of_4_and_leave_other_files(tmp_path):

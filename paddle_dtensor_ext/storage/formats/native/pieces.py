@@ -3,8 +3,9 @@
 import abc
 import functools
 import re
+from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -79,7 +80,8 @@ class Pieces(abc.ABC):
     def header_digest(self, number: int) -> int: ...
 
     @abc.abstractmethod
-    def offset(self, tensor: int, grid: Grid, cell: int, nbytes: int) -> int: ...
+    def locate(self, tensor: int, grid: Grid, cell: int, nbytes: int) -> tuple[PieceFile, int]:
+        """A piece's file, and its offset there."""
 
     @abc.abstractmethod
     def digests(self, tensor: int, grid: Grid, cell: int, count: int) -> Sequence[int]: ...
@@ -88,15 +90,20 @@ class Pieces(abc.ABC):
 class _Table:
     """One file. By a tensor's place: its piece's offset, and its first hash. Then the end of each."""
 
-    def __init__(self, offsets: np.ndarray, first_hashes: np.ndarray) -> None:
-        self.offsets, self.first_hashes = offsets, first_hashes
-        self.hashes: tuple[int, list[int]] = (0, [])
+    def __init__(
+        self, file: PieceFile, name: str, offsets: Sequence[int], first_hashes: Sequence[int]
+    ) -> None:
+        self.file, self._name, self.offsets, self.first_hashes = file, name, offsets, first_hashes
+        self._held: tuple[int, list[int]] = (0, [])
 
-
-class _Entry(NamedTuple):
-    grid: Grid
-    itemsize: int
-    entry_bytes: int
+    def digests(self, first: int, count: int) -> list[int]:
+        start, held = self._held
+        if not start <= first <= start + len(held) - count:
+            start, stop = first - first % _HASHES_AT_ONCE, first + count + -(first + count) % _HASHES_AT_ONCE
+            data = self.file.read(self.offsets[-1] + start * HASH.itemsize, (stop - start) * HASH.itemsize)
+            held = masked(np.frombuffer(data, HASH), self._name).tolist()
+            self._held = start, held
+        return held[first - start : first - start + count]
 
 
 class DerivedPieces(Pieces):
@@ -107,7 +114,9 @@ class DerivedPieces(Pieces):
         if not re.fullmatch("[0-9a-f]{1,64}", save_id):
             raise CheckpointError(f"the save_id {brief(save_id)} is not hexadecimal")
         self._folder, self._save_id = folder, save_id
-        self._entries: dict[int, _Entry] = {}
+        self._grids: dict[Grid, int] = {}
+        # By place: the grid's number, the size of an element, and the room in a header.
+        self._entries: dict[int, tuple[int, int, int]] = {}
         self._files: dict[int, PieceFile] = {}
         self._tables: dict[int, _Table] = {}
 
@@ -117,73 +126,54 @@ class DerivedPieces(Pieces):
             raise TypeError
         if place in self._entries:
             raise CheckpointError("its place is that of another tensor")
-        self._entries[place] = _Entry(grid, itemsize, entry_bytes)
+        self._entries[place] = self._grids.setdefault(grid, len(self._grids)), itemsize, entry_bytes
         return place
 
     def check(self, grids: Sequence[Grid]) -> None:
         entries = self._entries
         if entries and (min(entries), max(entries)) != (0, len(entries) - 1):
             raise CheckpointError("the places of its tensors do not count from 0")
-        if sum(entry.grid.size * entry.itemsize for entry in entries.values()) >= 2**61:
+        sizes = [grid.size for grid in self._grids]
+        if sum(sizes[grid] * itemsize for grid, itemsize, _ in entries.values()) >= 2**61:
             raise CheckpointError("the sizes of its tensors are impossible")
-        if any(len(np.unique(grid.files)) < len(grid.files) for grid in grids if len(grid.files) > 1):
+        if any(len(set(grid.files)) < len(grid.files) for grid in grids):
             raise CheckpointError("a grid puts two pieces in one file")
 
     def file_numbers(self) -> Iterable[int]:
         return np.unique(self._cells[0]).tolist()
 
     def file(self, number: int) -> PieceFile:
-        if (file := self._files.get(number)) is None:
-            table = self._table(number)
-            size = table.offsets.item(-1) + table.first_hashes.item(-1) * HASH.itemsize
-            path = self._folder / data_file_name(self._save_id, number)
-            file = self._files.setdefault(number, PieceFile(path, size, table.offsets.item(0)))
-        return file
+        return self._files.get(number) or self._new_table(number).file
 
     def header_digest(self, number: int) -> int:
-        return self._hashes(number, self._table(number), 0, 1)[0]
+        return (self._tables.get(number) or self._new_table(number)).digests(0, 1)[0]
 
-    def offset(self, tensor: int, grid: Grid, cell: int, nbytes: int) -> int:
-        return self._table(grid.files[cell]).offsets.item(tensor)
+    def locate(self, tensor: int, grid: Grid, cell: int, nbytes: int) -> tuple[PieceFile, int]:
+        table = self._tables.get(number := grid.files[cell]) or self._new_table(number)
+        return table.file, table.offsets[tensor]
 
     def digests(self, tensor: int, grid: Grid, cell: int, count: int) -> Sequence[int]:
-        table = self._table(number := grid.files[cell])
-        return self._hashes(number, table, table.first_hashes.item(tensor), count)
+        table = self._tables.get(number := grid.files[cell]) or self._new_table(number)
+        return table.digests(table.first_hashes[tensor], count)
 
-    def _hashes(self, number: int, table: _Table, first: int, count: int) -> list[int]:
-        start, held = table.hashes
-        if not start <= first <= start + len(held) - count:
-            start, stop = first - first % _HASHES_AT_ONCE, first + count + -(first + count) % _HASHES_AT_ONCE
-            offset = table.offsets.item(-1) + start * HASH.itemsize
-            data = self.file(number).read(offset, (stop - start) * HASH.itemsize)
-            held = masked(np.frombuffer(data, HASH), data_file_name(self._save_id, number)).tolist()
-            table.hashes = start, held
-        return held[first - start : first - start + count]
-
-    def _table(self, number: int) -> _Table:
-        if (table := self._tables.get(number)) is None:
-            (files, grids, sizes), (grid_of, itemsizes, entry_bytes) = self._cells, self._columns
-            own = slice(*files.searchsorted([number, number + 1]))
-            by_grid = np.zeros(len(self._grids), np.int64)
-            by_grid[grids[own]] = sizes[own]
-            nbytes = by_grid[grid_of] * itemsizes
-            header_size = header_size_for(int(entry_bytes[nbytes > 0].sum()))
-            blocks = -(-nbytes // self.block_bytes)
-            table = _Table(np.append(header_size, nbytes).cumsum(), np.append(1, blocks).cumsum())
-            if len(self._tables) >= MAX_OPEN_FILES:
-                self._tables = {}
-            self._tables[number] = table
+    def _new_table(self, number: int) -> _Table:
+        (files, grids, sizes), (grid_of, itemsizes, entry_bytes) = self._cells, self._columns
+        own = slice(*files.searchsorted([number, number + 1]))
+        by_grid = np.zeros(len(self._grids), np.int64)
+        by_grid[grids[own]] = sizes[own]
+        nbytes = by_grid[grid_of] * itemsizes
+        offsets = _running_sums(header_size_for(int(entry_bytes[nbytes > 0].sum())), nbytes)
+        first_hashes = _running_sums(1, -(-nbytes // self.block_bytes))
+        name, size = data_file_name(self._save_id, number), offsets[-1] + first_hashes[-1] * HASH.itemsize
+        file = self._files.setdefault(number, PieceFile(self._folder / name, size, offsets[0]))
+        if len(self._tables) >= MAX_OPEN_FILES:
+            self._tables = {}
+        table = self._tables[number] = _Table(file, name, offsets, first_hashes)
         return table
 
     @functools.cached_property
-    def _grids(self) -> dict[Grid, int]:
-        used = dict.fromkeys(entry.grid for entry in self._entries.values())
-        return {grid: number for number, grid in enumerate(used)}
-
-    @functools.cached_property
     def _columns(self) -> np.ndarray:
-        entries = (self._entries[place] for place in range(len(self._entries)))
-        return np.array([(self._grids[grid], *rest) for grid, *rest in entries], np.int64).T
+        return np.array([self._entries[place] for place in range(len(self._entries))], np.int64).T
 
     @functools.cached_property
     def _cells(self) -> np.ndarray:
@@ -194,3 +184,8 @@ class DerivedPieces(Pieces):
         ]
         cells = np.concatenate([np.empty((3, 0), np.int64), *rows], axis=1)
         return np.ascontiguousarray(cells[:, cells[0].argsort()])
+
+
+def _running_sums(first: int, sizes: np.ndarray) -> Sequence[int]:
+    """As compact as NumPy's array, and quicker to index."""
+    return array("q", np.append(first, sizes).cumsum().tobytes())

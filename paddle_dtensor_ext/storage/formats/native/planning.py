@@ -14,9 +14,12 @@ from ....layout import Box, Layout, Mesh, SplitRule
 from ...hashing import BLOCK_BYTES
 from ...limits import MAX_TENSORS
 from .grid import Grid, encode_grids, require_few_numbers
+from .pieces import header_size_for
 
 # A replicated shard is cut up among its holders as long as each slab has this size.
 MIN_SLAB_BYTES = 8 << 20
+# On AMD's CPUs, a read from the page cache that starts inside one takes half as long again.
+_CACHE_LINE = 64
 # A piece's entry in a header, without its key, its box, its shape and its offsets.
 _ENTRY_TEXT = '"":{"dtype":"F8_E4M3","shape":[,2],"data_offsets":[,]},'
 
@@ -43,14 +46,13 @@ def number_type(dtype: np.dtype) -> np.dtype:
 class SavePlan:
     """`tensors` gives each key's dtype and its layout, which has no Partial. In `grids`, a file is a rank.
 
-    `order` lists the keys as every data file holds them: widest type first, which keeps all aligned.
+    `order` lists the keys as every data file holds them: the roundest sizes first, which keeps all aligned.
     """
 
     def __init__(self, tensors: Mapping[str, tuple[np.dtype, Layout]]) -> None:
         if len(tensors) > MAX_TENSORS:
             raise CheckpointError(f"{len(tensors):,} tensors are too many for one checkpoint. Split them up.")
         self._tensors = tensors
-        self.order = sorted(tensors, key=lambda key: -number_type(tensors[key][0]).itemsize)
         sizes = {key: math.prod(layout.shape) * dtype.itemsize for key, (dtype, layout) in tensors.items()}
         self.block_bytes = BLOCK_BYTES
         self._offset_digits = len(str(sum(sizes.values())))
@@ -69,6 +71,12 @@ class SavePlan:
             grid: len(f"{Box(grid.shape, grid.shape)}{','.join(map(str, grid.shape))}")
             for grid in shared.values()
         }
+        divisors = {grid: int(np.gcd.reduce(grid.piece_sizes())) for grid in shared.values()}
+        self.order = sorted(
+            tensors,
+            key=lambda key: -math.gcd(_CACHE_LINE, divisors[self.grids[key]] * tensors[key][0].itemsize),
+        )
+        self._in_most_files = max(tensors, key=lambda key: len(self.grids[key].files), default=None)
 
     def pieces_of(self, rank: int) -> list[WriteItem]:
         boxes = {grid: grid.box(grid.files.index(rank)) for grid in self._box_bytes if rank in grid.files}
@@ -100,8 +108,11 @@ class SavePlan:
         }
 
     def _entry_bytes(self, key: str) -> int:
+        """Whole cache lines. One tensor's also rounds up the part that every header has."""
         fixed = len(_ENTRY_TEXT) + 2 * self._offset_digits + self._box_bytes[self.grids[key]]
-        return fixed + len(json.dumps(printable(key))) - len('""')
+        needed = fixed + len(json.dumps(printable(key))) - len('""')
+        base = header_size_for(0) if key == self._in_most_files else 0
+        return needed + -(base + needed) % _CACHE_LINE
 
 
 def _choose_replicas(layout: Layout, nbytes: int, loads: dict[Any, np.ndarray]) -> tuple[int, ...]:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from .... import dtypes
 from ....errors import CheckpointError
@@ -15,11 +14,11 @@ from ....layout import Box
 from ...contents import Checkpoint, flat_key
 from ...files import DataFile, Span, blaming
 from ...folders import exists, is_folder
-from ...hashing import MAX_BLOCK_BYTES, BlockHashes
+from ...hashing import MAX_BLOCK_BYTES, BlockHashes, digest
 from ...limits import MAX_TENSORS, brief
 from ...paths import Place
 from ...tensors.base import StoredTensor
-from ...tensors.file_tensor import FileTensor, as_bytes
+from ...tensors.file_tensor import FileTensor
 from . import values
 from .grid import Grid, Overlap, decode_grids
 from .manifest import MANIFEST_NAME, field_of, read_manifest
@@ -160,34 +159,33 @@ class _GridTensor(StoredTensor):
     def spans(self, box: Box, verify: bool) -> Iterable[Span]:
         block = self._pieces.block_bytes if verify else 1
         for cell, shape, in_piece, _ in self._grid.overlaps(box):
-            file, offset = self._locate(cell, math.prod(shape) * self.dtype.itemsize)
+            file, offset = self._pieces.locate(
+                self._number, self._grid, cell, math.prod(shape) * self.dtype.itemsize
+            )
             if verify and _is_header_due(file, offset):
                 yield Span(file, 0, file.header_size)
             yield FileTensor(file, offset, shape, self.dtype, self._key).span(in_piece, block)
 
-    def _locate(self, cell: int, nbytes: int) -> tuple[PieceFile, int]:
-        grid, pieces = self._grid, self._pieces
-        return pieces.file(grid.files[cell]), pieces.offset(self._number, grid, cell, nbytes)
+    def read_block(self, box: Box, target: memoryview) -> bool:
+        grid, pieces, nbytes = self._grid, self._pieces, len(target)
+        overlaps = grid.overlaps(box)
+        cell, shape, _, _ = overlaps[0]
+        if len(overlaps) > 1 or not math.prod(shape) * self.dtype.itemsize == nbytes <= pieces.block_bytes:
+            return False
+        file, offset = pieces.locate(self._number, grid, cell, nbytes)
+        if _is_header_due(file, offset):
+            return False
+        file.read_into(offset, target)
+        return digest(target) == pieces.digests(self._number, grid, cell, 1)[0]
 
     def _read_piece(self, overlap: Overlap, out: np.ndarray, verify: bool) -> None:
         (cell, shape, in_piece, _), pieces, hashes = overlap, self._pieces, None
         nbytes = math.prod(shape) * self.dtype.itemsize
-        file, offset = self._locate(cell, nbytes)
+        file, offset = pieces.locate(self._number, self._grid, cell, nbytes)
         if verify:
             if _is_header_due(file, offset):
                 file.verify_header(pieces.header_digest(self._grid.files[cell]))
             digests = pieces.digests(self._number, self._grid, cell, -(-nbytes // pieces.block_bytes))
-            # A small piece that is wanted whole needs none of the general reader's set-up.
-            if (
-                len(digests) == 1
-                and out.shape == shape
-                and out.dtype == self.dtype
-                and out.flags.c_contiguous
-            ):
-                target = as_bytes(out)
-                file.read_into(offset, target)
-                if xxhash.xxh3_64_intdigest(target) == digests[0]:
-                    return
             hashes = BlockHashes(pieces.block_bytes, digests)
         FileTensor(file, offset, shape, self.dtype, self._key, hashes)._read(in_piece, out, verify)
 

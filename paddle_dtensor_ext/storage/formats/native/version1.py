@@ -54,12 +54,12 @@ class ListedPieces(Pieces):
     def header_digest(self, number: int) -> int:
         return self._parse(self._header_hashes[number], 1, "a header")[0]
 
-    def offset(self, tensor: int, grid: Grid, cell: int, nbytes: int) -> int:
+    def locate(self, tensor: int, grid: Grid, cell: int, nbytes: int) -> tuple[PieceFile, int]:
         key, _, offsets, _ = self._entries[tensor]
         file, offset = self._files[grid.files[cell]], offsets[cell]
         if type(offset) is not int or not file.header_size <= offset <= file.size - nbytes:
             raise damaged(self._manifest, f"a piece of {brief(key)} lies outside its file")
-        return offset
+        return file, offset
 
     def digests(self, tensor: int, grid: Grid, cell: int, count: int) -> Sequence[int]:
         key, block_size, _, hashes = self._entries[tensor]

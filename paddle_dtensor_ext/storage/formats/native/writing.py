@@ -111,7 +111,7 @@ def header_and_size(pieces: Sequence[WriteItem], block_bytes: int) -> tuple[byte
     entries[HASHES_NAME] = _Entry((hash_bytes,), np.dtype(np.uint8))
     size = header_size_for(sum(piece.entry_bytes for piece in pieces))
     header, offsets = encode_header(entries, {PIECE_MARKER: str(VERSION)}, size)
-    assert list(offsets) == list(entries) and len(entries) == len(pieces) + 1 and len(header) == size
+    assert len(entries) == len(pieces) + 1 and len(header) == size
     return header, offsets[HASHES_NAME] + hash_bytes
 
 
