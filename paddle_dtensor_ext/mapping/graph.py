@@ -21,7 +21,7 @@ from ..eager.gradients import (
     unshared,
 )
 from ..errors import GradientError
-from ..runtime import devices, memory
+from ..runtime import backward_errors, devices, memory, native
 from ..runtime.autograd import Node, take_gradients, without_data
 from ..runtime.tensors import ShardSpec
 from . import final_hooks, usage
@@ -39,14 +39,13 @@ class Tracked(NamedTuple):
 class Tape:
     """What the backward of one call needs. Its tensors are stand-ins without data."""
 
-    __slots__ = ("inputs", "leaves", "outputs", "results", "scope", "stock_calls", "token")
+    __slots__ = ("inputs", "leaves", "outputs", "scope", "stock_calls", "token")
 
     def __init__(self, scope: Scope, stock_calls: int) -> None:
         self.scope = scope
         self.inputs: list[tuple[Tracked, weakref.ref[paddle.Tensor]]] = []
         self.leaves: list[paddle.Tensor] = []
         self.outputs: list[tuple[ShardSpec, paddle.Tensor]] = []
-        self.results: Sequence[paddle.Tensor] = ()
         self.token: paddle.Tensor | None = None
         # The count of paddle.distributed calls before the function; once recorded, of those that it made.
         self.stock_calls = stock_calls
@@ -60,12 +59,13 @@ class Tape:
     def leave(self, local: paddle.Tensor, spec: ShardSpec) -> None:
         self.outputs.append((spec, without_data(local)))
 
-    def record(self, inputs: Sequence[paddle.Tensor], results: Sequence[paddle.Tensor]) -> None:
+    def record(self, inputs: list[paddle.Tensor], results: list[paddle.Tensor]) -> None:
         """Make `results` outputs of one node, whose inputs are those that entered."""
-        self.results, self.token = tuple(results), self.scope.token
+        self.token = self.scope.token
         self.stock_calls = stock_calls.count() - self.stock_calls
-        # One argument each: of a list, Paddle 2.6 gives the last tensor the first gradient, and the others none.
-        _Call.record(*(inputs or [new_leaf_token()]), self)
+        native.load().record_call(
+            inputs or [new_leaf_token()], results, _backward, backward_errors.keep, self
+        )
 
 
 @functools.cache
@@ -83,18 +83,10 @@ def new_leaf_token() -> paddle.Tensor:
     return token
 
 
-class _Call(Node):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Sequence[paddle.Tensor]:
-        tape = ctx.retained = arguments[-1]
-        ctx.materialize_grads = False
-        # Or the results would hold their node, and it them, where no collector can see.
-        results, tape.results = tape.results, ()
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: paddle.Tensor | None) -> tuple[paddle.Tensor, ...] | None:
-        tape = ctx.retained
+def _backward(
+    gradients: list[paddle.Tensor | None], creates_graph: bool, tape: Tape | None
+) -> tuple[paddle.Tensor | None, ...]:
+    with paddle.set_grad_enabled(creates_graph):
         refuse_second_derivative("local_map")
         if tape is None:
             raise GradientError(
@@ -103,7 +95,7 @@ class _Call(Node):
             )
         if tape.outputs:
             _run_local_backward(tape, gradients)
-        return _input_gradients(tape, _seeded(gradients)) or None
+        return _input_gradients(tape, _seeded(gradients))
 
 
 def _seeded(gradients: Sequence[paddle.Tensor | None]) -> tuple[bool, ...]:

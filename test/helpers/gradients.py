@@ -6,9 +6,6 @@ from support import R, mesh_of, sharded
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version
 
-# Paddle reports any error inside a backward as an OSError, with the original text.
-IN_BACKWARD = (OSError, dtx.DTensorError)
-
 
 def leaf(values, *placements, mesh=None, **options):
     return sharded(values, mesh or mesh_of(), *placements, grad=True, **options)

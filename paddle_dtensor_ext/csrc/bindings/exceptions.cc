@@ -1,5 +1,4 @@
-// Seeing the exception of a Python function whose caller, in Paddle, keeps only its text.
-#include "bindings/common.h"
+#include "bindings/exceptions.h"
 
 namespace dtx {
 namespace {
@@ -11,8 +10,7 @@ py::object Reporting(py::object function, py::object report) {
     try {
       return function(*arguments);
     } catch (py::error_already_set& error) {
-      if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-      report(error.value());
+      Report(error, report);
       throw;
     }
   });

@@ -222,9 +222,13 @@ class Spec {
   std::optional<phi::DDim> local_dims_;  // none on a rank outside the mesh
 };
 
-inline bool NeedsGradient(py::handle tensor) {
+inline auto StopGradientOf(py::handle tensor) {
   static PyObject* const name = PyUnicode_InternFromString("stop_gradient");
-  return tensor.attr(name).ptr() != Py_True;
+  return tensor.attr(name);
 }
+
+inline bool NeedsGradient(py::handle tensor) { return StopGradientOf(tensor).ptr() != Py_True; }
+
+inline void RequireGradient(py::handle tensor) { StopGradientOf(tensor) = py::handle(Py_False); }
 
 }  // namespace dtx

@@ -3,10 +3,10 @@
 namespace dtx {
 
 using Binder = void(py::module_&);
-Binder BindAutograd, BindCpuRanks, BindCrossingNodes, BindDevice, BindDeviceKernels, BindDistTensor,
-    BindEntryPoints, BindExceptions, BindForks, BindGate, BindGloo, BindHandle, BindMemory,
-    BindPieces, BindRebinding, BindShortcut, BindSplitFactors, BindSteps, BindStructs, BindViews,
-    BindWatchdog;
+Binder BindAutograd, BindCallNodes, BindCpuRanks, BindCrossingNodes, BindDevice, BindDeviceKernels,
+    BindDistTensor, BindEntryPoints, BindExceptions, BindForks, BindGate, BindGloo, BindHandle,
+    BindMemory, BindPieces, BindRebinding, BindShortcut, BindSplitFactors, BindSteps, BindStructs,
+    BindViews, BindWatchdog;
 
 }  // namespace dtx
 
@@ -14,11 +14,11 @@ PYBIND11_MODULE(dtx_native, module) {
   using namespace dtx;
   module.attr("checks") = py::dict();
   for (Binder* bind :
-       {BindAutograd,   BindCpuRanks,     BindCrossingNodes, BindDevice,  BindDeviceKernels,
-        BindDistTensor, BindEntryPoints,  BindExceptions,    BindForks,   BindGate,
-        BindGloo,       BindHandle,       BindMemory,        BindPieces,  BindRebinding,
-        BindShortcut,   BindSplitFactors, BindSteps,         BindStructs, BindViews,
-        BindWatchdog}) {
+       {BindAutograd,      BindCallNodes,  BindCpuRanks,     BindCrossingNodes, BindDevice,
+        BindDeviceKernels, BindDistTensor, BindEntryPoints,  BindExceptions,    BindForks,
+        BindGate,          BindGloo,       BindHandle,       BindMemory,        BindPieces,
+        BindRebinding,     BindShortcut,   BindSplitFactors, BindSteps,         BindStructs,
+        BindViews,         BindWatchdog}) {
     bind(module);
   }
 }

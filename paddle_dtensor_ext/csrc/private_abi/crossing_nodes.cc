@@ -3,6 +3,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "bindings/exceptions.h"
 #include "bindings/passage.h"
 #include "bindings/releasing.h"
 #include "private_abi/grad_nodes.h"
@@ -89,15 +90,10 @@ class CrossingNode final : public egr::GradNodeBase {
     const bool is_absent =
         !gradient.impl() ||
         (gradient.is_dense_tensor() && !static_cast<DenseTensor*>(gradient.impl().get())->Holder());
-    try {
-      const py::object result = passage_.backward(is_absent ? py::none() : ToPython(gradient),
-                                                  create_graph, passage_.retained);
-      return result.is_none() ? paddle::Tensor() : *TensorOrNull(result);
-    } catch (py::error_already_set& error) {
-      if (error.trace()) PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
-      passage_.report(error.value());
-      throw std::runtime_error(error.what());
-    }
+    const py::object result =
+        CallReported(passage_.backward, passage_.report,
+                     is_absent ? py::none() : ToPython(gradient), create_graph, passage_.retained);
+    return result.is_none() ? paddle::Tensor() : *TensorOrNull(result);
   }
 
   py::handle owner_;
@@ -108,7 +104,6 @@ class CrossingNode final : public egr::GradNodeBase {
 }  // namespace
 
 void Cross(py::handle argument, py::handle result, py::handle owner, Passage& passage) {
-  static PyObject* const stop_gradient = PyUnicode_InternFromString("stop_gradient");
   paddle::Tensor &before = *TensorOrNull(argument), &after = *TensorOrNull(result);
   if (passage.enters && egr::CheckGradNodeAccumulation) egr::CheckGradNodeAccumulation(before);
   const Entrance entrance = passage.sharing ? EntranceOf(before, passage) : Entrance();
@@ -125,7 +120,7 @@ void Cross(py::handle argument, py::handle result, py::handle owner, Passage& pa
     if (shared) *shared = node;
   }
   egr::EagerUtils::SetHistory(egr::EagerUtils::autograd_meta(&after), node);
-  result.attr(stop_gradient) = py::handle(Py_False);
+  RequireGradient(result);
 }
 
 bool IsUnenteredLeaf(py::handle tensor, const Passage& passage) {

@@ -41,6 +41,7 @@ class EagerUtils {
   static std::shared_ptr<GradNodeBase> grad_node(const paddle::Tensor&);
   static std::pair<size_t, size_t> OutRankInfo(const paddle::Tensor&);
   static AutogradMeta* autograd_meta(paddle::Tensor*);
+  static void SetOutRankWithSlot(AutogradMeta*, size_t);
   static void SetHistory(AutogradMeta*, const std::shared_ptr<GradNodeBase>&);
 };
 

@@ -1,16 +1,19 @@
 """Our graph nodes under Paddle's autograd features: retained graphs, hooks, paddle.grad, recompute, and freeing."""
 
+import gc
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from gradients import IN_BACKWARD, grad, leaf, total
+from gradients import grad, leaf, total
 from numpy.testing import assert_allclose
 from paddle.distributed.fleet.utils import recompute
 from support import MIB, P, R, S, dense, local, mesh_of, resident_bytes, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
+from paddle_dtensor_ext.mapping.graph import Tape
 from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -45,6 +48,30 @@ def test_a_hook_runs_once_and_its_result_counts():
         return len(calls), whole(x.grad).tolist()
 
     assert run_ranks(worker) == [(4, [16, 16])] * 2
+
+
+@pytest.mark.core
+def test_each_of_many_results_sends_its_gradient_to_its_own_input():
+    def worker():
+        inputs = [leaf([1, 2], S(0)) for _ in range(20)]
+        function = dtx.local_map(lambda *xs: tuple(x * 1 for x in reversed(xs)), [[S(0)]] * 20)
+        for _ in range(2):  # the second call is a cached one
+            sum(total(y) * number for number, y in enumerate(function(*inputs))).backward()
+        return [whole(x.grad).tolist() for x in inputs]
+
+    assert run_ranks(worker) == [[[2 * number] * 2 for number in reversed(range(20))]] * 2
+
+
+def test_a_long_chain_of_calls_is_freed_without_recursion():
+    def worker():
+        function, last = dtx.local_map(lambda x: x, [[S(0)]]), leaf([1], S(0), mesh=mesh_of(1))
+        for _ in range(30_000):
+            last = function(last)
+        before = sum(type(each) is Tape for each in gc.get_objects())
+        del last
+        return before, sum(type(each) is Tape for each in gc.get_objects())
+
+    assert run_ranks(worker, 1) == [(30_000, 0)]
 
 
 def test_a_backward_frees_the_local_graph_while_the_loss_lives():
@@ -155,7 +182,7 @@ if version.NUMBERS >= (3,):
 def test_second_derivatives_that_would_be_wrong_raise(name):
     x = leaf([1, 2], S(0))
     output = WITHOUT_SECOND_DERIVATIVES[name](x)
-    with pytest.raises(IN_BACKWARD, match="second derivatives"):
+    with pytest.raises(dtx.DTensorError, match="second derivatives"):
         grad(total(output), x, create_graph=True)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from gradients import IN_BACKWARD, grad, leaf, total
+from gradients import grad, leaf, total
 from numpy.testing import assert_array_equal
 from support import P, R, S, dense, local, mesh_of, placements_of, read_placements, sharded, whole
 
@@ -157,7 +157,7 @@ def test_writes_and_detours_that_would_lose_a_gradient_are_refused():
 
         first, second = map(total, dtx.local_map(lambda x: (x * x, x), [S(0)])(x))
         first.backward()
-        with pytest.raises(IN_BACKWARD, match="freed this call's graph.*retain_graph"):
+        with pytest.raises(dtx.DTensorError, match="freed this call's graph.*retain_graph"):
             second.backward()
 
     run_ranks(worker)
@@ -199,7 +199,7 @@ THROUGH_MAX = {
 @pytest.mark.on_ranks
 def test_a_gradient_through_partial_max_raises(way):
     output = THROUGH_MAX[way]()
-    with pytest.raises(IN_BACKWARD, match=r"through Partial\(max\) cannot be exact"):
+    with pytest.raises(dtx.DTensorError, match=r"through Partial\(max\) cannot be exact"):
         total(output).backward()
 
 
@@ -245,7 +245,7 @@ def backward_only(x, w):
 @pytest.mark.on_ranks
 def test_a_function_with_its_own_collectives_must_state_its_gradients(function, placed, label):
     x, w, out_placements = leaf([1, 2, 3], S(0)), leaf([2], R()), [read_placements(placed)]
-    with pytest.raises(IN_BACKWARD, match="called paddle.distributed.*in_grad_placements"):
+    with pytest.raises(dtx.DTensorError, match="called paddle.distributed.*in_grad_placements"):
         total(dtx.local_map(function, out_placements)(x, w)).backward()
     assert w.grad is None
     manual = dtx.local_map(
@@ -259,7 +259,7 @@ def test_stated_gradients_are_checked_and_a_collective_between_the_passes_is_ign
     def worker():
         x, w = leaf([1, 2, 3], S(0)), leaf([2], R())
         wrong = dtx.local_map(forward_only, [[R()]], in_grad_placements=[None, None], check=True)
-        with pytest.raises(IN_BACKWARD, match="gradient of argument 1 is placed Replicate"):
+        with pytest.raises(dtx.DTensorError, match="gradient of argument 1 is placed Replicate"):
             total(wrong(leaf([1, 2, 4], S(0)), w)).backward()
         with pytest.raises(dtx.DTensorError, match="all_reduce: .*manual mode"):
             dtx.local_map(lambda x: collectives.all_reduce(x, "x"), [[R()]], in_grad_placements=[None])(w)

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -14,6 +15,7 @@ from support import R, S, mesh_of, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
+from paddle_dtensor_ext.ops import crossing
 from paddle_dtensor_ext.runtime import world
 from paddle_dtensor_ext.testing import run_ranks
 
@@ -63,12 +65,46 @@ def test_so_does_that_of_a_signal_which_arrived_in_compiled_code():
         result.sum().backward()
 
 
-def test_ctrl_c_interrupts_a_backward_that_waits_and_the_job_can_save(tmp_path):
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, LookupError])
+def test_so_does_one_while_an_operators_gradient_moves(kind):
+    def worker():
+        error, x = kind(3), sharded([1, 2], mesh_of(), S(0), grad=True)
+        for run in (lambda loss: loss.backward(), lambda loss: paddle.grad(loss, x)):
+            loss = paddle.diag(x).sum()
+            with mock.patch.object(crossing, "transfer", side_effect=error), pytest.raises(kind) as caught:
+                run(loss)
+            assert caught.value is error
+
+    run_ranks(worker, 2)
+
+
+def test_a_weight_that_changed_before_it_is_gathered_again_raises():
+    def worker():
+        x = sharded(np.ones((64, 4)), mesh_of(), S(0), grad=True)
+        layer = paddle.nn.Linear(4, 4, bias_attr=False)
+        dtx.shard_parameters(layer, mesh_of(), {"weight": [S(0)]})
+        loss = layer(x).sum()
+        dtx.set_value(layer.weight, np.zeros((4, 4), "float32"))
+        with pytest.raises(dtx.DTensorError, match="changed in place after the forward"):
+            loss.backward()
+
+    run_ranks(worker, 2)
+
+
+def in_a_mapped_function(x, w):
+    return dtx.local_map(lambda x, w: collectives.all_reduce((x @ w).sum(), "x"), [[R()]])(x, w)
+
+
+def in_operators(x, w):
+    return (w.tanh().t() @ x).sum()
+
+
+@pytest.mark.parametrize("loss_of", [in_a_mapped_function, in_operators])
+def test_ctrl_c_interrupts_a_backward_that_waits_and_the_job_can_save(tmp_path, loss_of):
     def worker():
         w, x = sharded(np.ones((4, 4)), mesh_of(), R(), grad=True), sharded(np.ones((4, 4)), mesh_of(), S(0))
-        mapped = dtx.local_map(lambda x, w: collectives.all_reduce((x @ w).sum(), "x"), [[R()]])
-        mapped(x, w).backward()
-        loss = mapped(x, w)
+        loss_of(x, w).backward()
+        loss = loss_of(x, w)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
