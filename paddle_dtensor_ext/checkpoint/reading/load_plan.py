@@ -157,7 +157,7 @@ class LoadPlan:
     def _plan_tensor(self, names: list[str], target: Any) -> None:
         """`names` are all the keys of one target; any of them may be the stored one."""
         is_only = len(names) == 1 and names[0] in self.source.tensors
-        found = names if is_only else [key for key in names if key in self.source]
+        found = names if is_only else list(filter(self.source.__contains__, names))
         if not found or (self._ignored and self._is_excused(names, found[0], target)):
             self.missing += names
             return
@@ -172,7 +172,7 @@ class LoadPlan:
         elif spec := tensors.spec_or_none(target):
             shape, dtype = spec.layout.shape, memory.dtype_of(target)
             if spec.box is None:
-                if spec.is_placeholder or all(self._fits(key, shape, dtype) for key in found):
+                if spec.is_placeholder or self._all_fit(found, shape, dtype):
                     self._reads.append(Read(found[0], target, self.source.tensors[found[0]], spec, dtype))
                 return
             box = spec.box
@@ -184,7 +184,7 @@ class LoadPlan:
             return
         stored = self._stored(found[0], dtype)
         is_exact = len(found) == 1 and stored is not None and stored.shape == shape and stored.dtype == dtype
-        if not (is_exact or all(self._fits(key, shape, dtype) for key in found)) or stored is None:
+        if not (is_exact or self._all_fit(found, shape, dtype)) or stored is None:
             return
         is_product = scales and isinstance(stored, ScaledTensor) and dtype != stored.unscaled.dtype
         if is_product and (scale := scales.get(found[0])) in self._own_keys:
@@ -226,6 +226,9 @@ class LoadPlan:
         # That is what numpy() gives for such a target.
         is_bits = isinstance(stored, ArrayTensor) and (stored.dtype, dtype) == (np.uint16, dtypes.BFLOAT16)
         return stored.view(dtype) if is_bits else stored
+
+    def _all_fit(self, keys: list[str], shape: Shape, dtype: np.dtype) -> bool:
+        return all(self._fits(key, shape, dtype) for key in keys)
 
     def _fits(self, key: str, shape: Shape, dtype: np.dtype) -> bool:
         stored = self._stored(key, dtype)

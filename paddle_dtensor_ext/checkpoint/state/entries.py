@@ -22,6 +22,7 @@ from ..source import Source, prefix_of
 Path = tuple[Any, ...]
 Assign = Callable[[Any], object]
 
+_TENSORS = (paddle.Tensor, np.ndarray)
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 
@@ -92,7 +93,7 @@ class Entries:
         self._handlers = handlers
         self._top = state
         self._own_starts: list[str] = []
-        if isinstance(state, (*_SCALARS, paddle.Tensor, np.ndarray)):
+        if isinstance(state, (*_SCALARS, *_TENSORS)):
             raise ArgumentTypeError(
                 f"the state is {kind_of(state)}, which has no key. Pass a dict such as "
                 "{'model': layer, 'step': 0} first, and the path second."
@@ -113,7 +114,7 @@ class Entries:
 
     def add(self, path: Path, item: Any, assign: Assign | None) -> None:
         """Add a tensor, a plain value, a container or a stateful object."""
-        if isinstance(item, paddle.Tensor | np.ndarray):
+        if isinstance(item, _TENSORS):
             self.add_tensor(flat_key(path), item)
             if isinstance(item, np.ndarray):
                 self.types[path] = "array"
