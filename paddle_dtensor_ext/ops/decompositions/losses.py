@@ -34,7 +34,7 @@ def _cross_entropy(op: Any, logits: paddle.Tensor, label: paddle.Tensor, is_soft
         return (powers / total).astype(logits.dtype), loss.astype(logits.dtype)
     # In place, so that beside the logits there is one buffer of their size, as in Paddle's kernel.
     top = widened(in_stages(logits.detach(), dim, True, functools.partial(_reduced, "max")))
-    softmax = (widened(logits.detach()) - top).exp_()
+    softmax = _powers(logits.detach(), top, dim)
     total = in_stages(softmax, dim, True, functools.partial(_reduced, "sum"))
     softmax, counts = softmax.multiply_(1 / total).astype(logits.dtype), label != ignored
     label = _own_classes(label, counts, logits.shape[dim])
@@ -42,13 +42,38 @@ def _cross_entropy(op: Any, logits: paddle.Tensor, label: paddle.Tensor, is_soft
     return softmax, loss.astype(logits.dtype)
 
 
+def _suits_numpy(x: paddle.Tensor) -> bool:
+    return tensors.is_dense(x) and memory.has_data(x) and memory.on_host(x)
+
+
 def _reduced(kind: str, x: paddle.Tensor, dims: list[int]) -> paddle.Tensor:
     """Outside any graph. On a CPU, Paddle's reductions of a row take five times as long as NumPy's."""
-    if not (tensors.is_dense(x) and memory.has_data(x) and memory.on_host(x)):
+    if not _suits_numpy(x):
         return getattr(paddle, kind)(x, dims, keepdim=True)
     with np.errstate(all="ignore"):
         values = getattr(np, kind)(memory.host_array(x), tuple(dims), keepdims=True)
     return memory.from_array(values, devices.device_of(x))
+
+
+def _combined(kind: str, x: paddle.Tensor, per_sample: paddle.Tensor) -> paddle.Tensor:
+    """Outside any graph. Paddle's CPU memory has small pages, whose faults take eight times the arithmetic."""
+    if not _suits_numpy(x):
+        return getattr(paddle, kind)(x, per_sample)
+    result = memory.allocate_like(x)
+    with np.errstate(all="ignore"):
+        getattr(np, kind)(*map(memory.host_array, (x, per_sample, result)))
+    return result
+
+
+def _powers_rule(logits: Operand, top: Operand, dim: int) -> Rule:
+    return Rule(
+        {logits: labels_of(logits), top: labels_of(logits, [dim])}, [labels_of(logits)], needs_runs=False
+    )
+
+
+@operator(_powers_rule)
+def _powers(site: Site, logits: paddle.Tensor, top: paddle.Tensor, dim: int) -> paddle.Tensor:
+    return _combined("subtract", widened(logits), top).exp_()
 
 
 def _own_loss_rule(logits: Operand, softmax: Operand, *rest: Any) -> Rule:
@@ -92,7 +117,7 @@ class _SoftmaxGradient(Node):
                 "cross_entropy has no second derivative. Write it with log_softmax and nll_loss."
             )
         gradient = (gradient * counts.astype(gradient.dtype)).astype(softmax.dtype)
-        return (softmax * gradient).put_along_axis_(
+        return _combined("multiply", softmax, gradient).put_along_axis_(
             own, -gradient * is_own.astype(gradient.dtype), dim, "add"
         )
 
