@@ -23,7 +23,8 @@ from ..layout.rules.rule import in_runs
 from ..runtime import convert, hooks, memory, modes, native, tensors, version, world
 from ..runtime.patcher import Patcher
 from . import autocast, weights, writing
-from .routes import Arguments, Keywords, OnPieces, Rewritten, Route, Stock
+from .on_pieces import OnPieces
+from .routes import Arguments, Keywords, Rewritten, Route, Stock
 
 
 class Decomposition(NamedTuple):

@@ -1,4 +1,4 @@
-// A route of ops/routes.py that has run once, and from then on runs here.
+// A route of ops/on_pieces.py that has run once, and from then on runs here.
 #pragma once
 
 #include "bindings/common.h"

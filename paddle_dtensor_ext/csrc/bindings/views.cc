@@ -3,6 +3,7 @@
 #include "bindings/views.h"
 
 #include <list>
+#include <unordered_map>
 
 #include "bindings/releasing.h"
 
@@ -26,6 +27,21 @@ struct View {
 
 // Under the GIL, oldest first.
 auto& live_views = *new std::list<std::shared_ptr<View>>;
+
+// In how many of those each tensor is the view or the base. Every in-place operator asks.
+auto& link_counts = *new std::unordered_map<const phi::TensorBase*, int>;
+
+void CountLinks(const View& view, int change) {
+  if (!view.identity) return;
+  for (const phi::TensorBase* end : {view.identity, &std::as_const(*view.base.impl())}) {
+    if (!(link_counts[end] += change)) link_counts.erase(end);
+  }
+}
+
+void Unlink(View& view) {
+  CountLinks(view, -1);
+  view.identity = nullptr;
+}
 
 template <typename Test>
 std::vector<std::shared_ptr<View>> ViewsWhere(Test test) {
@@ -51,19 +67,15 @@ void RecordView(py::handle view, py::handle base, py::object link) {
     // Its base may be a view too, which must find the list in order when it goes.
     std::shared_ptr<View> last = std::move(*entry);
     live_views.erase(entry);
+    Unlink(*last);
     ReleaseInTurn(std::move(last));
   };
   TensorOf(view).set_impl(std::shared_ptr<phi::TensorBase>(identity, std::move(release)));
   (*entry)->own = TensorOf(view).impl();
+  CountLinks(**entry, 1);
 }
 
-bool IsLinked(py::handle tensor) {
-  const phi::TensorBase* identity = TensorOf(tensor).impl().get();
-  const auto involves = [=](const View& view) {
-    return view.identity == identity || view.base.impl().get() == identity;
-  };
-  return !ViewsWhere(involves).empty();
-}
+bool IsLinked(py::handle tensor) { return link_counts.count(TensorOf(tensor).impl().get()); }
 
 void BindViews(py::module_& module) {
   module.def("is_linked", &IsLinked);
@@ -72,14 +84,21 @@ void BindViews(py::module_& module) {
       .def_readwrite("is_stale", &View::is_stale)
       .def_property(
           "base", [](const View& view) { return ToPython(view.base.impl()); },
-          [](View& view, py::handle base) { view.base = paddle::Tensor(TensorOf(base).impl()); })
+          [](View& view, py::handle base) {
+            const paddle::Tensor former =
+                view.base;  // it may be a view, which goes only once the counts are right
+            const paddle::Tensor heir(TensorOf(base).impl());
+            CountLinks(view, -1);
+            view.base = heir;
+            CountLinks(view, 1);
+          })
       .def("tensor",
            [](const View& view) -> py::object {
              auto impl = view.own.lock();
              return impl ? ToPython(std::move(impl)) : py::none();
            })
       .def("forget", [](View& view) {
-        view.identity = nullptr;
+        Unlink(view);
         view.base = paddle::Tensor();
       });
   module.def("record_view", &RecordView);
