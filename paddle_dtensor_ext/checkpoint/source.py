@@ -46,7 +46,9 @@ class Source:
     """
 
     def __init__(self, source: Any, options: Options = None, mapping: WeightMap | None = None) -> None:
-        self._options, mapping = options, checked_mapping(mapping)
+        self._options, self.mapping = options, checked_mapping(mapping)
+        # As they are stored, if there is a mapping.
+        self.unmapped_keys: list[str] = []
         self.tensors: dict[str, StoredTensor] = {}
         self.values: dict[str, Any] = {}
         self.names: dict[str, str] = {}
@@ -69,7 +71,7 @@ class Source:
                 else "the source is None. If it came from latest, there is no checkpoint to resume from yet."
             )
         if mapping is not None and isinstance(source, Checkpoint):
-            source = mapping.to_model(source)
+            self.unmapped_keys, source = list(source), mapping.to_model(source)
         elif mapping is not None:
             raise ArgumentTypeError(
                 "with a mapping, the source is one checkpoint. For a part of a dict, put in "

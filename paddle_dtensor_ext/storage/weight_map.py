@@ -235,6 +235,12 @@ class WeightMap:
         return {key: tensor for key, tensor in result.items() if id(tensor) not in applied_scales}
 
 
+def stored_names(mapping: WeightMap, key: str) -> list[str]:
+    """What a rule makes of the model's `key`, if one fits."""
+    match = mapping._match(key, _MODEL)
+    return [_filled(name, match[1]) for name in match[0].names[_STORED]] if match else []
+
+
 def checked_mapping(mapping: Any) -> WeightMap | None:
     if mapping is not None and not isinstance(mapping, WeightMap):
         raise ArgumentTypeError(f"mapping is {kind_of(mapping)}. Pass a checkpoint.WeightMap.")

@@ -24,6 +24,7 @@ from ...storage.tensors.base import ArrayTensor
 from ...storage.tensors.ranges import may_overflow, require_in_range
 from ...storage.tensors.reordered import Reordered
 from ...storage.tensors.scaled import ScaledTensor
+from ...storage.weight_map import stored_names
 from ..rank_local import RANK_SEGMENT
 from ..source import DRAWS, Source, prefix_of
 from ..state.entries import Entries, Value
@@ -151,8 +152,12 @@ class LoadPlan:
             counts = {match[1] for other in others if (match := RANK_SEGMENT.search(other))} - {segment[1]}
             if counts:
                 return f" It is per_rank, and was saved by {min(counts)} ranks."
+        advice, stored_keys = "", self.source.unmapped_keys
+        if self.source.mapping and (sought := stored_names(self.source.mapping, key)):
+            key = next((name for name in sought if name not in stored_keys), sought[0])
+            advice, spare = f" The mapping looks for it under {key!r}.", stored_keys
         near = near_keys(key, spare)
-        return f" Near names: {', '.join(map(repr, near))}." if near else ""
+        return advice + (f" Near names: {', '.join(map(repr, near))}." if near else "")
 
     def _plan_tensor(self, names: list[str], target: Any) -> None:
         """`names` are all the keys of one target; any of them may be the stored one."""

@@ -100,6 +100,14 @@ def test_floats_are_cast_to_the_type_of_the_target(tmp_path):
     run_ranks(check, 2)
 
 
+def test_a_missing_key_is_explained_in_the_stored_names_that_its_rule_gives(tmp_path):
+    checkpoint.export({"embeddings.words": W, "pooler.weight": W}, tmp_path)
+    mapping = checkpoint.WeightMap(("words", "bert.embeddings.words"))
+    advice = r"'words' is missing. .* under 'bert.embeddings.words'. Near names: 'embeddings.words'\."
+    with pytest.raises(dtx.DTensorError, match=advice):
+        checkpoint.load({"words": np.zeros_like(W)}, tmp_path, mapping=mapping)
+
+
 def test_missing_and_unused_are_those_of_the_whole_job():
     def check():
         state = {f"stage{dist.get_rank()}": dense(np.zeros((5, 7))), f"new{dist.get_rank()}": dense([9.0])}
