@@ -8,5 +8,6 @@ from . import (
     methods,
     optimizing,
     scaling,
+    seeds,
     split_factors,
 )

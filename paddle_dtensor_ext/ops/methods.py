@@ -33,12 +33,13 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(paddle.Tensor, "_is_initialized", _is_initialized)
     patcher.wrap(paddle.Tensor, "clear_gradient", _clear_gradient)
     patcher.wrap(to_string, "dist_tensor_to_string", _to_string)
-    data = vars(paddle.Tensor)["data"]
-    patcher.set(
-        paddle.Tensor,
-        "data",
-        property(data.__get__, functools.partial(_set_data, data.__set__), doc=data.__doc__),
-    )
+    for name, setter in (("data", _set_data), ("grad", _set_grad)):
+        own = vars(paddle.Tensor)[name]
+        patcher.set(
+            paddle.Tensor,
+            name,
+            property(own.__get__, functools.partial(setter, own.__set__), doc=own.__doc__),
+        )
     patcher.wrap(paddle.Tensor, "_use_gpudnn", _use_gpudnn)
     for name in ("get_strides", "stride"):
         patcher.wrap(paddle.Tensor, name, _strides)
@@ -70,6 +71,25 @@ def _set_data(stock: Any, self: paddle.Tensor, value: Any) -> None:
     """A dense value of the same shape takes the tensor's layout."""
     if (spec := supported_spec(self)) and tensors.is_dense(value) and tuple(value.shape) == spec.layout.shape:
         value = sharded_value(value, spec.layout.mesh, spec.layout.placements)
+    stock(self, value)
+
+
+def _set_grad(stock: Any, self: paddle.Tensor, value: Any) -> None:
+    """Paddle copies into the old gradient, and refuses another layout, as that of a Partial one once it is clipped."""
+    spec = supported_spec(self)
+    if spec and isinstance(value, paddle.Tensor) and value.shape == self.shape:
+        tensors.check_has_data(value)
+        if tensors.is_dense(value):
+            value = sharded_value(value, spec.layout.mesh, spec.layout.reduced.placements)
+        old, new = supported_spec(self.grad), supported_spec(value)
+        if (
+            old
+            and new
+            and old.layout != new.layout
+            and old.layout.mesh == new.layout.mesh
+            and self.grad.dtype == value.dtype
+        ):
+            native.load().adopt(self.grad, new.allocate(memory.dtype_of(value)))
     stock(self, value)
 
 

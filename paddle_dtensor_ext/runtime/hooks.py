@@ -85,7 +85,7 @@ GATE = Hook(
 TENSOR_METHODS = Hook(
     When.FIRST_USE,
     "Tensor.set_value Tensor.get_tensor __deepcopy__ strides get_strides stride _use_gpudnn "
-    "_is_initialized clear_gradient data dist_tensor_to_string",
+    "_is_initialized clear_gradient data grad dist_tensor_to_string",
     "On a DistTensor these lose its layout, fail without data, or gather without their peers.",
 )
 CONVOLUTION = Hook(When.FIRST_USE, "RingConv2d.apply", "nn.Conv2D calls it for a split width, past the gate.")
@@ -99,6 +99,7 @@ BACKWARD_ERRORS = Hook(
     "run_backward run_partial_grad PyLayerBackward.backward Tensor._register_backward_hook",
     "Paddle turns every exception in a backward into an OSError, Ctrl-C's and a signal handler's too.",
 )
+SEEDS = Hook(When.FIRST_USE, "run_partial_grad", "With grad_outputs, it crashes on a DistTensor.")
 FINAL_HOOKS = Hook(
     When.FIRST_USE, "_add_backward_final_hook", "The backward inside a mapped call would set them off early."
 )

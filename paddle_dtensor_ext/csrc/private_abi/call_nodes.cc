@@ -59,6 +59,25 @@ class CallNode final : public egr::GradNodeBase {
   std::shared_ptr<Backward> backward_;
 };
 
+// Stands between each of several results and their call. paddle.grad keeps one target for a node,
+// and a node runs the hooks of all its results, even of those that got no gradient.
+class ResultNode final : public egr::GradNodeBase {
+ public:
+  ResultNode() : GradNodeBase(1, 1) {}
+
+  egr::Gradients operator()(egr::Gradients& given, bool, bool) override {
+    return HasHooks(this) ? ApplyGradientHooks(given) : given;
+  }
+
+  void ClearTensorWrappers() override {}
+
+  std::shared_ptr<GradNodeBase> Copy() const override {
+    return std::make_shared<ResultNode>(*this);
+  }
+
+  std::string name() override { return "LocalMapResult"; }
+};
+
 // By its piece, where it has one: Paddle would copy a DistTensor's layout, and never read it.
 paddle::Tensor Described(py::handle object) {
   paddle::Tensor& tensor = TensorOf(object);
@@ -86,7 +105,14 @@ void RecordCall(const py::list& arguments, const py::list& results, py::object b
     egr::EagerUtils::SetOutRankWithSlot(meta, at);
     egr::EagerUtils::SetHistory(meta, node);
     RequireGradient(results[at]);
-    node->SetGradInMeta(Described(results[at]), at);
+    const paddle::Tensor described = Described(results[at]);
+    node->SetGradInMeta(described, at);
+    if (results.size() == 1) break;
+    const auto own = std::make_shared<ResultNode>();
+    own->SetGradOutMeta(described, 0);
+    own->SetGradInMeta(described, 0);
+    egr::EagerUtils::SetOutRankWithSlot(meta, 0);
+    egr::EagerUtils::SetHistory(meta, own);
   }
 }
 

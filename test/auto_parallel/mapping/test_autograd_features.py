@@ -1,6 +1,7 @@
 """Our graph nodes under Paddle's autograd features: retained graphs, hooks, paddle.grad, recompute, and freeing."""
 
 import gc
+import itertools
 
 import numpy as np
 import paddle
@@ -9,7 +10,7 @@ import pytest
 from gradients import grad, leaf, total
 from numpy.testing import assert_allclose
 from paddle.distributed.fleet.utils import recompute
-from support import MIB, P, R, S, dense, local, mesh_of, resident_bytes, whole
+from support import MIB, P, R, S, dense, local, mesh_of, resident_bytes, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
@@ -97,6 +98,51 @@ def test_paddle_grad_may_ask_for_any_of_the_inputs():
         return found
 
     assert run_ranks(worker) == [[[10, 10, 10], [30], [12]]] * 2
+
+
+@pytest.mark.core
+@pytest.mark.on_ranks(2)
+def test_and_for_any_of_the_results():
+    function = dtx.local_map(lambda x: (x * 2, x * 5), [[S(0)]] * 2)
+    for names in ("a", "b", "ab", "bax", "abx"):
+        x = leaf([1, 2], S(0))
+        a, b = function(x)
+        found = paddle.grad((a * 3 + b * 7).sum(), [{"a": a, "b": b, "x": x}[name] for name in names])
+        assert [whole(each).tolist() for each in found] == [[{"a": 3, "b": 7, "x": 41}[n]] * 2 for n in names]
+
+
+@pytest.mark.on_ranks(2)
+def test_the_hook_of_a_result_that_is_not_used_does_not_run():
+    x, calls = leaf([1, 2], S(0)), []
+    a, b = dtx.local_map(lambda x: (x * 2, x * 5), [[S(0)]] * 2)(x)
+    a.register_hook(calls.append)
+    b.register_hook(lambda gradient: gradient * 3)
+    b.sum().backward()
+    assert (calls, whole(x.grad).tolist()) == ([], [15, 15])
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.on_ranks(2)
+def test_paddle_grad_takes_grad_outputs_in_any_layout(records):
+    values, weights = np.arange(9.0).reshape(3, 3), np.arange(9.0).reshape(3, 3) % 4
+    functions = {
+        "square": (lambda x: x * x, 2 * values * weights),
+        "product": (lambda x: x @ x.t(), (weights + weights.T) @ values),
+        "full": (lambda x: dtx.full_tensor(x * 2), 2 * weights),
+        "itself": (lambda x: x, weights),
+        "mapped": (dtx.local_map(lambda x: x * 3, [[S(0)]], [[S(0)]], mesh_of(), True), 3 * weights),
+    }
+    for name, placement, seeded in itertools.product(
+        functions, [S(0), S(1), R()], [None, S(0), S(1), R(), P()]
+    ):
+        if (records and name in ("mapped", "full")) or (name == "full" and seeded is not None):
+            continue
+        x, (function, expected) = leaf(values, placement), functions[name]
+        seed = dense(weights, "float32") if seeded is None else sharded(weights, mesh_of(), seeded)
+        (found,) = paddle.grad(function(x), x, seed, create_graph=records)
+        assert_allclose(found.numpy(), expected, err_msg=f"{name} {placement} {seeded}")
+        assert_allclose(seed.numpy(), weights)
 
 
 def test_a_retained_gradient_is_not_overwritten_by_the_local_backward():
