@@ -16,6 +16,8 @@ _PRODUCTS = catalog.names("matmul __matmul__ __rmatmul__")
 
 def needs_filler(name: str, plan: Plan | None, operands: Sequence[Operand]) -> bool:
     """Whether such a rank must run the kernel on filler, of the size of the first rank's pieces."""
+    if any(0 in x.shape for x in operands):  # concat, split and the losses would crash
+        return True
     if name in _INDEXING:
         return plan is None or len(operands) > 1
     if name == "rms_norm":

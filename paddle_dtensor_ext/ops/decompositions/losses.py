@@ -22,7 +22,7 @@ from .summaries import in_stages, shifted_exponentials, widened
 def _has_split_classes(
     logits: Operand, label: Operand, is_soft: bool, takes_logits: bool, *options: Any
 ) -> bool:
-    return takes_logits and label.ndim == logits.ndim and logits.splits(options[-1])
+    return takes_logits and label.ndim == logits.ndim and 0 not in logits.shape and logits.splits(options[-1])
 
 
 @decomposes("cross_entropy_with_softmax", _has_split_classes)

@@ -12,6 +12,7 @@ from programs import batches, building, fed, needs_pir, to_static
 from support import P, R, S, dense, local, mesh_of, placements_of, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
+from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
 VALUES = np.random.default_rng(0).normal(size=(5, 6)).astype("float32")
@@ -276,6 +277,49 @@ def test_an_uneven_perceptron_runs_on_a_rank_outside_its_mesh():
             assert_allclose(whole(model.up.weight.grad), local(reference.up.weight.grad), atol=1e-4)
 
     run_ranks(on_rank, 3)
+
+
+@pytest.mark.skipif(version.NUMBERS < (3, 3), reason="older dense kernels refuse an empty batch")
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        ("F.cross_entropy(x, labels, reduction='none')", [0]),
+        ("F.cross_entropy(x, labels)", []),
+        ("F.nll_loss(x, labels, reduction='sum')", []),
+        ("paddle.concat([x, x], 1)", [0, 10]),
+        ("x.split([2, 3], 1)[0]", [0, 2]),
+    ],
+)
+@pytest.mark.on_ranks(3)
+def test_an_empty_batch_passes_a_rank_outside_its_mesh(call, shape, dim):
+    x = sharded(np.ones((0, 5)), mesh_of(ranks=[2, 0]), S(dim), grad=True)
+    result = eval(call, {"paddle": paddle, "F": F, "x": x, "labels": paddle.zeros([0], "int64")})
+    result.sum().backward()
+    assert result.shape == shape
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("placement", ["R", "S0", "S1"])
+@pytest.mark.parametrize(
+    "new", ["w.grad.clip(-1, 1)", "w.grad * 2", "w.grad.t().t() + 1", "paddle.ones([6, 2])"]
+)
+@pytest.mark.on_ranks(3)
+def test_a_gradient_can_be_replaced_by_one_in_any_layout(new, placement):
+    def trained(x, w):
+        optimizer = paddle.optimizer.SGD(0.1, [w])
+        for _ in range(2):
+            (x @ w).square().sum().backward()
+            w.grad = eval(new, {"paddle": paddle, "w": w})
+            (x @ w).sum().backward()
+            optimizer.step(), optimizer.clear_grad()
+        return w.numpy()
+
+    x, w = (
+        sharded(VALUES, mesh_of(), S(0)),
+        sharded(VALUES[:2].T, mesh_of(), *read_placements(placement), grad=True),
+    )
+    assert_allclose(trained(x, w), trained(dense(VALUES), dense(VALUES[:2].T, grad=True)), 1e-4, 1e-5)
 
 
 def of_many_operators(x):
