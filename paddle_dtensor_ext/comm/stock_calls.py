@@ -12,7 +12,8 @@ _count = 0
 
 def count() -> int:
     """It grows with each collective of Paddle's from now on."""
-    hooks.STOCK_COLLECTIVES.enable()
+    if hooks.STOCK_COLLECTIVES.patcher is None:
+        hooks.STOCK_COLLECTIVES.enable()
     return _count
 
 

@@ -45,9 +45,8 @@ class CachedCall:
         self.unwrap = native.load().unwrapper([spec and spec.native for spec in specs])
         self._wrap = native.load().wrapper([spec.native for spec in placed], known.dtypes)
 
-    @property
     def is_usable(self) -> bool:
-        return self.known.is_current and not self._history.has_new_modes
+        return self.known.is_current and not (self._history.layers and self._history.has_new_modes)
 
     def run(
         self,
@@ -60,8 +59,8 @@ class CachedCall:
         """`leaves` are the positional arguments and then those of `keywords`. `pieces` is `unwrap(leaves)`."""
         plan, args, tape, tracked_inputs = self._plan, pieces, None, []
         running = Scope(plan.mesh, self._is_manual, False, plan.varying_axes)
-        running.inputs, calls_before = (pieces, self._specs), stock_calls.count()
-        running.history = self._history
+        running.inputs, running.history = (pieces, self._specs), self._history
+        calls_before = stock_calls.count() if recording else 0
         self._history.calls += 1
         if keywords:
             args, keywords = (
@@ -74,15 +73,17 @@ class CachedCall:
                 for index, tracked in self._tracked:
                     tracked_inputs.append(leaves[index])
                     tape.enter(leaves[index], pieces[index], tracked)
-            own_leaves = (*pieces, running.token)
+            token = running.token
             result = running.run(func, args, keywords, plan.shared_axes)
             values = (result,) if self._is_single else result
             wrapped = self._wrap(values, recording and tape is None) if type(values) is tuple else None
             if wrapped is None or not self.known.is_current:
                 tape = tape or (Tape(running, calls_before) if recording else None)
-                return finish(result, plan, self._signature, running, tracked_inputs, tape, own_leaves)[0]
+                return finish(result, plan, self._signature, running, tracked_inputs, tape, (*pieces, token))[
+                    0
+                ]
             if tape is not None:
-                refuse_closed_over(values, running, plan, own_leaves)
+                refuse_closed_over(values, running, plan, (*pieces, token))
             self._shape_cache.calls += 1
             if tape is not None and self._recorded:
                 results = []

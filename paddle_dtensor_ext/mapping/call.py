@@ -37,7 +37,7 @@ def call(
     key = native.load().arguments_key(leaves, recording)
     key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
     cached = options.cached_calls.get(key)
-    if cached is not None and cached.is_usable and (pieces := cached.unwrap(leaves)):
+    if cached is not None and cached.is_usable() and (pieces := cached.unwrap(leaves)):
         return cached.run(func, leaves, pieces, kwargs, recording)
     return _call(func, identity, options, args, kwargs, key)
 

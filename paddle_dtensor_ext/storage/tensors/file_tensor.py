@@ -205,9 +205,9 @@ def _buffer(size: int) -> memoryview:
     return _scratch.buffer[:size]
 
 
-def row_major_bytes(run: np.ndarray) -> Iterator[memoryview]:
+def row_major_bytes(run: np.ndarray, step: int = WINDOW_BYTES) -> Iterator[memoryview]:
     if run.flags.c_contiguous:
         data = as_bytes(run)
-        return (data[start : start + WINDOW_BYTES] for start in range(0, len(data), WINDOW_BYTES))
-    boxes = Box.whole(run.shape).chunks(WINDOW_BYTES // run.itemsize)
+        return (data[start : start + step] for start in range(0, len(data), step))
+    boxes = Box.whole(run.shape).chunks(step // run.itemsize)
     return (as_bytes(np.ascontiguousarray(run[box.view_index])) for box in boxes)

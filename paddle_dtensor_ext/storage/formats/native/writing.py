@@ -21,7 +21,7 @@ from .manifest import VERSION
 from .pieces import HASH, HASHES_NAME, header_size_for, masked
 from .planning import WriteItem, number_type, printable
 
-_WRITE_BYTES = 1 << 20
+_WRITE_BYTES = 2 << 20
 # Pieces under this size are gathered, to save system calls.
 _GATHER_BYTES = 64 << 10
 _WRITEBACK_BYTES = 16 << 20
@@ -128,7 +128,7 @@ def _write_piece(
     while nbytes:
         run = next(runs)
         nbytes -= run.nbytes
-        for chunk in row_major_bytes(run):
+        for chunk in row_major_bytes(run, _WRITE_BYTES):
             hasher.update(chunk)
             file.write(chunk)
     return hasher.finish().digests
