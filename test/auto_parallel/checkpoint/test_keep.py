@@ -1,5 +1,6 @@
 """`keep` removes earlier steps of its own run and nothing else; `latest` never hides damage."""
 
+import errno
 import os
 import random
 
@@ -201,3 +202,22 @@ def test_a_metric_that_cannot_be_used_is_refused(tmp_path, options, message):
     with pytest.raises(dtx.DTensorError, match=message):
         checkpoint.save({"loss": 1.0}, tmp_path / "step-1", **options)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
+def test_latest_does_not_pass_over_a_checkpoint_that_it_may_not_read(pattern, tmp_path):
+    for step in (1, 2):
+        dtx.checkpoint.save({"w": np.full(2, step)}, tmp_path / f"step-{step}")
+    (locked,), real_open = (tmp_path / "step-2").glob(pattern), os.open
+
+    def guarded_open(path, *args, **kwargs):
+        if os.fspath(path) == str(locked):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, *args, **kwargs)
+
+    def worker():
+        os.open = guarded_open
+        with pytest.raises(dtx.DTensorError, match="step-2.*Permission denied"):
+            dtx.checkpoint.latest(tmp_path)
+
+    run_ranks(worker, 1)

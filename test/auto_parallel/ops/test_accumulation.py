@@ -5,7 +5,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from numpy.testing import assert_allclose
-from support import R, S, dense, local, mesh_of, sharded, whole
+from support import R, S, dense, local, mesh_of, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.runtime import version
@@ -89,3 +89,26 @@ def test_uninstall_gives_back_the_flag():
         return vars(paddle.Tensor)["stop_gradient"] is flag
 
     assert run_ranks(on_rank, 1) == [True]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("placement", ["R", "S0", "S1"])
+@pytest.mark.parametrize(
+    "new", ["w.grad.clip(-1, 1)", "w.grad * 2", "w.grad.t().t() + 1", "paddle.ones([4, 2])"]
+)
+@pytest.mark.on_ranks(3)
+def test_a_gradient_can_be_replaced_by_one_in_any_layout(new, placement):
+    def trained(x, w):
+        optimizer = paddle.optimizer.SGD(0.1, [w])
+        for _ in range(2):
+            (x @ w).square().sum().backward()
+            w.grad = eval(new, {"paddle": paddle, "w": w})
+            (x @ w).sum().backward()
+            optimizer.step(), optimizer.clear_grad()
+        return w.numpy()
+
+    x, w = (
+        sharded(VALUES, mesh_of(), S(0)),
+        sharded(VALUES[:2].T, mesh_of(), *read_placements(placement), grad=True),
+    )
+    assert_allclose(trained(x, w), trained(dense(VALUES), dense(VALUES[:2].T, grad=True)), 1e-4, 1e-5)

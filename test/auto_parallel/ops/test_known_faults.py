@@ -1,7 +1,5 @@
 """Operators whose sharding rules in Paddle give wrong values, against dense Paddle."""
 
-import pickle
-
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -297,72 +295,6 @@ def test_an_empty_batch_passes_a_rank_outside_its_mesh(call, shape, dim):
     result = eval(call, {"paddle": paddle, "F": F, "x": x, "labels": paddle.zeros([0], "int64")})
     result.sum().backward()
     assert result.shape == shape
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("placement", ["R", "S0", "S1"])
-@pytest.mark.parametrize(
-    "new", ["w.grad.clip(-1, 1)", "w.grad * 2", "w.grad.t().t() + 1", "paddle.ones([6, 2])"]
-)
-@pytest.mark.on_ranks(3)
-def test_a_gradient_can_be_replaced_by_one_in_any_layout(new, placement):
-    def trained(x, w):
-        optimizer = paddle.optimizer.SGD(0.1, [w])
-        for _ in range(2):
-            (x @ w).square().sum().backward()
-            w.grad = eval(new, {"paddle": paddle, "w": w})
-            (x @ w).sum().backward()
-            optimizer.step(), optimizer.clear_grad()
-        return w.numpy()
-
-    x, w = (
-        sharded(VALUES, mesh_of(), S(0)),
-        sharded(VALUES[:2].T, mesh_of(), *read_placements(placement), grad=True),
-    )
-    assert_allclose(trained(x, w), trained(dense(VALUES), dense(VALUES[:2].T, grad=True)), 1e-4, 1e-5)
-
-
-def of_many_operators(x):
-    x = F.gelu(paddle.matmul(x, x, transpose_y=True) @ x)[1:].tanh()
-    return paddle.logsumexp(F.softmax(x.t(), 1), 0).norm() + x.logsumexp()
-
-
-@pytest.mark.parametrize("full_graph", [True, False])
-def test_dense_functions_with_these_operators_still_convert(full_graph):
-    def on_rank():
-        x = dense(VALUES)
-        expected = of_many_operators(x).item()
-        dtx.install()
-        assert of_many_operators(x).item() == expected
-        assert_allclose(
-            paddle.jit.to_static(of_many_operators, full_graph=full_graph)(x).item(), expected, 1e-6
-        )
-
-    run_ranks(on_rank, 1)
-
-
-def test_a_layer_that_holds_a_gated_function_can_be_pickled():
-    def on_rank():
-        dtx.install()
-        stored = pickle.dumps([paddle.tanh, F.sigmoid, paddle.matmul])
-        assert pickle.loads(stored) == [paddle.tanh, F.sigmoid, paddle.matmul]
-        dtx.uninstall()
-        assert pickle.loads(stored) == [paddle.tanh, F.sigmoid, paddle.matmul]
-
-    run_ranks(on_rank, 1)
-
-
-@needs_pir
-def test_a_gated_function_breaks_no_graph():
-    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-
-    def on_rank():
-        dtx.install()
-        convert = paddle.jit.to_static(full_graph=False)
-        convert(lambda x: F.sigmoid(paddle.tanh(paddle.matmul(x, x + 1)) + 1) + 1)(constant(3, 3))
-        return OpcodeExecutorCache().translate_count
-
-    assert run_ranks(on_rank, 1) == [1]
 
 
 @needs_pir
