@@ -12,8 +12,7 @@ _count = 0
 
 def count() -> int:
     """It grows with each collective of Paddle's from now on."""
-    if hooks.STOCK_COLLECTIVES.patcher is None:
-        hooks.STOCK_COLLECTIVES.enable()
+    hooks.STOCK_COLLECTIVES.enable()
     return _count
 
 

@@ -137,7 +137,7 @@ class AxisGroup(NamedTuple):
         ):
             # Recorded even if this rank's input needs no gradient: another rank's may, and waits for this one.
             result, running.token = _CollectiveNode.record(x, running.token, collective)
-            running.collectives.append((without_data(x), running.token))
+            running.collectives += ((without_data(x), running.token),)
             return result
         return _CollectiveNode.record(x, None, collective)[0] if needs_gradient(x) else collective.forward(x)
 

@@ -46,7 +46,7 @@ class CachedCall:
         self._wrap = native.load().wrapper([spec.native for spec in placed], known.dtypes)
 
     def is_usable(self) -> bool:
-        return self.known.is_current and not (self._history.layers and self._history.has_new_modes)
+        return self.known.is_current and not self._history.has_new_modes
 
     def run(
         self,
@@ -73,17 +73,15 @@ class CachedCall:
                 for index, tracked in self._tracked:
                     tracked_inputs.append(leaves[index])
                     tape.enter(leaves[index], pieces[index], tracked)
-            token = running.token
+            own_leaves = (*pieces, running.token) if recording else ()
             result = running.run(func, args, keywords, plan.shared_axes)
             values = (result,) if self._is_single else result
             wrapped = self._wrap(values, recording and tape is None) if type(values) is tuple else None
             if wrapped is None or not self.known.is_current:
                 tape = tape or (Tape(running, calls_before) if recording else None)
-                return finish(result, plan, self._signature, running, tracked_inputs, tape, (*pieces, token))[
-                    0
-                ]
+                return finish(result, plan, self._signature, running, tracked_inputs, tape, own_leaves)[0]
             if tape is not None:
-                refuse_closed_over(values, running, plan, (*pieces, token))
+                refuse_closed_over(values, running, plan, own_leaves)
             self._shape_cache.calls += 1
             if tape is not None and self._recorded:
                 results = []

@@ -1,6 +1,7 @@
 """The state of one running call, which the collectives inside it read and add to."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -21,37 +22,27 @@ class Scope:
     its own graph happens to use.
     """
 
-    __slots__ = (
-        "check",
-        "collectives",
-        "has_communicated",
-        "has_empty_inputs",
-        "history",
-        "inputs",
-        "is_dynamic",
-        "is_manual",
-        "mesh",
-        "reductions",
-        "token",
-        "varying_axes",
-    )
-
     # The module that knows this mode's operands: `is_dense`, `is_dist` and `describe`.
     operands: ClassVar[Any] = tensors
+
+    # Defaults stand on the class, so that a small call pays only for what it changes.
+    has_communicated = has_empty_inputs = is_dynamic = False
+    token: paddle.Tensor | None = None
+    # For each collective in the chain: stand-ins for its input and its token.
+    collectives: tuple[tuple[paddle.Tensor, paddle.Tensor], ...] = ()
+    history: Any = None
+    # The function's arguments, and their specs.
+    inputs: tuple[Sequence[Any], Sequence[Any]] | None = None
 
     def __init__(self, mesh: Mesh | None, is_manual: bool, check: bool, varying_axes: frozenset[int]) -> None:
         self.mesh, self.is_manual, self.check = mesh, is_manual, check
         # The axes along which the ranks may compute different things.
         self.varying_axes = varying_axes
-        self.has_communicated = self.has_empty_inputs = self.is_dynamic = False
-        # How many there have been, by their ranks.
-        self.reductions: dict[tuple[int, ...], int] = {}
-        self.token: paddle.Tensor | None = None
-        # For each collective in the chain: stand-ins for its input and its token.
-        self.collectives: list[tuple[paddle.Tensor, paddle.Tensor]] = []
-        self.history: Any = None
-        # The function's arguments, and their specs.
-        self.inputs: tuple[Sequence[Any], Sequence[Any]] | None = None
+
+    @functools.cached_property
+    def reductions(self) -> dict[tuple[int, ...], int]:
+        """How many there have been, by their ranks."""
+        return {}
 
     @property
     def is_first(self) -> bool:

@@ -42,7 +42,8 @@ class Hook:
         return code
 
     def enable(self, *users: Any) -> None:
-        self.users.update(users)
+        for user in users:
+            self.users.add(user)
         if self.patcher is None:
             with Patcher() as attempt:
                 self.code(attempt)

@@ -23,7 +23,6 @@ from .values import Value
 class TracedScope(Scope):
     """A rank outside the mesh traces the function as the first rank would, to learn what it returns."""
 
-    __slots__ = ("block", "is_outside_mesh")
     operands: ClassVar[Any] = values
     block: Any  # the one that the token lives in
     is_outside_mesh: bool

@@ -78,14 +78,11 @@ class ResultNode final : public egr::GradNodeBase {
   std::string name() override { return "LocalMapResult"; }
 };
 
-// By its piece, where it has one: Paddle would copy a DistTensor's layout, and never read it.
 paddle::Tensor Described(py::handle object) {
   paddle::Tensor& tensor = TensorOf(object);
   DenseTensor& local = Local(object);
   if (!HasData(local)) return tensor;
-  paddle::Tensor described(std::shared_ptr<DenseTensor>(tensor.impl(), &local));
-  described.set_autograd_meta(tensor.mutable_autograd_meta());
-  return described;
+  return DescribedBy(std::shared_ptr<DenseTensor>(tensor.impl(), &local), tensor);
 }
 
 // Puts `results`, which are new, into the graph behind `arguments`. `backward` is called with the

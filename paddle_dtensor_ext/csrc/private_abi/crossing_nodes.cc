@@ -112,9 +112,7 @@ void Cross(py::handle argument, py::handle result, py::handle owner, Passage& pa
   if (!node) {
     node = std::make_shared<CrossingNode>(owner, passage, entrance);
     if (!passage.enters) node = ReleasedInTurn(std::move(node));
-    // Both are described by the piece. Paddle would copy a DistTensor's layout, and never read it.
-    paddle::Tensor described((passage.enters ? after : before).impl());
-    described.set_autograd_meta(before.mutable_autograd_meta());
+    const paddle::Tensor described = DescribedBy((passage.enters ? after : before).impl(), before);
     node->SetGradOutMeta(described, 0);
     node->SetGradInMeta(described, 0);
     if (shared) *shared = node;

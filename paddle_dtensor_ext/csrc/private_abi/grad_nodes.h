@@ -55,4 +55,12 @@ namespace dtx {
 bool HasHooks(egr::GradNodeBase* node);
 bool IsLeafNode(egr::GradNodeBase* node);
 
+// Describes `tensor` to a node by its piece. Paddle would copy a DistTensor's layout, and never
+// read it.
+inline paddle::Tensor DescribedBy(std::shared_ptr<phi::TensorBase> piece, paddle::Tensor& tensor) {
+  paddle::Tensor described(std::move(piece));
+  described.set_autograd_meta(tensor.mutable_autograd_meta());
+  return described;
+}
+
 }  // namespace dtx

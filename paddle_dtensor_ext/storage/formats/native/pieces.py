@@ -143,18 +143,21 @@ class DerivedPieces(Pieces):
         return np.unique(self._cells[0]).tolist()
 
     def file(self, number: int) -> PieceFile:
-        return self._files.get(number) or self._new_table(number).file
+        return self._files.get(number) or self._table(number).file
 
     def header_digest(self, number: int) -> int:
-        return (self._tables.get(number) or self._new_table(number)).digests(0, 1)[0]
+        return self._table(number).digests(0, 1)[0]
 
     def locate(self, tensor: int, grid: Grid, cell: int, nbytes: int) -> tuple[PieceFile, int]:
-        table = self._tables.get(number := grid.files[cell]) or self._new_table(number)
+        table = self._table(grid.files[cell])
         return table.file, table.offsets[tensor]
 
     def digests(self, tensor: int, grid: Grid, cell: int, count: int) -> Sequence[int]:
-        table = self._tables.get(number := grid.files[cell]) or self._new_table(number)
+        table = self._table(grid.files[cell])
         return table.digests(table.first_hashes[tensor], count)
+
+    def _table(self, number: int) -> _Table:
+        return self._tables.get(number) or self._new_table(number)
 
     def _new_table(self, number: int) -> _Table:
         (files, grids, sizes), (grid_of, itemsizes, entry_bytes) = self._cells, self._columns

@@ -38,11 +38,6 @@ def printable(key: str) -> str:
     return key if key.isascii() else key.encode("utf-8", "backslashreplace").decode()
 
 
-def number_type(dtype: np.dtype) -> np.dtype:
-    """The type in a data file's header. Few readers know complex numbers, so each is two real ones there."""
-    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-
-
 class SavePlan:
     """`tensors` gives each key's dtype and its layout, which has no Partial. In `grids`, a file is a rank.
 

@@ -19,7 +19,7 @@ from ...tensors.file_tensor import row_major_bytes
 from ..safetensors import PIECE_MARKER, encode_header
 from .manifest import VERSION
 from .pieces import HASH, HASHES_NAME, header_size_for, masked
-from .planning import WriteItem, number_type, printable
+from .planning import WriteItem, printable
 
 _WRITE_BYTES = 2 << 20
 # Pieces under this size are gathered, to save system calls.
@@ -116,8 +116,9 @@ def header_and_size(pieces: Sequence[WriteItem], block_bytes: int) -> tuple[byte
 
 
 def _entry(piece: WriteItem) -> _Entry:
+    """Few readers know complex numbers, so in a header each is two real ones."""
     if piece.dtype.kind == "c":
-        return _Entry((*piece.box.shape, 2), number_type(piece.dtype))
+        return _Entry((*piece.box.shape, 2), np.finfo(piece.dtype).dtype)
     return _Entry(piece.box.shape, piece.dtype)
 
 
