@@ -149,6 +149,11 @@ class OnPieces(Route):
         if self.attributes is not None:
             return self.op(pieces[0], *self.attributes)
         if not self.is_member and not self.fills:
+            if self.name in outside.TAKE_NO_DENSE:
+                pairs = zip(pieces, self.crossings, strict=True)
+                pieces = [
+                    piece if tensors.is_dist(piece) else crossing.stand_in() for piece, crossing in pairs
+                ]
             # On tensors without data, Paddle only works out the results' shapes and builds the same nodes.
             return self.native.call_stock(self.op, *self.native.substitute(args, kwargs, pieces))
         try:

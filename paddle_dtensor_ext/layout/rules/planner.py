@@ -85,7 +85,7 @@ class _Labelled:
             found = {label: sizes - {1} or sizes for label, sizes in found.items()}
             if any(len(sizes) > 1 for sizes in found.values()):
                 raise ValueError("dims with one label differ in size")
-        self.sizes = {label: math.gcd(*sizes) for label, sizes in found.items()}
+        self.sizes = {label: math.gcd(*sizes) if all(sizes) else 0 for label, sizes in found.items()}
         self._compound = {label for label, sizes in found.items() if len(sizes) > 1}
         self.labels = {x: self._kept(rule.operands.get(x, [None] * x.ndim), x.shape) for x in operands}
 

@@ -287,6 +287,8 @@ def test_an_uneven_perceptron_runs_on_a_rank_outside_its_mesh():
         ("F.nll_loss(x, labels, reduction='sum')", []),
         ("paddle.concat([x, x], 1)", [0, 10]),
         ("x.split([2, 3], 1)[0]", [0, 2]),
+        ("x.flatten()", [0]),
+        ("x.var(0)", [5]),
     ],
 )
 @pytest.mark.on_ranks(3)
