@@ -10,7 +10,7 @@ from ..comm.agreement import Piece, check_replicas, global_shapes
 from ..errors import LayoutError
 from ..layout import Layout, Mesh, Placements, Shape
 from ..layout.placement import is_sharded, normalize
-from ..runtime import convert, memory, tensors, world
+from ..runtime import convert, devices, memory, tensors, world
 from ..runtime.autograd import Node
 from ..runtime.tensors import ShardSpec
 from .accumulation import accumulate_in_one_layout
@@ -77,6 +77,13 @@ def full_tensor(tensor: paddle.Tensor) -> paddle.Tensor:
     return to_local(reshard(tensor, tensors.layout_of(tensor).mesh, (), copy=True))
 
 
+def whole_gradient(gradient: paddle.Tensor) -> paddle.Tensor:
+    """A DistTensor as a dense tensor's gradient. Outside its mesh that is zero, as it is through an operator."""
+    if (spec := tensors.spec_of(gradient)).box is None:
+        return LocalMeta(spec.layout.shape, memory.dtype_of(gradient), devices.current()).or_zeros(None)
+    return full_tensor(gradient)
+
+
 def require_mesh(layout: Layout, mesh: Mesh | None) -> None:
     if mesh is not None and not mesh.same_grid(layout.mesh):
         raise LayoutError(f"the tensor is on {layout.mesh}, not on {mesh}. Move it with reshard first.")
@@ -135,10 +142,8 @@ class _ToLocal(Node):
         spec, layout = ctx.spec, ctx.spec.layout
         if spec.box is None:
             return spec.of_gradient.unallocated(ctx.meta.dtype)
-        if tensors.is_dist(gradient):
-            # paddle.grad relabels a dense loss as replicated when it is asked about a DistTensor.
-            refuse_second_derivative("dtensor_to_local or full_tensor, with respect to a DistTensor")
-            gradient = memory.detached(gradient)
+        if tensors.is_dist(gradient):  # as a user's PyLayer may return
+            gradient = whole_gradient(gradient)
         accumulate_in_one_layout(ctx.input())
         arrived, gradient = gradient, ctx.meta.or_zeros(gradient)
         if layout.partials or ctx.rule.reductions:

@@ -42,6 +42,11 @@ def shard_tensor(
     return result
 
 
+def sharded_copy(tensor: paddle.Tensor, mesh: Mesh, placements: Placements) -> paddle.Tensor:
+    """The tensor's value in that layout, within its graph."""
+    return _shard(tensor, mesh, placements, None, devices.device_of(tensor))
+
+
 def _shard(
     data: Any, mesh: Mesh, placements: Placements, dtype: np.dtype | None, device: Device
 ) -> paddle.Tensor:

@@ -3,12 +3,14 @@
 The gate prepares each leaf that an operator takes. These are the other ways for a leaf to get a gradient.
 """
 
+import functools
 from typing import Any
 
 import paddle
 from paddle.autograd import PyLayer
 
 from ..eager.accumulation import accumulate_in_one_layout, accumulate_last
+from ..eager.boundary import whole_gradient
 from ..runtime import backward_errors, hooks, tensors
 from ..runtime.autograd import APPLY
 from ..runtime.patcher import Patcher
@@ -29,6 +31,12 @@ def _apply_layer(layer: type, *args: Any, **kwargs: Any) -> Any:
 
 def _register_hook(stock: Any, self: paddle.Tensor, hook: Any) -> int:
     """A user's hook may return another layout, so ours must run after it."""
-    number = stock(self, backward_errors.kept(hook))
+    number = stock(self, backward_errors.kept(functools.partial(_run_hook, hook)))
     accumulate_last(self)
     return number
+
+
+def _run_hook(hook: Any, gradient: paddle.Tensor | None) -> Any:
+    """A dense gradient stays dense, since the nodes that it goes on to do not pass the gate."""
+    result = hook(gradient)
+    return whole_gradient(result) if tensors.is_dist(result) and tensors.is_dense(gradient) else result

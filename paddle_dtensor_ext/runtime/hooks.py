@@ -100,7 +100,11 @@ BACKWARD_ERRORS = Hook(
     "run_backward run_partial_grad PyLayerBackward.backward Tensor._register_backward_hook",
     "Paddle turns every exception in a backward into an OSError, Ctrl-C's and a signal handler's too.",
 )
-SEEDS = Hook(When.FIRST_USE, "run_partial_grad", "With grad_outputs, it crashes on a DistTensor.")
+SEEDS = Hook(
+    When.FIRST_USE,
+    "run_backward run_partial_grad",
+    "Beside a DistTensor they relabel dense tensors in place, and with seeds they may crash.",
+)
 FINAL_HOOKS = Hook(
     When.FIRST_USE, "_add_backward_final_hook", "The backward inside a mapped call would set them off early."
 )

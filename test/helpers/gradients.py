@@ -1,10 +1,9 @@
 """What the tests of gradients share."""
 
 import paddle
-from support import R, mesh_of, sharded
+from support import mesh_of, sharded
 
 import paddle_dtensor_ext as dtx
-from paddle_dtensor_ext.runtime import version
 
 
 def leaf(values, *placements, mesh=None, **options):
@@ -16,7 +15,4 @@ def total(tensor):
 
 
 def grad(loss, tensor, **options):
-    """Asked about a DistTensor, Paddle 2.6 relabels a dense loss as one, and then fails in its backward."""
-    if version.NUMBERS < (3,):
-        loss = dtx.dtensor_from_local(loss, mesh_of(), [R()])
     return paddle.grad(loss, tensor, **options)[0]

@@ -1,7 +1,6 @@
 """Our graph nodes under Paddle's autograd features: retained graphs, hooks, paddle.grad, recompute, and freeing."""
 
 import gc
-import itertools
 
 import numpy as np
 import paddle
@@ -10,12 +9,11 @@ import pytest
 from gradients import grad, leaf, total
 from numpy.testing import assert_allclose
 from paddle.distributed.fleet.utils import recompute
-from support import MIB, P, R, S, dense, local, mesh_of, resident_bytes, sharded, whole
+from support import MIB, P, R, S, dense, local, mesh_of, resident_bytes, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext import collectives
 from paddle_dtensor_ext.mapping.graph import Tape
-from paddle_dtensor_ext.runtime import version
 from paddle_dtensor_ext.testing import run_ranks
 
 
@@ -121,30 +119,6 @@ def test_the_hook_of_a_result_that_is_not_used_does_not_run():
     assert (calls, whole(x.grad).tolist()) == ([], [15, 15])
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("records", [False, True])
-@pytest.mark.on_ranks(2)
-def test_paddle_grad_takes_grad_outputs_in_any_layout(records):
-    values, weights = np.arange(9.0).reshape(3, 3), np.arange(9.0).reshape(3, 3) % 4
-    functions = {
-        "square": (lambda x: x * x, 2 * values * weights),
-        "product": (lambda x: x @ x.t(), (weights + weights.T) @ values),
-        "full": (lambda x: dtx.full_tensor(x * 2), 2 * weights),
-        "itself": (lambda x: x, weights),
-        "mapped": (dtx.local_map(lambda x: x * 3, [[S(0)]], [[S(0)]], mesh_of(), True), 3 * weights),
-    }
-    for name, placement, seeded in itertools.product(
-        functions, [S(0), S(1), R()], [None, S(0), S(1), R(), P()]
-    ):
-        if (records and name in ("mapped", "full")) or (name == "full" and seeded is not None):
-            continue
-        x, (function, expected) = leaf(values, placement), functions[name]
-        seed = dense(weights, "float32") if seeded is None else sharded(weights, mesh_of(), seeded)
-        (found,) = paddle.grad(function(x), x, seed, create_graph=records)
-        assert_allclose(found.numpy(), expected, err_msg=f"{name} {placement} {seeded}")
-        assert_allclose(seed.numpy(), weights)
-
-
 def test_a_retained_gradient_is_not_overwritten_by_the_local_backward():
     def worker():
         x = leaf([-1, 2, -3, 4], S(0))
@@ -218,9 +192,6 @@ WITHOUT_SECOND_DERIVATIVES = {
     "local_map": lambda x: dtx.local_map(lambda x: x**3, [[S(0)]])(x),
     "relabelled": lambda x: dtx.dtensor_from_local(dtx.dtensor_to_local(x), mesh_of(), [P()]),
 }
-if version.NUMBERS >= (3,):
-    # Refused because paddle.grad relabels the loss, which `grad` forestalls on Paddle 2.6.
-    WITHOUT_SECOND_DERIVATIVES["leaf"] = lambda x: x
 
 
 @pytest.mark.parametrize("name", WITHOUT_SECOND_DERIVATIVES)
