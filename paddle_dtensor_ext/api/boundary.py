@@ -8,7 +8,7 @@ import paddle
 from ..eager import assigning, resharding
 from ..eager import boundary as eager
 from ..mapping import scope
-from ..runtime import convert, native, tensors, world
+from ..runtime import convert, tensors, world
 from ..runtime.modes import eager_entry_point, entry_point
 from ..static import boundary as static
 from .dispatch import by_operand
@@ -129,4 +129,4 @@ def get_tensor(dist_tensor: paddle.Tensor) -> Any:
     ([7, 7], 2)
     """
     tensors.spec_of(dist_tensor)
-    return native.load().DistTensorHandle(dist_tensor, tensors)
+    return assigning.handle_of(dist_tensor)

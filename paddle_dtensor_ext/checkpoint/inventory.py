@@ -276,12 +276,18 @@ def _in_words(claim: Mapping[str, Any], layouts: list[Any]) -> str:
 
 
 def _check_readable(key: str, tensor: Any, spec: tensors.ShardSpec | None) -> None:
-    if not memory.has_data(tensor):
+    if not tensors.has_values(tensor):
         raise ArgumentError(
             f"{key!r} has no data. If it was made under LazyGuard, fill it first with materialize or load."
         )
-    if spec is not None:
+    if spec is not None and memory.has_data(tensor):
         spec.unwrap(tensor)
+
+
+def restore_views(held: Mapping[str, Any]) -> None:
+    """Once the ranks agree on the state, since a view whose base has changed may come from other ranks."""
+    for key in sorted(held):
+        tensors.restore(held[key])
 
 
 def _needs_layout(layout: Layout) -> bool:

@@ -64,6 +64,7 @@ def export(source: Any, write: Callable[[Mapping[str, StoredTensor]], None]) -> 
         lambda: (like, held() if like == world.rank() else None),
         lambda told: inventory.merge(inventory.grouped(told)),
     )
+    inventory.restore_views(entries.tensors)
     described = inventory.held_tensors_of(merged)
     pieces = _Pieces({key: _held(key, entries.tensors[key]) for key in described if key in entries.tensors})
 

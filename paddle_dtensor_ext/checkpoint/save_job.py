@@ -78,6 +78,7 @@ class SaveJob:
             return first["like"], self._shared if first["like"] == rank else None, self._own
 
         self._merged = coordinator.exchange("save", tell, _merge)
+        inventory.restore_views(self._tensors)
         self._plan = SavePlan(inventory.tensors_of(self._merged))
         if world.checks_replicas(None):
             coordinator.exchange("save", self._compare_bits)

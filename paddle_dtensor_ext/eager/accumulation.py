@@ -14,6 +14,7 @@ from ..comm.trace import Cause
 from ..comm.transfer import redistribute
 from ..layout import Layout, Mesh, Partial
 from ..runtime import backward_errors, memory, native, tensors
+from . import views
 
 _REGISTER_HOOK = vars(paddle.Tensor)["_register_grad_hook"]
 _CAUSE = Cause("backward", "gradients that must stay split are added up, a bucket at a time")
@@ -84,7 +85,10 @@ def _to_one_layout(reference: Any, gradient: paddle.Tensor) -> paddle.Tensor | N
         gradient = _within_a_bucket(leaf, own.layout.reduced, gradient)
     earlier, source, dtype = leaf.grad, tensors.layout_of(gradient), memory.dtype_of(gradient)
     spec = tensors.supported_spec(earlier)
-    if spec is None or spec.box is None or source.matches(spec.layout):
+    if spec is None or spec.box is None:
+        return gradient
+    views.expire_views_of(earlier)
+    if source.matches(spec.layout):
         return gradient
     layout = spec.layout
     if any(axis not in layout.partials for axis in source.partials):

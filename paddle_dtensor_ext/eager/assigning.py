@@ -10,7 +10,7 @@ from ..errors import LayoutError
 from ..fill import shards
 from ..layout import Layout
 from ..params import masters
-from ..runtime import convert, memory, tensors, world
+from ..runtime import convert, memory, native, tensors, world
 from . import views
 
 
@@ -22,6 +22,10 @@ def set_value(dist_tensor: paddle.Tensor, value: Any) -> None:
         _set_from_whole(dist_tensor, spec, value)
     masters.sync(dist_tensor)
     views.follow_write(dist_tensor)
+
+
+def handle_of(dist_tensor: paddle.Tensor) -> Any:
+    return native.load().DistTensorHandle(dist_tensor, tensors, views.leave_memory)
 
 
 def _set_from_whole(target: paddle.Tensor, spec: tensors.ShardSpec, value: Any) -> None:

@@ -4,6 +4,7 @@ A shard is contiguous, and may come from other ranks, so a slice or a transpose 
 view in csrc/bindings/views.cc, with its base and a `link` that can read it from that, or write it back.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import paddle
@@ -18,6 +19,14 @@ def forget(tensor: paddle.Tensor) -> None:
         entry.forget()
 
 
+def leave_memory(tensor: paddle.Tensor) -> None:
+    """Before the tensor gets other memory. Its base and its views keep the old, and stay in step with each other."""
+    if is_linked(tensor):
+        heir = tensors.spec_of(tensor).unallocated(memory.dtype_of(tensor))
+        native.load().adopt(heir, tensor)
+        hand_over(tensor, heir)
+
+
 def hand_over(tensor: paddle.Tensor, heir: paddle.Tensor) -> None:
     """`heir` becomes the view and the base that `tensor` was."""
     module = native.load()
@@ -26,6 +35,7 @@ def hand_over(tensor: paddle.Tensor, heir: paddle.Tensor) -> None:
         if (replaced := module.as_view(heir)) is not None:
             replaced.forget()
         module.record_view(heir, own.base, own.link)
+        module.as_view(heir).is_stale = own.is_stale
         own.forget()
     for entry in module.views_over(tensor):
         entry.base = heir
@@ -62,13 +72,38 @@ def follow_write(tensor: paddle.Tensor) -> None:
             tensor = came_from.base
 
 
-def _refresh_views_of(base: paddle.Tensor, skipped: Any) -> None:
+def follow_changes(versions: Iterable[tuple[paddle.Tensor, int]]) -> None:
+    """After code that was given the pieces of these tensors. `versions` is `linked_versions` from before it."""
+    version_of = native.load().version_of
+    follow_writes([tensor for tensor, version in versions if version_of(tensor) != version])
+
+
+def follow_writes(written: Iterable[paddle.Tensor]) -> None:
+    """For tensors that were all written first. Two may be views of one base, and must not undo each other."""
+    module = native.load()
+    linked = list(filter(module.is_linked, written))
+    # The views come last, each with a copy of what was written to it.
+    copies = [(x, memory.copy_of(tensors.local_of(x))) for x in linked if module.as_view(x)]
+    for base in (x for x in linked if not module.as_view(x)):
+        follow_write(base)
+    for view, values in copies:
+        memory.copy_into(tensors.local_of(view), values)
+        follow_write(view)
+
+
+def expire_views_of(base: paddle.Tensor) -> None:
+    """For a write that passes no operator, as a gradient's do. Each view is read again at its next use."""
+    if is_linked(base):
+        _refresh_views_of(base, None, is_lazy=True)
+
+
+def _refresh_views_of(base: paddle.Tensor, skipped: Any, *, is_lazy: bool = False) -> None:
     """This must not communicate, since a view may be alive on one rank and collected on another."""
     module = native.load()
     for entry in module.views_over(base):
         if entry is skipped or (view := entry.tensor()) is None:
             continue
-        if entry.link.moves or entry.is_stale or not memory.has_data(base):
+        if is_lazy or entry.link.moves(base) or entry.is_stale or not memory.has_data(base):
             entry.is_stale = True
             module.set_local(view, tensors.spec_of(view).unallocated(memory.dtype_of(view)))
         else:

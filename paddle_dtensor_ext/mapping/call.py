@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from ..comm import stock_calls
+from ..eager import views
 from ..eager.boundary import wrap_piece
 from ..eager.gradients import is_differentiable, needs_gradient
 from ..eager.resharding import reshard
@@ -34,12 +35,17 @@ def call(
 ) -> Any:
     recording = paddle.is_grad_enabled()
     leaves = (*args, *kwargs.values()) if kwargs else args
-    key = native.load().arguments_key(leaves, recording)
+    module = native.load()
+    key = module.arguments_key(leaves, recording)
     key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
     cached = options.cached_calls.get(key)
-    if cached is not None and cached.is_usable() and (pieces := cached.unwrap(leaves)):
-        return cached.run(func, leaves, pieces, kwargs, recording)
-    return _call(func, identity, options, args, kwargs, key)
+    if cached is None or not cached.is_usable() or not (pieces := cached.unwrap(leaves)):
+        return _call(func, identity, options, args, kwargs, key)
+    linked = module.linked_versions(leaves)
+    result = cached.run(func, leaves, pieces, kwargs, recording)
+    if linked:
+        views.follow_changes(linked)
+    return result
 
 
 def _call(
@@ -85,6 +91,7 @@ def _call(
             args = trees.refill(args, positional, pieces)
         is_watched = (running.is_first or history.has_new_modes) and not options.is_manual
         watch = closed_over.Watch(func, leaves) if is_watched else None
+        linked = native.load().linked_versions(leaves)
         result = running.run(func, args, kwargs, plan.shared_axes)
         signature = (options, key, *determinants)
         finished, known = finish(
@@ -96,6 +103,7 @@ def _call(
             watch.check(mesh, first_calls.PURPOSE, first_calls.HINT)
             history.layers = watch.layers
             history.checked_modes.add(history.modes)
+        views.follow_changes(linked)
         history.calls += 1
         is_plain = not (
             options.check or plan.must_reshard or running.has_empty_inputs or options.out_shapes == "dynamic"

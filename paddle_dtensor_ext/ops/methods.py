@@ -11,9 +11,12 @@ from paddle.base.framework import EagerParamBase
 from paddle.tensor import to_string
 
 from ..comm.agreement import meet_to_read
-from ..eager import assigning
+from ..eager import assigning, views
+from ..eager.boundary import whole_gradient
 from ..eager.sharding import sharded_value
+from ..errors import ArgumentTypeError
 from ..fill import lazy_parameters
+from ..layout import Layout
 from ..params import lazy, parameters, stale_optimizers
 from ..runtime import hooks, memory, native, tensors
 from ..runtime.modes import eager_entry_point
@@ -51,19 +54,23 @@ def _apply(patcher: Patcher) -> None:
 
 def _is_initialized(stock: Any, self: paddle.Tensor) -> bool:
     """An empty shard is too. Or an optimizer would skip it on this rank alone, whose peers then wait for it."""
-    return bool(stock(self)) or (tensors.is_dist(self) and memory.has_data(self))
+    return bool(stock(self)) or (tensors.is_dist(self) and tensors.has_values(self))
 
 
 def _to_string(stock: Any, tensor: paddle.Tensor, *args: Any) -> str:
-    if (spec := supported_spec(tensor)) and spec.box is not None and memory.has_data(tensor):
+    if (spec := supported_spec(tensor)) and spec.box is not None and tensors.has_values(tensor):
         meet_to_read(spec.layout)
+        tensors.restore(tensor)
     return stock(tensor, *args)
 
 
 def _clear_gradient(stock: Any, self: paddle.Tensor, set_to_zero: bool = True) -> None:
     """Paddle frees a distributed gradient, but leaves `.grad` a tensor, which an optimizer then takes."""
+    is_ours = tensors.is_dist(self) and tensors.is_dist(gradient := self.grad)
+    if is_ours:
+        (views.expire_views_of if set_to_zero else views.leave_memory)(gradient)
     stock(self, set_to_zero)
-    if not set_to_zero and tensors.is_dist(self) and tensors.is_dist(self.grad):
+    if is_ours and not set_to_zero:
         self._set_grad_type(core.VarDesc.VarType(_DENSE_TENSOR))
 
 
@@ -75,22 +82,34 @@ def _set_data(stock: Any, self: paddle.Tensor, value: Any) -> None:
 
 
 def _set_grad(stock: Any, self: paddle.Tensor, value: Any) -> None:
-    """Paddle copies into the old gradient, and refuses another layout, as that of a Partial one once it is clipped."""
+    """Paddle copies into the old gradient. It refuses another layout, and mislabels the copy if that was freed."""
     spec = supported_spec(self)
-    if spec and isinstance(value, paddle.Tensor) and value.shape == self.shape:
-        tensors.check_has_data(value)
-        if tensors.is_dense(value):
-            value = sharded_value(value, spec.layout.mesh, spec.layout.reduced.placements)
-        old, new = supported_spec(self.grad), supported_spec(value)
-        if (
-            old
-            and new
-            and old.layout != new.layout
-            and old.layout.mesh == new.layout.mesh
-            and self.grad.dtype == value.dtype
-        ):
-            native.load().adopt(self.grad, new.allocate(memory.dtype_of(value)))
-    stock(self, value)
+    if spec and self.is_leaf and value is None:
+        self.clear_gradient(False)
+    elif spec and self.is_leaf and isinstance(value, paddle.Tensor) and value.shape == self.shape:
+        _replace_gradient(self, spec.layout.reduced, value)
+    elif supported_spec(value) and tensors.is_dense(self):
+        with paddle.no_grad():
+            stock(self, whole_gradient(value))
+    else:
+        stock(self, value)
+
+
+def _replace_gradient(leaf: paddle.Tensor, own: Layout, value: paddle.Tensor) -> None:
+    """The gradient keeps the value's layout, unless a rank would then hold more than its shard of the leaf."""
+    old = leaf.grad
+    if old is not None and value.dtype != old.dtype:
+        raise ArgumentTypeError(
+            f"grad: the value is {value.dtype}, but the gradient is {old.dtype}. Cast it first."
+        )
+    given = tensors.spec_or_none(value)
+    layout = given.layout if given and own.includes(given.layout.reduced) else own
+    copy = sharded_value(value, layout.mesh, layout.placements)
+    if tensors.is_dist(old):
+        native.load().adopt(old, copy)
+        views.expire_views_of(old)
+    else:
+        leaf._copy_gradient_from(copy)
 
 
 def _use_gpudnn(stock: Any, self: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
@@ -111,12 +130,15 @@ def set_value(tensor: paddle.Tensor, value: Any) -> None:
     assigning.set_value(tensor, value)
 
 
-def _native_handle(tensor: paddle.Tensor) -> Any:
-    return native.load().DistTensorHandle(tensor, tensors)
-
-
 def _set_value(stock: Any, self: paddle.Tensor, value: Any) -> None:
-    if not supported_spec(self) or (tensors.is_dist(value) and not supported_spec(value)):
+    if (
+        supported_spec(value)
+        and tensors.is_dense(self)
+        and (value.shape, value.dtype) == (self.shape, self.dtype)
+    ):
+        with paddle.no_grad():
+            paddle.assign(value, self)
+    elif not supported_spec(self) or (tensors.is_dist(value) and not supported_spec(value)):
         stock(self, value)
     elif value is not self:
         set_value(self, value)
@@ -145,14 +167,14 @@ class _Handle:
 
     def _is_initialized(self) -> bool:
         """paddle.save asks this of every handle, and Paddle's has no answer."""
-        return memory.has_data(self._tensor)
+        return tensors.has_values(self._tensor)
 
     def _alias(self, method: str, source: Any) -> None:
         if type(source) is core.DistTensor:  # one of Paddle's, which does not tell whose it is
             self.__getattr__(method)(source)
         else:
-            source = _native_handle(source._tensor) if type(source) is _Handle else source
-            getattr(_native_handle(self._tensor), method)(source)
+            source = assigning.handle_of(source._tensor) if type(source) is _Handle else source
+            getattr(assigning.handle_of(self._tensor), method)(source)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -170,7 +192,7 @@ def _deepcopy(stock: Any, self: paddle.Tensor, memo: dict[int, Any]) -> paddle.T
     spec = supported_spec(self)
     if spec is None:
         return stock(self, memo)
-    is_filled = memory.has_data(self) and spec.box is not None
+    is_filled = tensors.has_values(self) and spec.box is not None
     value = (
         spec.wrap(memory.copy_of(spec.unwrap(self))) if is_filled else spec.unallocated(memory.dtype_of(self))
     )

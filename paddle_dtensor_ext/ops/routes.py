@@ -10,7 +10,7 @@ from ..comm.trace import Cause
 from ..eager.accumulation import accumulate_in_one_layout
 from ..layout import Box, Layout
 from ..layout.rules import Plan
-from ..runtime import native, world
+from ..runtime import native, tensors, world
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -31,6 +31,8 @@ class Stock(Route):
         self.op = op
 
     def __call__(self, operands: list[paddle.Tensor], args: Arguments, kwargs: Keywords) -> Any:
+        for operand in operands:
+            tensors.restore(operand)
         result = native.load().call_stock(self.op, args, kwargs)
         for operand in operands:
             accumulate_in_one_layout(operand)

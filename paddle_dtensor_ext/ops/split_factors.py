@@ -11,7 +11,7 @@ from paddle.distributed.auto_parallel import api
 
 from ..eager import assigning, resharding
 from ..eager.sharding import sharded_value
-from ..runtime import convert, hooks, memory, tensors, version
+from ..runtime import convert, hooks, tensors, version
 from ..runtime.patcher import Patcher
 from ..runtime.rebinding import wrap_everywhere
 
@@ -59,7 +59,7 @@ def _without_factors(item: Any, copies: _Copies) -> Any:
         item.update(found)
         return item
     spec = tensors.supported_spec(item)
-    if spec is None or spec.layout.dealing is None or spec.box is None or not memory.has_data(item):
+    if spec is None or spec.layout.dealing is None or spec.box is None or not tensors.has_values(item):
         return item
     if id(item) not in copies:
         plain = spec.layout.without_factor

@@ -8,7 +8,7 @@ from paddle.base import core
 
 from ..comm import trace
 from ..comm.trace import Cause
-from ..comm.transfer import transfer
+from ..comm.transfer import redistribute, transfer
 from ..eager import views
 from ..eager.gradients import needs_gradient
 from ..errors import ArgumentError, UnsupportedError
@@ -134,24 +134,30 @@ class ViewLink(NamedTuple):
     view: Crossing
     cause: Cause
 
-    @property
-    def moves(self) -> bool:
-        return self.base.communicates or self.view.moves
+    def moves(self, base: paddle.Tensor) -> bool:
+        return self.base.communicates or self.view.moves or not _has_layout_of(base, self.base)
 
     def read(self, base: paddle.Tensor, view: paddle.Tensor) -> None:
-        if tensors.layout_of(base).matches(self.base.outer):
-            _store(
-                view,
-                self.view.labelled(self.replay(self.base.piece_of(base, self.cause)), self.cause),
-                self.cause,
-            )
+        piece = self.replay(self._piece_of(base, self.base))
+        _store(view, self.view.labelled(piece, self.cause), self.cause)
 
     def write(self, base: paddle.Tensor, view: paddle.Tensor) -> None:
-        piece = self.base.piece_of(base, self.cause)
-        window, values = self.replay(piece), self.view.piece_of(view, self.cause)
+        piece = self._piece_of(base, self.base)
+        window, values = self.replay(piece), self._piece_of(view, self.view)
         if not memory.shares_memory(window, values):
             memory.copy_into(window, values)
             memory.mark_written(base)
-        if self.base.moves:
+        if self.base.moves or not _has_layout_of(base, self.base):
             layout = self.base.port.layout
             _store(base, tensors.wrap(self.base.deliver(piece, layout, layout), layout), self.cause)
+
+    def _piece_of(self, tensor: paddle.Tensor, crossing: Crossing) -> paddle.Tensor:
+        if not _has_layout_of(tensor, crossing):
+            with trace.because(self.cause):
+                tensor = redistribute(tensor, tensors.layout_of(tensor), crossing.outer, crossing.dtype)
+        return crossing.piece_of(tensor, self.cause)
+
+
+def _has_layout_of(tensor: paddle.Tensor, crossing: Crossing) -> bool:
+    """A gradient changes its layout in place, as when it is reduced."""
+    return tensors.layout_of(tensor).matches(crossing.outer)

@@ -31,8 +31,8 @@ def is_lazy(tensor: paddle.Tensor) -> bool:
     """Whether it still waits for its values. On a rank that holds none of them, only its initializer tells."""
     spec = tensors.spec_or_none(tensor)
     if spec is None or (spec.box is not None and spec.box.size):
-        return not memory.has_data(tensor)
-    return init_function_of(tensor) is not None or (spec.box is not None and not memory.has_data(tensor))
+        return not tensors.has_values(tensor)
+    return init_function_of(tensor) is not None or (spec.box is not None and not tensors.has_values(tensor))
 
 
 def agree_on(parameters: Iterable[tuple[paddle.Tensor, Iterable[Mesh]]], purpose: str) -> None:

@@ -222,11 +222,21 @@ def already_initialized(*_: Any) -> None:
     """Stands in for a cancelled initializer, since Paddle's `initialize()` refuses None."""
 
 
+def has_values(tensor: paddle.Tensor) -> bool:
+    """Whether it has data, or is a view whose base has changed, which `restore` reads again."""
+    return memory.has_data(tensor) or bool((view := native.load().as_view(tensor)) and view.is_stale)
+
+
+def restore(tensor: Any) -> None:
+    """All ranks of its mesh call this."""
+    for restorer in restorers if is_dist(tensor) and not memory.has_data(tensor) else ():
+        restorer(tensor)
+
+
 def check_has_data(tensor: paddle.Tensor, function: str = "") -> None:
     """Refuse a tensor that should have data on this rank and has none."""
     spec = spec_or_none(tensor)
-    for restore in restorers if spec and not memory.has_data(tensor) else ():
-        restore(tensor)
+    restore(tensor)
     if not memory.has_data(tensor) and (spec is None or spec.box is not None):
         raise ArgumentError(
             f"{function + ': ' if function else ''}the tensor {tensor.name!r} has no data. If it was made under "

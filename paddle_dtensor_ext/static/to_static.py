@@ -223,7 +223,7 @@ def set_state_dict(model: Any, state_dict: Any) -> None:
 
 
 def _is_here(value: Any) -> bool:
-    return not tensors.is_dist(value) or memory.has_data(value)
+    return not tensors.is_dist(value) or tensors.has_values(value)
 
 
 def _require_like(key: str, target: paddle.Tensor, value: Any) -> None:

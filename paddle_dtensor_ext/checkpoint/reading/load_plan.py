@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ... import dtypes
+from ...eager import views
 from ...errors import CheckpointError
 from ...fill import shards
 from ...layout import Box, Shape
@@ -119,6 +120,7 @@ class LoadPlan:
 
     def finish(self) -> None:
         """What follows once every rank has read its tensors. Setters and master weights may communicate."""
+        views.follow_writes(read.target for read in self._reads if read.spec and read.spec.box is not None)
         for assign, value in self._assignments:
             assign(value)
         for finish in self._entries.after_load:

@@ -29,8 +29,10 @@ void Adopt(py::handle target, py::handle source) {
 
 class Handle {
  public:
-  Handle(py::object tensor, py::object checks)
-      : tensor_(std::move(tensor)), checks_(std::move(checks)) {
+  Handle(py::object tensor, py::object checks, py::object leave_memory)
+      : tensor_(std::move(tensor)),
+        checks_(std::move(checks)),
+        leave_memory_(std::move(leave_memory)) {
     Dist(tensor_);
   }
 
@@ -44,16 +46,23 @@ class Handle {
   void Set(py::handle other) {
     const py::object source = SourceOf("set", other);
     checks_.attr("check_same_layout")(tensor_, source);
+    LeaveMemoryFor(source);
     if (Alias(tensor_, Dist(source).value())) TensorOrNull(tensor_)->bump_inplace_version();
     checks_.attr("cancel_initializer")(tensor_);
   }
 
   void ShareDataWith(py::handle other) {
-    Adopt(tensor_, SourceOf("_share_data_with", other));
+    const py::object source = SourceOf("_share_data_with", other);
+    LeaveMemoryFor(source);
+    Adopt(tensor_, source);
     checks_.attr("cancel_initializer")(tensor_);
   }
 
  private:
+  void LeaveMemoryFor(py::handle source) const {
+    if (&Dist(source) != &Dist(tensor_)) leave_memory_(tensor_);
+  }
+
   py::object SourceOf(const std::string& method, py::handle other) const {
     if (!py::isinstance<Handle>(other)) {
       Raise("ArgumentTypeError", method + ": the source is a " + Py_TYPE(other.ptr())->tp_name +
@@ -69,13 +78,15 @@ class Handle {
   py::object tensor_;
   // runtime/tensors.py, so that layouts are compared and put into words in one place.
   py::object checks_;
+  // See eager/views.py.
+  py::object leave_memory_;
 };
 
 }  // namespace
 
 void BindHandle(py::module_& module) {
   py::class_<Handle>(module, "DistTensorHandle", py::module_local())
-      .def(py::init<py::object, py::object>())
+      .def(py::init<py::object, py::object, py::object>())
       .def_property_readonly("tensor", &Handle::tensor)
       .def("numel", &Handle::Numel, "The number of elements that this rank holds.")
       .def("set", &Handle::Set, py::arg("source"),

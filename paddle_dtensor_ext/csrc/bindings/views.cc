@@ -79,6 +79,15 @@ bool IsLinked(py::handle tensor) { return link_counts.count(TensorOf(tensor).imp
 
 void BindViews(py::module_& module) {
   module.def("is_linked", &IsLinked);
+  // Those of the values that are linked, each with the count of writes to its shard.
+  module.def("linked_versions", [](const py::sequence& values) {
+    py::list found;
+    for (const py::object value : values) {
+      if (!DistOrNull(value) || !IsLinked(value)) continue;
+      found.append(py::make_tuple(value, Local(value).InplaceVersionCounter().CurrentVersion()));
+    }
+    return found;
+  });
   py::class_<View, std::shared_ptr<View>>(module, "View", py::module_local())
       .def_readonly("link", &View::link)
       .def_readwrite("is_stale", &View::is_stale)
@@ -107,6 +116,7 @@ void BindViews(py::module_& module) {
     return ViewsWhere([=](const View& view) { return view.base.impl().get() == identity; });
   });
   module.def("as_view", [](py::handle tensor) {
+    if (!IsLinked(tensor)) return std::shared_ptr<View>();
     const phi::TensorBase* identity = TensorOf(tensor).impl().get();
     const auto found = ViewsWhere([=](const View& view) { return view.identity == identity; });
     return found.empty() ? nullptr : found.back();

@@ -55,7 +55,7 @@ def _rearrange(op: Any, x: paddle.Tensor, *args: Any) -> paddle.Tensor:
     module, was_linked = native.load(), views.is_linked(x)
     result = getattr(_C_ops, op.__name__.removesuffix("_"))(x, *args)
     if was_linked:
-        views.hand_over(x, tensors.wrap(tensors.local_of(x), tensors.layout_of(x)))
+        views.leave_memory(x)
         views.hand_over(result, x)
     else:
         views.forget(x)

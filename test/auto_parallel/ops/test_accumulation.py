@@ -112,3 +112,37 @@ def test_a_gradient_can_be_replaced_by_one_in_any_layout(new, placement):
         sharded(VALUES[:2].T, mesh_of(), *read_placements(placement), grad=True),
     )
     assert_allclose(trained(x, w), trained(dense(VALUES), dense(VALUES[:2].T, grad=True)), 1e-4, 1e-5)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("new", ["S0", "S1", "R", "P", None])
+@pytest.mark.parametrize("before", ["", "w.sum().backward()", "w.sum().backward(); w.clear_gradient(False)"])
+@pytest.mark.on_ranks(3)
+def test_an_assigned_gradient_is_no_larger_than_its_leafs_shard(before, new):
+    w = sharded(VALUES, mesh_of(), S(0), grad=True)
+    exec(before, {"w": w})
+    value = w.grad = sharded(-VALUES, mesh_of(), *read_placements(new)) if new else dense(-VALUES)
+    assert w.grad.placements == [S(0)]
+    (w * 3).sum().backward()
+    assert_allclose(whole(w.grad), 3 - VALUES, 1e-5)
+    assert_allclose(value.numpy(), -VALUES, 1e-5)
+
+
+@pytest.mark.core
+@pytest.mark.on_ranks(2)
+def test_a_gradient_that_is_set_to_none_is_skipped_by_the_optimizer():
+    used, unused = (sharded(VALUES, mesh_of(), S(0), grad=True) for _ in range(2))
+    (used * unused).sum().backward()
+    used.grad = unused.grad = None
+    assert unused.grad is None
+    used.sum().backward()
+    paddle.optimizer.SGD(1.0, [used, unused]).step()
+    assert (whole(used).tolist(), whole(unused).tolist()) == ((VALUES - 1).tolist(), VALUES.tolist())
+
+
+@pytest.mark.on_ranks(2)
+def test_a_dense_leaf_takes_a_distributed_gradient_whole():
+    w = dense(VALUES, grad=True)
+    w.sum().backward()
+    w.grad = sharded(-VALUES, mesh_of(), S(0))
+    assert (w.grad.is_dist(), w.grad.tolist()) == (False, (-VALUES).tolist())

@@ -7,7 +7,7 @@ import paddle
 import pytest
 from cases import naming
 from operator_calls import CALLS
-from support import mesh_of
+from support import dense, mesh_of
 
 from paddle_dtensor_ext.runtime import version, world
 
@@ -68,12 +68,16 @@ def test_a_rank_outside_the_mesh_goes_through_the_calls_and_learns_their_shapes(
     mesh = mesh_of(ranks=[0, 2])
     for call in CALLS if world.rank() == 1 else ():
         runs, has_backward = conformance.dense_abilities(call)
-        if runs and not NEED_VALUES.search(call):
-            arrays = {name: conformance.OPERANDS[name] for name in conformance.operands_of(call)}
+        arrays = {name: conformance.OPERANDS[name] for name in conformance.operands_of(call)}
+        choices = [None, *arrays] if len(arrays) > 1 else [None]
+        for left_dense in choices if runs and not NEED_VALUES.search(call) else ():
             operands = {
-                name: conformance.distribute(a, mesh, "S0" if a.ndim else "R") for name, a in arrays.items()
+                name: dense(a)
+                if name == left_dense
+                else conformance.distribute(a, mesh, "S0" if a.ndim else "R")
+                for name, a in arrays.items()
             }
-            with naming(call):
+            with naming(f"{call}, with {left_dense} dense"):
                 found, _ = conformance.run(call, operands, has_backward)
                 for ours, expected in zip(found, conformance.run_dense(call, False)[0], strict=False):
                     assert not isinstance(expected, paddle.Tensor) or ours.shape == expected.shape
