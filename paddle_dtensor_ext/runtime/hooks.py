@@ -165,7 +165,7 @@ TO_STATIC = Hook(
     "ProcessGroup.instantiate get_world_process_group ProgramHelper.init_pir DistModel.__init__ "
     "DistModel.train DistModel.eval DistModel.predict DistModel.__call__ DistModel.set_state_dict "
     "DistModel._build_distributed_state_dict Engine._parallel_pir Value._is_initialized "
-    "_complete_op_dist_attr cf_yield",
+    "_complete_op_dist_attr cf_yield remove_unuseful_comm_op_pass",
     "dist.to_static fails on CPU ranks, on uneven shards, and on state in another layout.",
 )
 

@@ -44,6 +44,7 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(paddle.static.nn.control_flow, "cf_yield", control_flow.yield_alike)
     patcher.wrap(engine.Engine, "_parallel_pir", _run_passes)
     patcher.wrap(engine, "apply_partition_pass", _partition)
+    patcher.wrap(engine, "remove_unuseful_comm_op_pass", passes.with_erasable_ops)
     patcher.wrap(pir_pass.RemovePasses, "remove_other_rank_op_pass", _remove_other_ranks_ops)
     patcher.wrap(process_group.ProcessGroup, "instantiate", _instantiate)
     patcher.wrap(helper, "get_world_process_group", _world_group)

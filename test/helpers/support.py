@@ -86,3 +86,9 @@ def peak_memory():
     peak, before = SimpleNamespace(bytes=None), resident_bytes()
     yield peak
     peak.bytes = resident_bytes("VmHWM") - before
+
+
+def poison_memory():
+    """From now on malloc fills new and freed blocks with garbage, so that reading either fails every time."""
+    m_perturb = -6
+    assert ctypes.CDLL(None).mallopt(m_perturb, 1)

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import paddle
@@ -196,3 +197,21 @@ def _match_lists_to_items(ops: Sequence[Operation]) -> None:
             op.result(0).set_type(pir.create_vec_type([item.type() for item in op.operands_source()]))
         elif op.name() == "builtin.split" and all(item.initialized() for item in op.results()):
             op.operand_source(0).set_type(pir.create_vec_type([item.type() for item in op.results()]))
+
+
+def with_erasable_ops(stock: Any, program: Any) -> None:
+    """For a pass that asks an op its name after erasing it, and so reads freed memory."""
+    block = SimpleNamespace(ops=list(map(_Erasable, program.global_block().ops)))
+    stock(SimpleNamespace(global_block=lambda: block))
+
+
+class _Erasable:
+    def __init__(self, op: Any) -> None:
+        self._op = op
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._op, name)
+
+    def erase(self) -> None:
+        self._op.erase()
+        self._op = SimpleNamespace(name=lambda: "")

@@ -6,6 +6,7 @@ import pytest
 import static_conformance
 from operator_calls import CALLS, EVEN
 from programs import needs_pir
+from support import poison_memory
 
 from paddle_dtensor_ext.runtime import version
 
@@ -40,6 +41,7 @@ def part():
 @pytest.mark.usefixtures("part")
 @pytest.mark.on_ranks(4, timeout=600)
 def test_a_call_in_a_training_step_equals_dense(call, sample):
+    poison_memory()
     expected = static_conformance.run_dense(call)
     assert expected or NOT_FOR_PROGRAMS.search(call) or version.NUMBERS < (3, 3)
     if expected:
