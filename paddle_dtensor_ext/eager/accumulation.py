@@ -96,6 +96,7 @@ def _to_one_layout(reference: Any, gradient: paddle.Tensor) -> paddle.Tensor | N
         layout = source.replacing(list(layout.partials), Partial())
         if _holds_values(earlier):
             native.load().adopt(earlier, redistribute(earlier, spec.layout, layout, memory.dtype_of(earlier)))
+            views.expire_views_of(earlier)
         else:
             layout = spec.layout
     return redistribute(gradient, source, layout, dtype)

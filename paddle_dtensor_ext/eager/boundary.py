@@ -143,7 +143,9 @@ class _ToLocal(Node):
         if spec.box is None:
             return spec.of_gradient.unallocated(ctx.meta.dtype)
         if tensors.is_dist(gradient):  # as a user's PyLayer may return
-            gradient = whole_gradient(gradient)
+            is_global = tensors.layout_of(gradient).shape == layout.shape
+            placements = layout.reduced.placements if is_global else ()
+            gradient = to_local(reshard(gradient, layout.mesh, placements))
         accumulate_in_one_layout(ctx.input())
         arrived, gradient = gradient, ctx.meta.or_zeros(gradient)
         if layout.partials or ctx.rule.reductions:

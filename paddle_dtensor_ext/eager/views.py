@@ -4,12 +4,14 @@ A shard is contiguous, and may come from other ranks, so a slice or a transpose 
 view in csrc/bindings/views.cc, with its base and a `link` that can read it from that, or write it back.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import paddle
 
-from ..runtime import memory, native, tensors
+from ..errors import ArgumentError
+from ..runtime import devices, memory, native, tensors
+from ..runtime.autograd import without_data
 
 
 def forget(tensor: paddle.Tensor) -> None:
@@ -74,38 +76,57 @@ def follow_write(tensor: paddle.Tensor) -> None:
 
 def follow_changes(versions: Iterable[tuple[paddle.Tensor, int]]) -> None:
     """After code that was given the pieces of these tensors. `versions` is `linked_versions` from before it."""
-    version_of = native.load().version_of
-    follow_writes([tensor for tensor, version in versions if version_of(tensor) != version])
+    module = native.load()
+    written = [tensor for tensor, version in versions if module.version_of(tensor) != version]
+    identities = set(map(module.identity, written))
+    for view in written:
+        if any(
+            module.identity(x) in identities and not memory.shares_memory(x, view) for x in _bases_of(view)
+        ):
+            raise ArgumentError(
+                "the function wrote to two arguments, of which one is a view of the other, but their pieces share no "
+                "memory. Pass the base alone, and take the view inside."
+            )
+    follow_writes(written)
 
 
 def follow_writes(written: Iterable[paddle.Tensor]) -> None:
-    """For tensors that were all written first. Two may be views of one base, and must not undo each other."""
+    """For tensors that were all written first, in an order that the ranks agree on."""
     module = native.load()
-    linked = list(filter(module.is_linked, written))
-    # The views come last, each with a copy of what was written to it.
-    copies = [(x, memory.copy_of(tensors.local_of(x))) for x in linked if module.as_view(x)]
-    for base in (x for x in linked if not module.as_view(x)):
-        follow_write(base)
-    for view, values in copies:
-        memory.copy_into(tensors.local_of(view), values)
-        follow_write(view)
+    families: dict[int, list[paddle.Tensor]] = {}
+    for tensor in {module.identity(x): x for x in written if module.is_linked(x)}.values():
+        families.setdefault(module.identity([tensor, *_bases_of(tensor)][-1]), []).append(tensor)
+    for first, *others in families.values():
+        # Following one refreshes the others, which would undo what was written to them.
+        copies = [memory.copy_of(tensors.local_of(other)) for other in others]
+        follow_write(first)
+        for other, values in zip(others, copies, strict=True):
+            memory.copy_into(tensors.local_of(other), values)
+            follow_write(other)
+
+
+def _bases_of(tensor: paddle.Tensor) -> Iterator[paddle.Tensor]:
+    while (entry := native.load().as_view(tensor)) is not None:
+        yield (tensor := entry.base)
 
 
 def expire_views_of(base: paddle.Tensor) -> None:
-    """For a write that passes no operator, as a gradient's do. Each view is read again at its next use."""
+    """Before or after a write that passes no operator, as a gradient's do. A copy is read again at its next use."""
     if is_linked(base):
         _refresh_views_of(base, None, is_lazy=True)
 
 
 def _refresh_views_of(base: paddle.Tensor, skipped: Any, *, is_lazy: bool = False) -> None:
     """This must not communicate, since a view may be alive on one rank and collected on another."""
-    module = native.load()
-    for entry in module.views_over(base):
+    for entry in native.load().views_over(base):
         if entry is skipped or (view := entry.tensor()) is None:
             continue
-        if is_lazy or entry.link.moves(base) or entry.is_stale or not memory.has_data(base):
-            entry.is_stale = True
-            module.set_local(view, tensors.spec_of(view).unallocated(memory.dtype_of(view)))
-        else:
+        is_local = not (entry.link.moves(base) or entry.is_stale) and memory.has_data(base)
+        if is_local and not is_lazy:
             entry.link.read(base, view)
-        _refresh_views_of(view, None)
+        elif not (is_local and memory.shares_memory(view, base)):
+            entry.is_stale = True
+            # Of one element, since an empty shard counts as having its data as long as it has a device.
+            stand_in = memory.allocate((1,), memory.dtype_of(view), devices.device_of(view))
+            native.load().set_local(view, without_data(stand_in))
+        _refresh_views_of(view, None, is_lazy=is_lazy)

@@ -13,7 +13,7 @@ from ..eager.gradients import is_differentiable, needs_gradient
 from ..eager.resharding import reshard
 from ..fill import draws
 from ..layout import Mesh
-from ..runtime import convert, memory, native, tensors
+from ..runtime import backward_errors, convert, memory, native, tensors
 from ..runtime.tensors import ShardSpec
 from . import closed_over, first_calls, graph, scope, trees
 from .cached_calls import CachedCall, can_cache
@@ -155,8 +155,17 @@ def _local_arguments(
         # Paddle's backward of a matmul crashes on an empty operand that needs no gradient.
         for piece, spec in zip(pieces, specs, strict=True):
             if spec is not None and spec.is_empty and is_differentiable(piece):
-                running.has_empty_inputs, piece.stop_gradient = True, False
+                running.has_empty_inputs = True
+                _unfreeze(piece)
     return pieces, tracked_inputs, determinants
+
+
+def _unfreeze(piece: paddle.Tensor) -> None:
+    """It is no leaf, since the function may change it in place, as it does on the other ranks."""
+    if piece.stop_gradient:
+        native.load().record_call(
+            [graph.new_leaf_token()], [piece], lambda *_: (), backward_errors.keep, None
+        )
 
 
 def _track(

@@ -11,7 +11,7 @@ from ..eager.gradients import needs_gradient
 from ..errors import ArgumentTypeError, DTensorError, GradientError
 from ..fill import draws
 from ..layout import Mesh
-from ..runtime import tensors
+from ..runtime import memory, tensors
 
 
 class Scope:
@@ -91,6 +91,12 @@ def run_dense(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
 def has_pieces() -> bool:
     """Whether a mapped function is running on pieces."""
     return (running := current.get()) is not None and running.mesh is not None
+
+
+def count_write(tensor: Any) -> None:
+    """For a write that Paddle does not count. A piece's count tells whether its DistTensor's views must follow."""
+    if has_pieces() and tensors.is_dense(tensor):
+        memory.mark_written(tensor)
 
 
 def refuse_closed_over(tensor: Any) -> None:

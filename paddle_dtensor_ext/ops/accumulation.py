@@ -10,7 +10,7 @@ import paddle
 from paddle.autograd import PyLayer
 
 from ..eager.accumulation import accumulate_in_one_layout, accumulate_last
-from ..eager.boundary import whole_gradient
+from ..eager.boundary import to_local, whole_gradient
 from ..runtime import backward_errors, hooks, tensors
 from ..runtime.autograd import APPLY
 from ..runtime.patcher import Patcher
@@ -39,4 +39,6 @@ def _register_hook(stock: Any, self: paddle.Tensor, hook: Any) -> int:
 def _run_hook(hook: Any, gradient: paddle.Tensor | None) -> Any:
     """A dense gradient stays dense, since the nodes that it goes on to do not pass the gate."""
     result = hook(gradient)
-    return whole_gradient(result) if tensors.is_dist(result) and tensors.is_dense(gradient) else result
+    if tensors.is_dist(result) and gradient is not None and tensors.is_dense(gradient):
+        return whole_gradient(result) if result.shape == gradient.shape else to_local(result)
+    return result

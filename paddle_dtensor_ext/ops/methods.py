@@ -17,8 +17,9 @@ from ..eager.sharding import sharded_value
 from ..errors import ArgumentTypeError
 from ..fill import lazy_parameters
 from ..layout import Layout
+from ..mapping import scope
 from ..params import lazy, parameters, stale_optimizers
-from ..runtime import hooks, memory, native, tensors
+from ..runtime import devices, hooks, memory, native, tensors
 from ..runtime.modes import eager_entry_point
 from ..runtime.patcher import Patcher
 from ..runtime.tensors import supported_spec
@@ -35,6 +36,10 @@ def _apply(patcher: Patcher) -> None:
     patcher.wrap(EagerParamBase, "__deepcopy__", _deepcopy)
     patcher.wrap(paddle.Tensor, "_is_initialized", _is_initialized)
     patcher.wrap(paddle.Tensor, "clear_gradient", _clear_gradient)
+    patcher.wrap(paddle.Tensor, "_zero_grads", _zero_grads)
+    patcher.wrap(paddle.Tensor, "_local_value", _restored)
+    for name in ("copy_", "set_value"):
+        patcher.wrap(paddle.Tensor, name, _counted)
     patcher.wrap(to_string, "dist_tensor_to_string", _to_string)
     for name, setter in (("data", _set_data), ("grad", _set_grad)):
         own = vars(paddle.Tensor)[name]
@@ -102,14 +107,32 @@ def _replace_gradient(leaf: paddle.Tensor, own: Layout, value: paddle.Tensor) ->
         raise ArgumentTypeError(
             f"grad: the value is {value.dtype}, but the gradient is {old.dtype}. Cast it first."
         )
-    given = tensors.spec_or_none(value)
-    layout = given.layout if given and own.includes(given.layout.reduced) else own
-    copy = sharded_value(value, layout.mesh, layout.placements)
-    if tensors.is_dist(old):
-        native.load().adopt(old, copy)
-        views.expire_views_of(old)
-    else:
-        leaf._copy_gradient_from(copy)
+    if given := tensors.spec_or_none(value):
+        value = given.wrap(given.unwrap(value))  # it may be the old gradient, which gets other memory below
+    spec = given if given and own.includes(given.layout.reduced) else tensors.spec_for(own)
+    dtype, device = memory.dtype_of(value), devices.device_of(leaf)
+    if not tensors.is_dist(old):
+        leaf._copy_gradient_from(spec.allocate(memory.dtype_of(leaf), device))
+    if tensors.layout_of(leaf.grad) != spec.layout or memory.dtype_of(leaf.grad) != dtype:
+        native.load().adopt(leaf.grad, spec.allocate(dtype, device))
+    assigning.set_value(leaf.grad, value)
+
+
+def _zero_grads(stock: Any, self: paddle.Tensor) -> None:
+    stock(self)
+    if tensors.is_dist(self.grad):
+        views.expire_views_of(self.grad)
+
+
+def _restored(stock: Any, self: paddle.Tensor) -> Any:
+    tensors.restore(self)
+    return stock(self)
+
+
+def _counted(stock: Any, self: paddle.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = stock(self, *args, **kwargs)
+    scope.count_write(self)
+    return result
 
 
 def _use_gpudnn(stock: Any, self: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:

@@ -24,6 +24,8 @@ def needs_filler(name: str, plan: Plan | None, operands: Sequence[Operand]) -> b
         return plan is None or len(operands) > 1
     if name == "rms_norm":
         return version.NUMBERS < (3, 3)  # where it is the name of fused_rms_norm_quant
+    if name in TAKE_NO_DENSE:
+        return any(x.dtype == bool and x.ndim > 1 for x in operands[1:])
     if name == "flatten":
         return operands[0].ndim == 0
     return name in _NEED_DATA or (name in _PRODUCTS and any(x.ndim == 1 for x in operands))

@@ -71,6 +71,8 @@ def _seed_for(output: paddle.Tensor, seed: paddle.Tensor | None) -> paddle.Tenso
         if spec is None or spec.box is not None:
             return paddle.ones_like(output)
         return spec.of_gradient.unallocated(memory.dtype_of(output))
+    if seed.shape != output.shape and {*seed.shape, *output.shape} == {1}:
+        seed = seed.reshape(output.shape)
     if seed.shape != output.shape and min([0, *seed.shape, *output.shape]) == 0:
         raise ArgumentError(
             f"a gradient of shape {list(seed.shape)} was passed for an output of shape {list(output.shape)}. "

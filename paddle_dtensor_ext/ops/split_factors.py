@@ -29,6 +29,7 @@ def _apply(patcher: Patcher) -> None:
 
 def _reshard(stock: Callable[..., Any], dist_tensor: Any, mesh: Any, placements: Any) -> Any:
     if paddle.in_dynamic_mode() and (spec := tensors.supported_spec(dist_tensor)):
+        tensors.restore(dist_tensor)
         shards = (each for each in placements if isinstance(each, core.Shard))
         if spec.layout.dealing or any(shard.get_split_factor() > 1 for shard in shards):
             grid = convert.as_mesh(mesh)

@@ -86,7 +86,7 @@ GATE = Hook(
 TENSOR_METHODS = Hook(
     When.FIRST_USE,
     "Tensor.set_value Tensor.get_tensor __deepcopy__ strides get_strides stride _use_gpudnn "
-    "_is_initialized clear_gradient data grad dist_tensor_to_string",
+    "_is_initialized clear_gradient _zero_grads _local_value copy_ data grad dist_tensor_to_string",
     "On a DistTensor these lose its layout, fail without data, or gather without their peers.",
 )
 CONVOLUTION = Hook(When.FIRST_USE, "RingConv2d.apply", "nn.Conv2D calls it for a split width, past the gate.")

@@ -15,7 +15,7 @@ from ...layout import Box, Shape
 from ...layout.parts import held_order
 from ...layout.runs import Runs
 from ...params import masters, optimizers
-from ...runtime import memory, tensors, world
+from ...runtime import memory, native, tensors, world
 from ...storage import StoredTensor, can_cast, near_keys
 from ...storage.files import DataFile
 from ...storage.key_patterns import Ignored
@@ -120,7 +120,7 @@ class LoadPlan:
 
     def finish(self) -> None:
         """What follows once every rank has read its tensors. Setters and master weights may communicate."""
-        views.follow_writes(read.target for read in self._reads if read.spec and read.spec.box is not None)
+        self._follow_views()
         for assign, value in self._assignments:
             assign(value)
         for finish in self._entries.after_load:
@@ -130,6 +130,13 @@ class LoadPlan:
         for target in (read.target for read in self._reads if read.dtype in narrow):
             if tensors.is_parameter(target) and loaded.isdisjoint(map(id, optimizers.masters_of(target))):
                 masters.sync(target)
+
+    def _follow_views(self) -> None:
+        """By key, since this may communicate and each rank's dict has an order of its own."""
+        held = (read.target for read in self._reads if read.spec and read.spec.box is not None)
+        if linked := set(map(id, filter(native.load().is_linked, held))):
+            targets = self._entries.tensors
+            views.follow_writes(targets[key] for key in sorted(targets) if id(targets[key]) in linked)
 
     @functools.cached_property
     def _own_keys(self) -> set[str]:

@@ -18,6 +18,7 @@ from ...errors import ArgumentError
 from ...fill import draws, formulas, kernels, lazy_parameters, shards
 from ...fill.formulas import Formula
 from ...layout.rules.pointwise import aligned
+from ...mapping import scope
 from ...runtime import devices, hooks, memory, tensors, version
 from ...runtime.autograd import Node
 from ...runtime.patcher import Patcher
@@ -181,7 +182,9 @@ def _with_dense_noise(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 def _initialize(stock: Callable[..., Any], self: Initializer, param: Any, block: Any = None) -> Any:
     spec = tensors.supported_spec(param)
     if spec is None or spec.is_placeholder or lazy_init_helper().state:
-        return stock(self, param, block)
+        result = stock(self, param, block)
+        scope.count_write(param)
+        return result
     has_forward = type(self).forward is not Initializer.forward
     run = functools.partial(self.forward) if has_forward else lambda whole, block: stock(self, whole, block)
     initial = lazy_parameters.initial_of(param, run)

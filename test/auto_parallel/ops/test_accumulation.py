@@ -146,3 +146,12 @@ def test_a_dense_leaf_takes_a_distributed_gradient_whole():
     w.sum().backward()
     w.grad = sharded(-VALUES, mesh_of(), S(0))
     assert (w.grad.is_dist(), w.grad.tolist()) == (False, (-VALUES).tolist())
+
+
+@pytest.mark.on_ranks(2)
+def test_a_first_gradient_may_be_wider_than_its_leaf_but_no_later_one():
+    w = sharded(VALUES, mesh_of(), S(0), dtype="float16", grad=True)
+    w.grad = sharded(VALUES, mesh_of(), S(1))
+    assert whole(w.grad).tolist() == VALUES.tolist()
+    with pytest.raises(dtx.DTensorError, match="float64, but the gradient is paddle.float32"):
+        w.grad = dense(VALUES, "float64")

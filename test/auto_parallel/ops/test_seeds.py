@@ -124,3 +124,19 @@ def test_a_seed_of_another_shape_is_refused():
     x = made(VALUES, "S0", True)
     with pytest.raises(dtx.DTensorError, match=r"shape \[1, 3\] was passed for an output of shape \[3, 3\]"):
         paddle.grad(x * x, x, made(WEIGHTS[:1], "S1"))
+
+
+@pytest.mark.on_ranks(2)
+def test_a_seed_of_one_element_serves_a_scalar():
+    x = made(VALUES, "S0", True)
+    assert_allclose(paddle.grad(x.sum(), x, dense([3.0], "float32"))[0].numpy(), 3)
+
+
+@pytest.mark.on_ranks(2)
+def test_the_gradient_of_a_piece_may_be_given_as_that_of_its_tensor():
+    x = made(VALUES, "S0", True)
+    hooked = dtx.dtensor_to_local(x)
+    hooked.register_hook(lambda _: made(WEIGHTS, "S0"))
+    hooked.sum().backward()
+    Returning.apply(dtx.dtensor_to_local(x), lambda: made(WEIGHTS, "S1")).sum().backward()
+    assert_allclose(x.grad.numpy(), 2 * WEIGHTS)

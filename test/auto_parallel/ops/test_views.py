@@ -7,7 +7,7 @@ import paddle
 import pytest
 from conformance import flat, value_of
 from numpy.testing import assert_allclose
-from support import S, dense, mesh_of, read_placements, sharded, whole
+from support import MIB, S, dense, mesh_of, peak_memory, read_placements, sharded, whole
 
 import paddle_dtensor_ext as dtx
 from paddle_dtensor_ext.testing import run_ranks
@@ -28,7 +28,13 @@ PROGRAMS = [
     "v = x[4]; double(x); y = v * 1; double(x); y = y, v",
     "v = x[1:]; double(v); double(v); y = x",
     "left, right = x[:, :2], x[:, 2:]; double(left, right); double(left, right); y = x",
+    "v = x[1:]; mapped(lambda a: a.copy_(a * 2, False), v); y = x",
+    "v = x[1:]; mapped(lambda a: (a.set_value(a * 2), a)[1], v); y = x",
+    "v = x[4]; mapped(lambda a: (paddle.nn.initializer.Constant(3.0)(a), a)[1], x); y = v",
+    "w = x.clone(); w.stop_gradient = False; mapped(lambda a, b: a.scale_(2.0) * b, x, w).sum().backward(); y = w.grad",
+    TRAINED + "x._zero_grads(); y = v",
     STALE + "y = copy.deepcopy(v)",
+    STALE + "y = v.cpu()",
     STALE + "y = v._is_initialized(), f'{VALUES[4, 0] * 2:.3f}'[:4] in str(v)",
     STALE + "w = other[0].clone(); w.stop_gradient = False; w.grad = v; y = w.grad",
     STALE + "y = paddle.zeros([4]); y.set_value(v); y = y, y.is_dist()",
@@ -38,15 +44,13 @@ PROGRAMS = [
 def run(program, place):
     x, other, batch = place(VALUES, None), place(-VALUES, "S1"), place(VALUES.T, "S0")
 
-    def double(*given):
-        def function(*pieces):
-            return [piece.scale_(2.0) for piece in pieces]
+    def mapped(function, *given):
+        return dtx.local_map(function, [given[0].placements] if x.is_dist() else None)(*given)
 
-        return dtx.local_map(
-            function, [list(each.placements or []) for each in given] if x.is_dist() else None
-        )(*given)
-
-    names = {"paddle": paddle, "copy": copy, "VALUES": VALUES, "x": x, "other": other, "double": double}
+    names = {"paddle": paddle, "copy": copy, "VALUES": VALUES, "x": x, "other": other, "mapped": mapped}
+    names["double"] = lambda *given: mapped(
+        lambda *pieces: [each.scale_(2.0) for each in pieces[::-1]].pop(), *given
+    )
     names["loss"] = lambda: (batch @ x).square().sum()
     exec(program, names)
     return list(map(value_of, flat(names["y"])))
@@ -91,3 +95,52 @@ def test_views_whose_base_has_changed_are_saved_and_exported_in_any_order(tmp_pa
         for at in (0, 4):
             stored = dtx.checkpoint.open(tmp_path / folder)[f"row{at}"]
             assert stored.numpy().tolist() == (factor * VALUES[at]).tolist()
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_ranks_may_list_the_views_that_they_load_in_different_orders(tmp_path, is_stale):
+    def check():
+        x = sharded(VALUES * 0, mesh_of(), S(0))
+        parts = {"a": x[:2], "b": x[2:4], "c": x[4]}
+        if is_stale:
+            x.scale_(2.0)
+        dtx.checkpoint.load(dict(sorted(parts.items(), reverse=paddle.distributed.get_rank() == 1)), tmp_path)
+        for tensor, expected in zip([x, *parts.values()], [VALUES, *stored.values()], strict=True):
+            assert whole(tensor).tolist() == expected.tolist()
+
+    stored = {"a": VALUES[:2], "b": VALUES[2:4], "c": VALUES[4]}
+    dtx.checkpoint.save(stored, tmp_path)
+    run_ranks(check, 2, timeout=30)
+
+
+@pytest.mark.on_ranks(2)
+def test_a_view_of_a_gradient_keeps_the_memory_that_they_share():
+    x = sharded(VALUES, mesh_of(), S(0), grad=True)
+    x.sum().backward()
+    piece = dtx.dtensor_to_local(view := x.grad.unsqueeze(0))
+    x.sum().backward()
+    assert view.data_ptr() == piece.data_ptr()
+    assert (piece.numpy() == 2).all()
+
+
+@pytest.mark.on_ranks(2)
+def test_a_mapped_function_may_not_write_to_a_tensor_and_to_a_copied_view_of_it():
+    x = sharded(VALUES, mesh_of(), S(0))
+    with pytest.raises(dtx.DTensorError, match="one is a view of the other"):
+        dtx.local_map(lambda a, b: (a.scale_(2.0), b.scale_(3.0)), [[S(0)]] * 2)(x, x[:, 1:])
+
+
+def test_writes_that_pass_no_operator_take_no_second_shard(tmp_path):
+    def check():
+        x, value = (sharded(np.ones((4096, 4096)), mesh_of(), S(0), grad=grad) for grad in (True, False))
+        x.sum().backward()
+        view = value.reshape([4096, 64, 64])
+        with peak_memory() as peak:
+            dtx.checkpoint.load({"w": view}, tmp_path)
+            dtx.local_map(lambda a: a.scale_(2.0), [[S(0)]])(view)
+            x.grad = value
+        assert x.grad.mean().item() == 6
+        return peak.bytes
+
+    dtx.checkpoint.save({"w": np.full((4096, 64, 64), 3, "float32")}, tmp_path)
+    assert max(run_ranks(check, 2)) < 16 * MIB  # a shard has 32
