@@ -78,6 +78,8 @@ def follow_changes(versions: Iterable[tuple[paddle.Tensor, int]]) -> None:
     """After code that was given the pieces of these tensors. `versions` is `linked_versions` from before it."""
     module = native.load()
     written = [tensor for tensor, version in versions if module.version_of(tensor) != version]
+    if not written:
+        return
     identities = set(map(module.identity, written))
     for view in written:
         if any(

@@ -35,16 +35,16 @@ def call(
 ) -> Any:
     recording = paddle.is_grad_enabled()
     leaves = (*args, *kwargs.values()) if kwargs else args
-    module = native.load()
-    key = module.arguments_key(leaves, recording)
-    key = key and ((identity, key, *kwargs) if kwargs else (identity, key))
+    described = native.load().arguments_key(leaves, recording)
+    key = described and ((identity, described, *kwargs) if kwargs else (identity, described))
     cached = options.cached_calls.get(key)
     if cached is None or not cached.is_usable() or not (pieces := cached.unwrap(leaves)):
         return _call(func, identity, options, args, kwargs, key)
-    linked = module.linked_versions(leaves)
+    if not described[-1]:  # no argument is a view, or has one
+        return cached.run(func, leaves, pieces, kwargs, recording)
+    linked = native.load().linked_versions(leaves)
     result = cached.run(func, leaves, pieces, kwargs, recording)
-    if linked:
-        views.follow_changes(linked)
+    views.follow_changes(linked)
     return result
 
 

@@ -1,5 +1,6 @@
 // Wrapping a local tensor as a DistTensor and unwrapping it, without a copy.
 #include "bindings/layouts.h"
+#include "bindings/views.h"
 
 namespace dtx {
 namespace {
@@ -37,17 +38,20 @@ bool IsA(py::handle object, py::handle type) {
 }
 
 // Bytes that are equal when local_map treats two lists of arguments alike. None if one of them
-// takes more than a glance: a container, or a dense tensor that needs a gradient.
+// takes more than a glance: a container, or a dense tensor that needs a gradient. The last byte
+// says whether any is a view or has one.
 py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
   enum Kind { kConstant, kTracked, kInteger, kLayer, kOther };
   Key key;
   key.Add(recording);
+  bool has_linked = false;
   for (py::handle argument : arguments) {
     PyObject* object = argument.ptr();
     if (const DistTensor* dist = DistOrNull(argument)) {
       key.Add(recording && NeedsGradient(argument) ? kTracked : kConstant);
       key.Add(static_cast<int64_t>(dist->dtype()));
       key.AddLayout(*dist);
+      has_linked |= IsLinked(argument);
     } else if (PyLong_Check(object) || IsA(argument, numpy_integer_type)) {
       int overflow = 0;
       key.Add(kInteger);
@@ -63,6 +67,7 @@ py::object ArgumentsKey(const py::tuple& arguments, bool recording) {
       key.Add(kOther);
     }
   }
+  key.Add(has_linked);
   return key.bytes();
 }
 
