@@ -28,7 +28,7 @@ PROGRAMS = [
     "v = x[4]; double(x); y = v * 1; double(x); y = y, v",
     "v = x[1:]; double(v); double(v); y = x",
     "left, right = x[:, :2], x[:, 2:]; double(left, right); double(left, right); y = x",
-    "v = x[1:]; mapped(lambda a: a.copy_(a * 2, False), v); y = x",
+    "v = x[1:]; mapped(lambda a: (a.copy_(a * 2, False), a)[1], v); y = x",
     "v = x[1:]; mapped(lambda a: (a.set_value(a * 2), a)[1], v); y = x",
     "v = x[4]; mapped(lambda a: (paddle.nn.initializer.Constant(3.0)(a), a)[1], x); y = v",
     "w = x.clone(); w.stop_gradient = False; mapped(lambda a, b: a.scale_(2.0) * b, x, w).sum().backward(); y = w.grad",

@@ -162,6 +162,7 @@ def test_a_mapped_function_notices_paddles_collectives_after_uninstall():
     assert GradientError.__name__ in repr(caught.value)
 
 
+@pytest.mark.skipif(not hasattr(dist, "ShardingStage3"), reason="this Paddle has no sharding stages")
 @pytest.mark.on_ranks(2)
 def test_a_lazy_parameter_keeps_its_hook_through_uninstall():
     mesh = mesh_of()
