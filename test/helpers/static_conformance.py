@@ -1,5 +1,7 @@
 """One call of the conformance suite in a training step of `dist.to_static`, against a dense program."""
 
+import sys
+
 import numpy as np
 import paddle
 from conformance import OPERANDS, SCOPE, flat, operands_of, sample_layouts
@@ -84,15 +86,26 @@ def _trained(layer, forward):
     }
 
 
-def run_dense(call):
-    """None for a call that a dense program cannot train through, or that it runs unlike dygraph mode."""
+def run_dense(call, may_fail):
+    """With `may_fail`, None if a dense program cannot train through the call, or runs it unlike dygraph mode."""
     layer, eager = Call(call), Call(call)
     try:
         loss, gradients = _trained(layer, paddle.jit.to_static(layer, full_graph=True))
         _compare((loss, gradients), _trained(eager, eager))
     except Exception:
-        return None
+        _forget_failed_programs()
+        if may_fail:
+            return None
+        raise
     return layer.seen, loss, gradients
+
+
+def _forget_failed_programs():
+    """Paddle keeps their parameters by the program's id, and gives them to a later program at that address."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("paddle.jit.") and name.endswith(".parameter_recorder"):
+            module._global_parameter_recorder.__init__()
+            module._global_inplace_map.__init__()
 
 
 def _compare(found, expected):

@@ -42,7 +42,7 @@ def part():
 @pytest.mark.on_ranks(4, timeout=600)
 def test_a_call_in_a_training_step_equals_dense(call, sample):
     poison_memory()
-    expected = static_conformance.run_dense(call)
-    assert expected or NOT_FOR_PROGRAMS.search(call) or version.NUMBERS < (3, 3)
-    if expected:
+    if expected := static_conformance.run_dense(
+        call, NOT_FOR_PROGRAMS.search(call) or version.NUMBERS < (3, 3)
+    ):
         static_conformance.check(call, sample, expected)
