@@ -262,3 +262,11 @@ paddle.incubate.nn.functional.swiglu(a, b) ; paddle.incubate.nn.functional.swigl
 ]
 
 CALLS = [*POINTWISE, *REDUCTIONS, *SHAPES, *INDEXING, *IN_PLACE, *PRODUCTS, *LAYERS, *EVEN]
+# Dense Paddle is itself wrong in these before the release that is given, so there is nothing to compare with.
+WRONG_WHEN_DENSE = {
+    "paddle.trapezoid(x)": (3, 2),
+    "paddle.cumulative_trapezoid(x)": (3, 2),
+    "paddle.as_complex(t[..., :2]).imag()": (3,),
+    "put(x, m[:, 0], 1.0)": (3,),
+    "F.grid_sample(image, image[..., :2].tanh())": (3,),  # it turns its operands' gradients on
+}

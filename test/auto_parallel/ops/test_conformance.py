@@ -6,19 +6,10 @@ import conformance
 import paddle
 import pytest
 from cases import naming
-from operator_calls import CALLS
+from operator_calls import CALLS, WRONG_WHEN_DENSE
 from support import dense, mesh_of
 
 from paddle_dtensor_ext.runtime import version, world
-
-# Dense Paddle is itself wrong in these before the release that is given, so there is nothing to compare with.
-WRONG_WHEN_DENSE = {
-    "paddle.trapezoid(x)": (3, 2),
-    "paddle.cumulative_trapezoid(x)": (3, 2),
-    "paddle.as_complex(t[..., :2]).imag()": (3,),
-    "put(x, m[:, 0], 1.0)": (3,),
-    "F.grid_sample(image, image[..., :2].tanh())": (3,),  # it turns its operands' gradients on
-}
 
 
 def pytest_generate_tests(metafunc):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import static_conformance
-from operator_calls import CALLS, EVEN
+from operator_calls import CALLS, EVEN, WRONG_WHEN_DENSE
 from programs import needs_pir
 from support import poison_memory
 
@@ -28,6 +28,7 @@ def pytest_generate_tests(metafunc):
             cases = [(call, sample) for call in calls for sample in range(count if call in EVEN else 2)]
         else:
             cases = [(call, at % 2) for at, call in enumerate([*calls[::20], *EVEN[::3]])]
+        cases = [case for case in cases if WRONG_WHEN_DENSE.get(case[0], ()) <= version.NUMBERS]
         # Programs take memory that a process never gives back, so a run of ranks takes a part of them.
         cases = [(f"{at // 30}", *case) for at, case in enumerate(cases)]
         metafunc.parametrize(("part", "call", "sample"), cases, indirect=["part"])
