@@ -53,10 +53,9 @@ def _needs_root(given: _Tensors, seeds: _Seeds) -> bool:
 def _root(outputs: _Tensors, seeds: _Seeds, records: bool) -> paddle.Tensor:
     with paddle.set_grad_enabled(records):
         gradients = tuple(map(_seed_for, outputs, seeds or [None] * len(outputs)))
+    # The second backward of a sum crashes if the seed was a constant.
     for gradient in gradients if records else ():
-        gradient.stop_gradient = (
-            False  # as Paddle's own are: the second backward of a sum crashes on a constant
-        )
+        gradient.stop_gradient = False
     token = new_token()
     native.load().record_call(list(outputs), [token], lambda *_: gradients, backward_errors.keep, None)
     return token
@@ -73,6 +72,7 @@ def _seed_for(output: paddle.Tensor, seed: paddle.Tensor | None) -> paddle.Tenso
         return spec.of_gradient.unallocated(memory.dtype_of(output))
     if seed.shape != output.shape and {*seed.shape, *output.shape} == {1}:
         seed = seed.reshape(output.shape)
+    # A placeholder's sizes read -1, and cannot be compared.
     if seed.shape != output.shape and min([0, *seed.shape, *output.shape]) == 0:
         raise ArgumentError(
             f"a gradient of shape {list(seed.shape)} was passed for an output of shape {list(output.shape)}. "
